@@ -1,0 +1,60 @@
+"""clmlc compiles neural networks for Qualcomm Adreno GPUs.
+
+The names here, `clmlc.ir` and `clmlc.testing` are public. Every other module is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from clmlc.errors import (
+    ArtifactError,
+    ClmlcWarning,
+    DeviceError,
+    Error,
+    InputError,
+    ModelError,
+    OptionError,
+)
+
+if TYPE_CHECKING:
+    from clmlc import ir, testing
+    from clmlc.compiler import compile
+    from clmlc.runtime.module import Module, load
+    from clmlc.runtime.workspace import workspace
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArtifactError",
+    "ClmlcWarning",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "ModelError",
+    "Module",
+    "OptionError",
+    "compile",
+    "ir",
+    "load",
+    "testing",
+    "workspace",
+]
+
+# Imported on first use, so that the command line starts quickly.
+_HOMES = {
+    "Module": "clmlc.runtime.module",
+    "compile": "clmlc.compiler",
+    "load": "clmlc.runtime.module",
+    "workspace": "clmlc.runtime.workspace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in __all__:
+        return importlib.import_module(f"clmlc.{name}")
+    raise AttributeError(f"module 'clmlc' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

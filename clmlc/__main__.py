@@ -1,0 +1,3 @@
+from clmlc.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Turns fused groups into the steps of a plan."""

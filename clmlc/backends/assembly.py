@@ -1,0 +1,95 @@
+"""Numbers the tensors and steps that the backends made, and puts them in a plan."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from attrs import evolve, frozen
+
+from clmlc.graph import Function, Group, Input, Node
+from clmlc.graph.printer import format_fused
+from clmlc.passes.scopes import Stored
+from clmlc.placement import Placement
+from clmlc.plan import Plan, Role, Step, Tensor
+
+
+@frozen
+class Draft:
+    """A step whose tensors have no numbers yet."""
+
+    reads: tuple[Stored, ...]
+    writes: tuple[Stored, ...]
+    finish: Callable[[Mapping[Stored, int]], Step]
+
+
+@frozen
+class Lowered:
+    group: Group
+    stored: Mapping[Node, Stored]
+    """Where the backend chose to keep the group's inputs and its root."""
+    drafts: tuple[Draft, ...]
+
+
+def assemble(function: Function, lowered: Sequence[Lowered], target: str, precision: str) -> Plan:
+    roots = {item.group.root: item for item in lowered}
+    inputs = [Stored(p, Placement(p.shape, p.dtype)) for p in function.params]
+    outputs = [roots[node].stored[node] for node in function.outputs.values()]
+    drafts = [draft for item in lowered for draft in item.drafts]
+    used = dict.fromkeys(s for draft in drafts for s in (*draft.reads, *draft.writes))
+    reached = (s for s in _in_tvm_order(outputs, roots) if s in used or not s.node.is_constant)
+    numbers = {s: n for n, s in enumerate(dict.fromkeys([*inputs, *reached, *used]))}
+
+    given, results = set(function.params), set(function.outputs.values())
+
+    def role(node: Node) -> Role:
+        if node in given or node in results:
+            return Role.INPUT if node in given else Role.OUTPUT
+        if isinstance(node.op, Input):
+            return Role.SCRATCH
+        return Role.CONSTANT if node.is_constant else Role.ACTIVATION
+
+    steps = (draft.finish(numbers) for draft in drafts)
+    scopes = [(i.group, {n: s.placement.scope for n, s in i.stored.items()}) for i in lowered]
+    return Plan(
+        target,
+        precision,
+        tensors=tuple(_tensor(stored, role(stored.node)) for stored in numbers),
+        inputs=tuple(numbers[stored] for stored in inputs),
+        outputs=tuple(numbers[stored] for stored in outputs),
+        steps=tuple(evolve(step, name=f"{step.name}_{n}") for n, step in enumerate(steps)),
+        notes={"ir": format_fused(function, scopes)},
+    )
+
+
+def _in_tvm_order(outputs: list[Stored], roots: Mapping[Node, Lowered]) -> Iterator[Stored]:
+    """Depth first from the outputs: the inputs of a group from left to right, then its result."""
+    seen: set[Stored] = set()
+    stack = [(stored, False) for stored in reversed(outputs)]
+    while stack:
+        stored, expanded = stack.pop()
+        if expanded or stored.node not in roots:
+            yield stored
+        elif stored not in seen:
+            seen.add(stored)
+            item = roots[stored.node]
+            stack.append((stored, True))
+            stack.extend((item.stored[node], False) for node in reversed(item.group.inputs))
+
+
+def _tensor(stored: Stored, role: Role) -> Tensor:
+    node, placement = stored.node, stored.placement
+    width, height = placement.image_size if placement.is_image else (0, 0)
+    is_edge = role in (Role.INPUT, Role.OUTPUT)
+    data = placement.pack(node.value).reshape(-1).view("uint8").data if node.is_constant else None
+    return Tensor(
+        node.name,
+        role,
+        node.shape,
+        node.dtype,
+        placement.dtype,
+        placement.elements,
+        placement.scope,
+        placement.layout,
+        width,
+        height,
+        reason=f"a model {role} is a plain buffer" if is_edge else stored.reason,
+        data=data,
+    )

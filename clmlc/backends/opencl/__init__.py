@@ -1,0 +1,1 @@
+"""Generates OpenCL C 1.2."""

@@ -1,0 +1,261 @@
+"""Writes expressions as OpenCL C statements, each common subexpression once."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+from attrs import frozen
+
+from clmlc import expr
+from clmlc.backends.opencl import spelling
+from clmlc.expr import INDEX, Expr, Memory
+from clmlc.expr.core import make
+
+_WRITTEN_IN_PLACE = {"const", "var", "sum", "splat", "lane"}
+
+
+@frozen
+class Team:
+    """Neighbouring items of a work-group that share the loop of each reduction."""
+
+    size: int
+    member: Expr
+    """The item's position in its team."""
+    group_size: int
+    position: Expr
+    """The item's position in its work-group."""
+
+
+@frozen
+class Store:
+    memory: Memory
+    where: tuple[Expr, ...]
+    """A texel's x and y, or the position of a scalar or a vector in a buffer."""
+    value: Expr
+    valid: Expr
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.local_arrays: list[str] = []
+        self.definitions: set[str] = set()
+        self.loaded: set[Memory] = set()
+        self.written: set[Memory] = set()
+        self.team: Team | None = None
+        self._names: ChainMap[Expr, str] = ChainMap()
+        self._counter = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self._names.maps) + text)
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._counter)}"
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self._names = self._names.new_child()
+        yield
+        self._names = self._names.parents
+        self.line("}")
+
+    @contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        if condition.is_const and condition.value:
+            yield
+        else:
+            with self.block(f"if ({self.code(condition)})"):
+                yield
+
+    @contextmanager
+    def loop(
+        self, name: str, extent: int, start: Expr | None = None, step: int = 1, unroll: int = 0
+    ) -> Iterator[Expr]:
+        """Runs over `range(start, extent, step)`, for a `start` below `step`."""
+        start = expr.const(0) if start is None else start
+        if extent % step:
+            counter, header = expr.variable(name, extent), (self.code(start), extent, step)
+            if extent == 1:
+                with self.only_if(start < 1):
+                    yield counter
+                return
+        else:
+            # A trip count that the driver can see lets it unroll.
+            counter = expr.variable(name, extent // step) * step + start
+            header = ("0", extent // step, 1)
+            if extent == step:
+                yield counter
+                return
+        if unroll:
+            self.line(f"#pragma unroll {unroll}")
+        with self.block(f"for (int {name} = {{}}; {name} < {{}}; {name} += {{}})".format(*header)):
+            yield counter
+
+    @contextmanager
+    def loop_over(self, variable: Expr, team: Team | None) -> Iterator[None]:
+        """Binds the variable of a loop whose body is already traced."""
+        start, step = (team.member, team.size) if team else (None, 1)
+        with (
+            self.loop(self.fresh(variable.value), variable.high + 1, start, step) as counter,
+            self.block("") if step == variable.high + 1 else nullcontext(),
+        ):
+            self._names[variable] = self.code(counter)
+            yield
+
+    def hoist(self, values: Iterable[Expr]) -> None:
+        """Computes now the parts of `values` whose loop variables are all bound already."""
+        seen: set[Expr] = set()
+        pending = list(values)[::-1]
+        while pending:
+            value = pending.pop()
+            if value in seen or not value.args:
+                continue
+            seen.add(value)
+            if all(variable in self._names for variable in value.free):
+                self.code(value)
+            else:
+                pending += value.args[:1] if value.op == "branch" else value.args[::-1]
+
+    def code(self, value: Expr) -> str:
+        """A name or a short C expression for `value`, after any statements that it needs."""
+        if value in self._names:
+            return self._names[value]
+        if value.op in ("reduce", "branch"):
+            name = self._reduction(value) if value.op == "reduce" else self._branch(value)
+        elif value.op in _WRITTEN_IN_PLACE:
+            return self._text(value)
+        else:
+            text, name = self._text(value), self.fresh("t")
+            self.line(f"const {spelling.type_name(value.dtype, value.lanes)} {name} = {text};")
+        self._names[value] = name
+        return name
+
+    def real_code(self, vector: Expr) -> str:
+        """Like `code`, in `real4`: half where the device has half arithmetic, else float."""
+        self.definitions.add("real4")
+        key = make("real", "float32", (vector,))
+        if key not in self._names:
+            is_half = vector.op in ("load", "texel") and vector.value.dtype == "float16"
+            text = self._read(vector, real=True) if is_half else f"to_real4({self.code(vector)})"
+            self._names[key] = self.fresh("t")
+            self.line(f"const real4 {self._names[key]} = {text};")
+        return self._names[key]
+
+    def store(self, store: Store) -> None:
+        if store.valid.is_const and not store.valid.value:
+            return
+        memory, value = store.memory, self.code(store.value)
+        self.written.add(memory)
+        with self.only_if(store.valid):
+            where = ", ".join(map(self.code, store.where))
+            four = "4" if store.value.lanes == 4 else ""
+            if memory.is_image:
+                self.line(f"write_imagef({memory.name}, (int2)({where}), {value});")
+            elif memory.dtype == "float16":
+                self.line(f"vstore_half{four}({value}, {where}, {memory.name});")
+            elif four:
+                self.line(f"((__global float4 *){memory.name})[{where}] = {value};")
+            else:
+                self.line(f"{memory.name}[{where}] = {value};")
+
+    def _text(self, value: Expr) -> str:
+        op, kind = value.op, spelling.type_name(value.dtype, value.lanes)
+        if op in ("const", "var"):
+            return spelling.literal(value) if op == "const" else str(value.value)
+        if op in ("load", "texel"):
+            return self._read(value)
+        args = [self.code(arg) for arg in value.args]
+        if op in spelling.OPERATORS:
+            return f"{args[0]} {spelling.OPERATORS[op]} {args[1]}"
+        match op:
+            case "sum":
+                return spelling.weighted_sum(args, *value.value)
+            case "floordiv" | "mod":
+                return spelling.division(op, args[0], value.args[0].low, value.value)
+            case "min" | "max":
+                return f"{op}({args[0]}, {args[1]})"
+            case "neg" | "not":
+                return f"{'-' if op == 'neg' else '!'}{args[0]}"
+            case "select":
+                return "{} ? {} : {}".format(*args)
+            case "cast":
+                return (
+                    f"convert_int_sat({args[0]})" if value.dtype == INDEX else f"({kind}){args[0]}"
+                )
+            case "call":
+                self.definitions |= {value.value} & spelling.DEFINITIONS.keys()
+                return f"{value.value}({', '.join(args)})"
+            case "splat" | "vector":
+                sign = "-" if value.dtype == "bool" else ""
+                return f"({kind})({', '.join(sign + arg for arg in args)})"
+            case "lane" if value.args[1].is_const:
+                return f"{args[0]}.{'xyzw'[value.args[1].value]}"
+            case "lane":
+                pairs = "({1} & 1 ? {0}.y : {0}.x) : ({1} & 1 ? {0}.w : {0}.z)"
+                return f"({{1}} < 2 ? {pairs})".format(*args)
+        raise NotImplementedError(f"No OpenCL for {op}")
+
+    def _read(self, value: Expr, real: bool = False) -> str:
+        memory: Memory = value.value
+        self.loaded.add(memory)
+        if memory.is_image:
+            self.definitions.add("zero_border")
+            where = ", ".join(map(self.code, value.args))
+            function = "read_real4" if real else "read_imagef"
+            return f"{function}({memory.name}, zero_border, (int2)({where}))"
+        position, *guard = value.args
+        if not guard:
+            position = expr.clamp(position, max(memory.elements // value.lanes, 1))
+        where = self.code(position)
+        kind = "real4" if real else spelling.type_name(value.dtype, value.lanes)
+        if memory.dtype == "float16":
+            function = "load_real4" if real else f"vload_half{kind.removeprefix('float')}"
+            text = f"{function}({where}, {memory.name})"
+        elif value.lanes == 4:
+            text = f"(({spelling.address_space(memory)} const float4 *){memory.name})[{where}]"
+        else:
+            text = f"{memory.name}[{where}]" + (" != 0" if memory.dtype == "bool" else "")
+        return f"{self.code(guard[0])} ? {text} : ({kind})(0)" if guard else text
+
+    def _branch(self, value: Expr) -> str:
+        condition, name = self.code(value.args[0]), self.fresh("t")
+        self.line(f"{spelling.type_name(value.dtype, value.lanes)} {name};")
+        for header, side in zip((f"if ({condition})", "else"), value.args[1:], strict=True):
+            with self.block(header):
+                self.line(f"{name} = {self.code(side)};")
+        return name
+
+    def _reduction(self, value: Expr) -> str:
+        element, *variables = value.args
+        self.hoist([element])
+        kind, total = spelling.type_name(value.dtype, value.lanes), self.fresh("total")
+        start = spelling.literal(expr.identity(value.value, value.dtype))
+        self.line(f"{kind} {total} = ({kind})({start});")
+        with ExitStack() as loops:
+            for variable in variables:
+                team = self.team if variable is variables[0] else None
+                loops.enter_context(self.loop_over(variable, team))
+                self.hoist([element])
+            step = spelling.combined(value.value, total, self.code(element), value.dtype)
+            self.line(f"{total} = {step};")
+        if self.team:
+            self._combine_team(value, total, self.team)
+        return total
+
+    def _combine_team(self, value: Expr, total: str, team: Team) -> None:
+        shared, own, member = self.fresh("shared"), self.code(team.position), self.code(team.member)
+        kind = spelling.type_name(value.dtype, value.lanes)
+        self.local_arrays.append(f"__local {kind} {shared}[{team.group_size}];")
+        self.line(f"{shared}[{own}] = {total};")
+        self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        with self.block(f"for (int gap = {team.size // 2}; gap > 0; gap >>= 1)"):
+            with self.block(f"if ({member} < gap)"):
+                self.line(f"const {kind} other = {shared}[{own} + gap];")
+                self.line(
+                    f"{total} = {spelling.combined(value.value, total, 'other', value.dtype)};"
+                )
+                self.line(f"{shared}[{own}] = {total};")
+            self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        self.line(f"{total} = {shared}[{own} - {member}];")

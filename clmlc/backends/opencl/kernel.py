@@ -1,0 +1,237 @@
+"""A kernel under construction: its grid, and the hooks through which it touches tensors."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from attrs import frozen
+
+from clmlc import expr
+from clmlc.backends.opencl import spelling
+from clmlc.backends.opencl.emitter import Emitter, Store
+from clmlc.backends.opencl.site import Site
+from clmlc.expr import Expr, Memory
+from clmlc.expr.vectors import aligned_vector, vectorize
+from clmlc.graph import Index, Node, Operand
+from clmlc.ops.checks import replace_at
+from clmlc.passes.scopes import Stored
+from clmlc.plan import Launch, round_up
+
+ALWAYS = expr.const(True, "bool")
+
+
+@frozen
+class Generated:
+    """A finished kernel, whose arguments have no numbers yet."""
+
+    label: str
+    name: str
+    source: str
+    reads: tuple[Stored, ...]
+    writes: tuple[Stored, ...]
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    cooperative: bool
+
+    def launch(self, numbers: Mapping[Stored, int]) -> Launch:
+        arguments = tuple(numbers[stored] for stored in (*self.reads, *self.writes))
+        sizes = (self.global_size, self.local_size)
+        return Launch(self.name, self.source, arguments, *sizes, self.cooperative)
+
+
+class Kernel(Emitter):
+    """Templates read with `read` and `read4`, and write with `write`.
+
+    These hide how tensors are stored, and compute the ops that are fused before and after the
+    anchor. Indices are logical throughout.
+    """
+
+    def __init__(self, site: Site, label: str = "") -> None:
+        super().__init__()
+        self.site = site
+        self.in_constant_memory: set[Node] = set()
+        self._label = label or "_".join(dict.fromkeys(site.group.op_names))[:48]
+        self._memories: dict[Node, Memory] = {}
+        self._traced: dict[tuple[Node, Index], Expr] = {}
+        self._global_size: tuple[int, ...] = ()
+        self._local_size: tuple[int, ...] = ()
+        self._cooperative = False
+
+    def grid(
+        self, extents: Mapping[str, int], local_size: Sequence[int], cooperative: bool = False
+    ) -> list[Expr]:
+        """The item's position on each axis.
+
+        The grid is rounded up to whole work-groups. The spare items return at once, unless the
+        kernel is cooperative: they must reach its barriers, so their positions pass the extents.
+        """
+        self._local_size, self._cooperative = tuple(local_size), cooperative
+        self._global_size = tuple(map(round_up, extents.values(), local_size))
+        positions = []
+        for axis, (name, extent) in enumerate(extents.items()):
+            launched = self._global_size[axis]
+            positions.append(expr.variable(name, launched if cooperative else extent))
+            if launched > 1:
+                self.line(f"const int {name} = get_global_id({axis});")
+            if launched > extent and not cooperative:
+                self.line(f"if ({name} >= {extent}) return;")
+        return positions
+
+    def read(self, node: Node, index: Index) -> Expr:
+        """One element of an input or a member of the group."""
+        return self._trace(node, index, self._traced)
+
+    def read4(
+        self, node: Node, index: Index, axis: int, padded: Sequence[int] = (), valid: Expr = ALWAYS
+    ) -> Expr:
+        """Four elements, from `index` on along `axis`.
+
+        They are zero where `valid` fails, or where the index leaves one of the `padded` axes.
+        """
+        placement = self.site.stored[node].placement if self._is_input(node) else None
+        checked = [a for a in padded if placement is None or a != placement.clamped_axis]
+        valid = valid & expr.all_of(expr.inside(index[a], node.shape[a]) for a in checked)
+        lanes = four_lanes(index, axis)
+        if valid is ALWAYS:
+            return vectorize([self.read(node, lane) for lane in lanes])
+        if placement is None:
+            return vectorize([expr.select(valid, self.read(node, lane), 0) for lane in lanes])
+        end = round_up(node.shape[axis], 4 if placement.blocked_axis == axis else 1)
+        return vectorize([self._load(node, lane, valid & (lane[axis] < end)) for lane in lanes])
+
+    def write(
+        self, index: Index, axis: int | None, value: Expr | None = None, valid: Expr = ALWAYS
+    ) -> None:
+        for store in self.stores(index, axis, value, valid):
+            self.store(store)
+
+    def stores(
+        self, index: Index, axis: int | None, value: Expr | None = None, valid: Expr = ALWAYS
+    ) -> list[Store]:
+        """What writing takes, for one element or for four along `axis`.
+
+        `index` is into the anchor's result, or the root's if there is no anchor. `value` is the
+        anchor's value there; without it, the anchor's own lowering is used.
+        """
+        group = self.site.group
+        source = group.anchor or group.root
+        lanes = [index] if axis is None else four_lanes(index, axis)
+        targets = [self._forward(source, lane) for lane in lanes]
+        results = []
+        for position, target in enumerate(targets):
+            given = value if value is None or axis is None else expr.lane(value, position)
+            known = self._traced if given is None else _Override(source, given)
+            results.append(self._trace(group.root, target, known))
+        exists = [ALWAYS if axis is None else lane[axis] < source.shape[axis] for lane in lanes]
+        return self.raw_stores(group.root, targets, results, exists, valid)
+
+    def raw_stores(
+        self,
+        node: Node,
+        targets: Sequence[Index],
+        values: Sequence[Expr],
+        exists: Sequence[Expr],
+        valid: Expr,
+    ) -> list[Store]:
+        """Puts values in a tensor, with no fused ops. A blocked tensor takes a whole slice."""
+        placement, memory = self.site.stored[node].placement, self._memory(node)
+        if placement.blocked_axis is not None:
+            values = [expr.select(real, v, 0) for real, v in zip(exists, values, strict=True)]
+            exists = [ALWAYS] * 4
+        if placement.is_image:
+            return [Store(memory, placement.texel(targets[0]), vectorize(values), valid)]
+        addresses = [placement.address(target) for target in targets]
+        if len(values) == 4 and node.type.is_float and len(set(exists)) == 1:
+            position = aligned_vector(addresses)
+            if position is not None:
+                return [Store(memory, (position,), vectorize(values), valid & exists[0])]
+        elements = zip(addresses, values, exists, strict=True)
+        return [Store(memory, (address,), value, valid & real) for address, value, real in elements]
+
+    def finish(self) -> Generated:
+        reads = {node: m for node, m in self._memories.items() if m in self.loaded}
+        writes = {node: m for node, m in self._memories.items() if m in self.written}
+        parameters = [spelling.parameter(m, written=False) for m in reads.values()]
+        parameters += [spelling.parameter(m, written=True) for m in writes.values()]
+        body = "\n".join([*(f"  {array}" for array in self.local_arrays), *self.lines])
+        signature = "(\n    " + ",\n    ".join(parameters) + f") {{\n{body}\n}}\n"
+        name = f"{self._label}_{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
+        header = [text for word, text in spelling.DEFINITIONS.items() if word in self.definitions]
+        if self._cooperative:
+            sides = ", ".join(map(str, (*self._local_size, 1, 1)[:3]))
+            header.append(f"__attribute__((reqd_work_group_size({sides})))")
+        return Generated(
+            self._label,
+            name,
+            "\n".join([*header, f"__kernel void {name}{signature}"]),
+            tuple(self.site.stored[node] for node in reads),
+            tuple(self.site.stored[node] for node in writes),
+            self._global_size,
+            self._local_size,
+            self._cooperative,
+        )
+
+    def _is_input(self, node: Node) -> bool:
+        return node in self.site.stored and node is not self.site.group.root
+
+    def _memory(self, node: Node) -> Memory:
+        if node not in self._memories:
+            placement = self.site.stored[node].placement
+            role = "constant" if node.is_constant else "tensor"
+            self._memories[node] = Memory(
+                "result" if node is self.site.group.root else f"{role}{len(self._memories)}",
+                placement.dtype,
+                placement.elements,
+                placement.is_image,
+                node in self.in_constant_memory,
+            )
+        return self._memories[node]
+
+    def _load(self, node: Node, index: Index, valid: Expr = ALWAYS) -> Expr:
+        placement, memory = self.site.stored[node].placement, self._memory(node)
+        if not placement.is_image:
+            return expr.load(memory, placement.address(index), valid)
+        x, y = placement.texel(index)
+        # Move the coordinate that does not change with the slice, so the choice leaves the loop.
+        if placement.clamped_axis is None or valid.is_const:
+            x = expr.select(valid, x, -1)
+        else:
+            y = expr.select(valid, y, -1)
+        return expr.lane(expr.texel(memory, x, y), placement.lane(index))
+
+    def _trace(self, node: Node, index: Index, known: dict[tuple[Node, Index], Expr]) -> Expr:
+        if isinstance(known, _Override) and node is known.node:
+            return known.value
+        if node.is_literal:
+            return expr.const(node.value.item(), node.dtype)
+        if (node, index) not in known:
+            if self._is_input(node):
+                known[node, index] = self._load(node, index)
+            else:
+                operands = (self._operand(arg, known) for arg in node.args)
+                known[node, index] = node.op.lower(index, *operands)
+        return known[node, index]
+
+    def _operand(self, node: Node, known: dict[tuple[Node, Index], Expr]) -> Operand:
+        return Operand(node.shape, node.dtype, lambda index: self._trace(node, index, known))
+
+    def _forward(self, source: Node, index: Index) -> Index:
+        """Where an element of `source` lands in the root, after fused reshapes and transposes."""
+        reached = {source}
+        for node in self.site.group.nodes:
+            if not reached.isdisjoint(node.args):
+                reached.add(node)
+                moved = node.op.forward(index, node.args[0].type)
+                index = index if moved is None else moved
+        return index
+
+
+class _Override(dict[tuple[Node, Index], Expr]):
+    """A trace in which one node's value is given."""
+
+    def __init__(self, node: Node, value: Expr) -> None:
+        super().__init__()
+        self.node, self.value = node, value
+
+
+def four_lanes(index: Index, axis: int) -> list[Index]:
+    return [replace_at(index, [axis], (index[axis] + lane,)) for lane in range(4)]

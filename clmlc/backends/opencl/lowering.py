@@ -1,0 +1,56 @@
+"""Chooses a template for a group, and makes steps of the kernels that it generates."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from attrs import evolve, frozen
+
+from clmlc.backends.assembly import Draft, Lowered
+from clmlc.backends.opencl.kernel import Generated
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import TEMPLATES, Config, Template
+from clmlc.passes.scopes import Stored
+from clmlc.plan import KernelStep
+
+
+@frozen
+class Schedule:
+    template: Template
+    config: Config
+
+
+def default_schedule(site: Site, disabled: Collection[str] = ()) -> Schedule:
+    template = next(t for t in TEMPLATES if t.name not in disabled and t.accepts(site))
+    return Schedule(template, template.default(site))
+
+
+def lower(site: Site, schedule: Schedule) -> Lowered:
+    site = evolve(site, stored=dict(site.stored))
+    if site.group.root.type.size == 0:
+        return Lowered(site.group, site.stored, ())
+    template, config = schedule.template, schedule.config
+    variants = [[kernel.finish()] for kernel in template.generate(site, config)]
+    if any(best.cooperative for (best,) in variants):
+        # How large a work-group may be is known only on the device, and for each kernel.
+        plain = template.generate(site, template.without_cooperation(config))
+        for choices, kernel in zip(variants, plain, strict=True):
+            choices += [kernel.finish()] if choices[0].cooperative else []
+    return Lowered(site.group, site.stored, tuple(_draft(site, template, v) for v in variants))
+
+
+def _draft(site: Site, template: Template, variants: Sequence[Generated]) -> Draft:
+    reads = tuple(dict.fromkeys(stored for variant in variants for stored in variant.reads))
+    writes = variants[0].writes
+
+    def finish(numbers: Mapping[Stored, int]) -> KernelStep:
+        return KernelStep(
+            variants[0].label,
+            "opencl",
+            site.group.origins,
+            site.group.op_names,
+            tuple(numbers[stored] for stored in reads),
+            tuple(numbers[stored] for stored in writes),
+            template.name,
+            tuple(variant.launch(numbers) for variant in variants),
+        )
+
+    return Draft(reads, writes, finish)

@@ -1,0 +1,60 @@
+"""One fused group, as a template sees it."""
+
+from attrs import define, evolve
+
+from clmlc.graph import Group, Node
+from clmlc.passes.scopes import ScopedGroup, Stored, place
+from clmlc.placement import Placement
+from clmlc.target import Target
+
+# Waves per compute unit that hide the latency of memory.
+_WAVES_TO_FILL = {"adreno": 12, "gpu": 12, "cpu": 1}
+
+
+@define
+class Site:
+    group: Group
+    stored: dict[Node, Stored]
+    uses_textures: bool
+    target: Target
+    precision: str
+
+    @classmethod
+    def of(cls, scoped: ScopedGroup, target: Target, precision: str) -> "Site":
+        return cls(scoped.group, dict(scoped.stored), scoped.uses_textures, target, precision)
+
+    @property
+    def anchor(self) -> Node:
+        assert self.group.anchor is not None
+        return self.group.anchor
+
+    @property
+    def items_to_fill(self) -> int:
+        """About how many work-items keep the device busy."""
+        target = self.target
+        return target.compute_units * target.wave_size * _WAVES_TO_FILL[target.kind]
+
+    @property
+    def computes_in_half(self) -> bool:
+        """Whether the anchor's products and sums may be half, where the device can do that."""
+        operands = [self.stored[arg] for arg in self.anchor.args if arg in self.stored]
+        return self.precision == "float16" and all(s.placement.dtype == "float16" for s in operands)
+
+    def pack_constant(
+        self, node: Node, axis: int, texture: bool, order: tuple[int, ...] | None = None
+    ) -> None:
+        """Stores an operand in blocks along `axis`, if it is a constant."""
+        if node.is_constant and node in self.stored:
+            wanted = Placement(node.shape, self.stored[node].placement.dtype, axis, order)
+            self.stored[node] = self.place(node, wanted, texture)
+
+    def place(self, node: Node, wanted: Placement, texture: bool) -> Stored:
+        refusal = "" if texture else "its kernel's template asks for a buffer"
+        stored = place(node, wanted, self.target, refusal)
+        if wanted.order is None or not stored.placement.is_image:
+            return stored
+        # A template reorders axes to have the last of them alone along an image's rows.
+        rows = evolve(wanted, scope="global.texture")
+        if max(rows.image_size) >= self.target.texture_spatial_limit:
+            return stored
+        return Stored(node, rows, "its kernel's template asks for this folding")

@@ -1,0 +1,116 @@
+"""How types, numbers and operators are written in OpenCL C."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from clmlc.expr import INDEX, Expr, Memory
+
+_TYPES = {
+    INDEX: "int",
+    "bool": "int",
+    "float32": "float",
+    "int8": "char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long",
+    "uint8": "uchar",
+    "uint16": "ushort",
+    "uint32": "uint",
+    "uint64": "ulong",
+}
+# Adreno's compiler produces invalid code for buffers of bool.
+_STORED_TYPES = {**_TYPES, "bool": "uchar", "float16": "half"}
+OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "lt": "<", "le": "<=", "eq": "==",
+    "and": "&&", "or": "||", "bit_and": "&", "bit_or": "|", "bit_xor": "^",
+    "shl": "<<", "shr": ">>",
+}  # fmt: skip
+
+DEFINITIONS = {
+    "zero_border": """\
+__constant sampler_t zero_border =
+    CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;""",
+    "real4": """\
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define real4 half4
+#define to_real4 convert_half4
+#define read_real4 read_imageh
+#define load_real4(i, p) vload4(i, p)
+#else
+#define real4 float4
+#define to_real4 convert_float4
+#define read_real4 read_imagef
+#define load_real4(i, p) vload_half4(i, p)
+#endif""",
+    "round_to_half": """\
+float round_to_half(float x) {
+  if (!(fabs(x) < 65520.0f)) return x * INFINITY;
+  const float unit = fmax(as_float(as_int(x) & 0x7f800000), 0x1p-14f) * 0x1p-10f;
+  return rint(x * as_float(0x7f000000 - as_int(unit))) * unit;
+}""",
+}
+"""Text that a kernel gets in front of it when it uses the name."""
+
+
+def type_name(dtype: str, lanes: int = 1) -> str:
+    return _TYPES[dtype] + ("4" if lanes == 4 else "")
+
+
+def address_space(memory: Memory) -> str:
+    return "__constant" if memory.in_constant_memory else "__global"
+
+
+def parameter(memory: Memory, written: bool) -> str:
+    if memory.is_image:
+        return f"{'__write_only' if written else '__read_only'} image2d_t {memory.name}"
+    qualifier = "" if written else "const "
+    return (
+        f"{address_space(memory)} {qualifier}{_STORED_TYPES[memory.dtype]} *restrict {memory.name}"
+    )
+
+
+def literal(number: Expr) -> str:
+    value = number.value
+    if number.dtype == "float32":
+        if math.isnan(value):
+            return "NAN"
+        text = "INFINITY" if math.isinf(value) else f"{np.float32(abs(value))!s}f"
+        return f"(-{text})" if math.copysign(1, value) < 0 else text
+    suffix = {"int64": "L", "uint64": "UL", "uint32": "U"}.get(number.dtype, "")
+    if value in (-(2**31), -(2**63)):
+        return f"({value + 1}{suffix} - 1)"
+    text = f"({int(value)}{suffix})" if value < 0 else f"{int(value)}{suffix}"
+    return f"({_TYPES[number.dtype]}){text}" if number.dtype.endswith(("t8", "t16")) else text
+
+
+def weighted_sum(atoms: Sequence[str], coefficients: Sequence[int], offset: int) -> str:
+    terms = [
+        f"{'-' if factor < 0 else '+'} {atom}{'' if abs(factor) == 1 else f' * {abs(factor)}'}"
+        for atom, factor in zip(atoms, coefficients, strict=True)
+    ]
+    if offset:
+        terms.append(f"{'-' if offset < 0 else '+'} {abs(offset)}")
+    return f"({' '.join(terms).removeprefix('+ ')})"
+
+
+def division(op: str, dividend: str, lowest: int, divisor: int) -> str:
+    """Floor division or its remainder. Unsigned division by a constant is the cheapest kind."""
+    if divisor & (divisor - 1) == 0:
+        shift = divisor.bit_length() - 1
+        return f"{dividend} >> {shift}" if op == "floordiv" else f"{dividend} & {divisor - 1}"
+    lift = max(-(lowest // divisor), 0)
+    unsigned = f"((uint){dividend} + {lift * divisor}u)" if lift else f"(uint){dividend}"
+    if op == "mod":
+        return f"(int)({unsigned} % {divisor}u)"
+    return f"(int)({unsigned} / {divisor}u)" + (f" - {lift}" if lift else "")
+
+
+def combined(kind: str, total: str, value: str, dtype: str) -> str:
+    """One step of a reduction."""
+    if kind in ("sum", "prod"):
+        return f"{total} {'+' if kind == 'sum' else '*'} {value}"
+    wins = f"{value} {'>' if kind == 'max' else '<'} {total}"
+    return f"({wins}{f' || {value} != {value}' if dtype == 'float32' else ''}) ? {value} : {total}"

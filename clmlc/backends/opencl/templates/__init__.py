@@ -1,0 +1,25 @@
+"""The kernel templates. A group gets the first that accepts it."""
+
+from clmlc.backends.opencl.templates.base import Config, Template
+from clmlc.backends.opencl.templates.convolution import (
+    Convolution,
+    PointwiseConvolution,
+    TransposedConvolution,
+)
+from clmlc.backends.opencl.templates.generic import Generic
+from clmlc.backends.opencl.templates.matmul import MatrixProduct
+from clmlc.backends.opencl.templates.rows import Rows
+from clmlc.backends.opencl.templates.windows import Depthwise, Pooling
+
+TEMPLATES: tuple[Template, ...] = (
+    Depthwise(),
+    PointwiseConvolution(),
+    Convolution(),
+    TransposedConvolution(),
+    MatrixProduct(),
+    Pooling(),
+    Rows(),
+    Generic(),
+)
+
+__all__ = ["TEMPLATES", "Config", "Template"]

@@ -1,0 +1,79 @@
+"""Dense layers and matrix products, on register tiles."""
+
+import math
+
+from clmlc import expr
+from clmlc.backends.opencl.kernel import Kernel
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import product
+from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
+from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile
+from clmlc.expr import Expr
+from clmlc.graph import Index, Shape
+from clmlc.ops.checks import broadcast_index
+from clmlc.ops.matmul import MatMul
+
+
+class MatrixProduct(ProductTemplate):
+    name = "matmul"
+
+    def accepts(self, site: Site) -> bool:
+        anchor = site.group.anchor
+        return anchor is not None and isinstance(anchor.op, MatMul) and anchor.type.is_float
+
+    def tile_knobs(self, site: Site) -> Knobs:
+        return {"tile_x": list(range(1, min(math.prod(_axes(site)[1]), 8) + 1))}
+
+    def weight_choices(self, site: Site) -> list[str]:
+        # TVM keeps the weights of a dense layer in a buffer.
+        return ["buffer", "texture"] if site.target.textures else ["buffer"]
+
+    def default_tiles(self, site: Site) -> list[Config]:
+        return product.row_tiles(math.prod(_axes(site)[1]), ceil_div(site.anchor.shape[-1], 4))
+
+    def problem(self, site: Site, config: Config) -> Problem:
+        batches, rows = map(math.prod, _axes(site))
+        depth, columns = site.anchor.args[1].shape[-2:]
+        height = config["tile_x"]
+        return Problem(ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches)
+
+    def generate(self, site: Site, config: Config) -> list[Kernel]:
+        kernel, (left, right) = Kernel(site), site.anchor.args
+        site.pack_constant(right, right.type.rank - 1, config["weights"] == "texture")
+        batch_shape, row_shape = _axes(site)
+        tile = Tile(kernel, self.problem(site, config), config)
+        batch = expr.unravel(tile.batch, batch_shape)
+
+        def locate(number: Expr) -> tuple[Index, Expr]:
+            row, exists = tile.interleaved_row(number, math.prod(row_shape))
+            return (*batch, *expr.unravel(row, row_shape)), exists
+
+        rows = [locate(expr.const(number))[0] for number in range(config["tile_x"])]
+        right_batch = broadcast_index(rows[0][:-1], right.shape[:-2])
+
+        def accumulate(k: Expr, lanes: int) -> None:
+            starts = ((*broadcast_index(row, left.shape[:-1]), k) for row in rows)
+            tile.accumulate(
+                [kernel.read4(left, start, len(start) - 1) for start in starts],
+                lanes,
+                lambda lane, column: kernel.read4(
+                    right, (*right_batch, k + lane, column), right.type.rank - 1
+                ),
+            )
+
+        for k, lanes in tile.over_depth():
+            accumulate(k, lanes)
+
+        def write(number: Expr, column: Expr, value: Expr, valid: Expr) -> None:
+            row, exists = locate(number)
+            kernel.write((*row, column), len(row), value, valid & exists)
+
+        tile.finish(write)
+        return [kernel]
+
+
+def _axes(site: Site) -> tuple[Shape, Shape]:
+    """The result's axes but for the last: those along which the right side varies, and the rest."""
+    shape, right = site.anchor.shape, site.anchor.args[1]
+    batched = len(shape) - 2 if math.prod(right.shape[:-2]) > 1 else 0
+    return shape[:batched], shape[batched:-1]

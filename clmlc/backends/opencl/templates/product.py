@@ -1,0 +1,199 @@
+"""The register-tiled product that convolutions and matrix products share.
+
+The result is a matrix of rows (pixels) by slices of four columns (output channels). An item keeps
+a tile of it in registers while it walks the depth (input channels), four at a time. Where there are
+too few tiles to fill the device, several items split the depth and add their parts in local memory.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+from attrs import frozen
+
+from clmlc import expr
+from clmlc.backends.opencl.kernel import Kernel
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.base import Config, Knobs, Template, ceil_div
+from clmlc.backends.opencl.templates.sums import Sums, vector_named
+from clmlc.expr import Expr
+
+_MOST_SUMS = 16
+"""Vectors of sums in one item. More spill on every GPU."""
+
+
+@frozen
+class Problem:
+    """The sizes of a product, for one choice of tile."""
+
+    row_tiles: int
+    rows_per_item: int
+    slices: int
+    depth: int
+    """Input channels."""
+    batches: int = 1
+    """Products with right-hand sides of their own."""
+    taps: int = 1
+
+    def column_tiles(self, config: Config) -> int:
+        return self.batches * ceil_div(self.slices, config["tile_c"])
+
+
+class ProductTemplate(Template):
+    @abstractmethod
+    def problem(self, site: Site, config: Config) -> Problem: ...
+
+    @abstractmethod
+    def tile_knobs(self, site: Site) -> Knobs:
+        """The knobs that shape the rows of a tile."""
+
+    @abstractmethod
+    def default_tiles(self, site: Site) -> list[Config]:
+        """Values for `tile_knobs` and `tile_c`, from the most to the least work per item."""
+
+    def weight_choices(self, site: Site) -> list[str]:
+        return ["texture", "buffer"] if site.uses_textures else ["buffer"]
+
+    def knobs(self, site: Site) -> Knobs:
+        tiles = self.tile_knobs(site)
+        finest = self.problem(site, {name: values[0] for name, values in tiles.items()})
+        threads = site.target.max_threads
+        return {
+            **tiles,
+            "tile_c": [n for n in (1, 2, 3, 4) if n <= finest.slices],
+            "split": base.powers_to(min(finest.depth // 4, threads)),
+            "group_rows": base.powers_to(min(base.power_above(finest.row_tiles), threads)),
+            "group_columns": base.powers_to(min(base.power_above(finest.slices), threads)),
+            "unroll": [1, 2, 4],
+            "weights": self.weight_choices(site),
+        }
+
+    def allows(self, site: Site, config: Config) -> bool:
+        sums = self.problem(site, config).rows_per_item * config["tile_c"]
+        items = config["group_rows"] * config["group_columns"] * config["split"]
+        fits_locally = config["split"] == 1 or items * sums * 16 <= site.target.local_bytes
+        return sums <= _MOST_SUMS and items <= site.target.max_threads and fits_locally
+
+    def default(self, site: Site) -> Config:
+        """The largest tile that still fills the device once the depth is split."""
+        for tile in self.default_tiles(site):
+            config, items = self._spread(site, tile)
+            if items >= site.items_to_fill // 2:
+                break
+        return config
+
+    def without_cooperation(self, config: Config) -> Config:
+        return {**config, "split": 1}
+
+    def _spread(self, site: Site, tile: Config) -> tuple[Config, int]:
+        """Completes a tile with a split and a work-group, and counts the items."""
+        problem, target = self.problem(site, tile), site.target
+        columns = problem.column_tiles(tile)
+        tiles = problem.row_tiles * columns
+        shared = min(
+            target.max_threads, target.local_bytes // (16 * problem.rows_per_item * tile["tile_c"])
+        )
+        # A part must do enough work to pay for adding the parts.
+        deepest = problem.depth // 4 // (1 if problem.taps > 1 else 4)
+        split = min(base.power_above(site.items_to_fill / tiles), base.power_below(deepest))
+        split = 1 if target.kind == "cpu" else min(split, base.power_below(shared / 4))
+        room = base.power_below(shared // split if split > 1 else min(target.max_threads, 128))
+        rows = min(base.power_above(problem.row_tiles), room, 32)
+        while rows > 4 and -problem.row_tiles % rows > problem.row_tiles / 6:
+            rows //= 2
+        config = {
+            **tile,
+            "split": split,
+            "group_rows": rows,
+            "group_columns": min(base.power_above(columns), room // rows),
+            "unroll": 1,
+            "weights": self.weight_choices(site)[0],
+        }
+        return config, tiles * split
+
+
+class Tile:
+    """Writes the parts of the kernel that do not depend on what the rows and the depth mean."""
+
+    def __init__(self, kernel: Kernel, problem: Problem, config: Config) -> None:
+        self._kernel, self._problem, self._config = kernel, problem, config
+        self._split, self._width = config["split"], config["tile_c"]
+        columns = problem.column_tiles(config)
+        extents = {"row": problem.row_tiles, "column": columns, "part": self._split}
+        self._group = (config["group_rows"], config["group_columns"], self._split)
+        row, column, self._part = kernel.grid(extents, self._group, cooperative=self._split > 1)
+        self._position = column % self._group[1] * self._group[0] + row % self._group[0]
+        self._exists = (row < problem.row_tiles) & (column < columns)
+        self.row = expr.clamp(row, problem.row_tiles)
+        per_batch = (problem.batches, columns // problem.batches)
+        self.batch, self._column = expr.unravel(expr.clamp(column, columns), per_batch)
+        self._sums = Sums(kernel, problem.rows_per_item * self._width)
+
+    @property
+    def channels(self) -> list[Expr]:
+        """The first output channel of each slice, for reads."""
+        slices = (self._column * self._width + n for n in range(self._width))
+        return [expr.clamp(position, self._problem.slices) * 4 for position in slices]
+
+    def interleaved_row(self, number: Expr, rows: int) -> tuple[Expr, Expr]:
+        """One row of the tile, and whether it exists. Neighbouring items get neighbouring rows."""
+        row = self.row + number * self._problem.row_tiles
+        return expr.clamp(row, rows), row < rows
+
+    def over_depth(self) -> Iterator[tuple[Expr, int]]:
+        """Writes the loop. Yields the first input channel of a slice, and how many it has."""
+        whole, rest = divmod(self._problem.depth, 4)
+        if whole:
+            unroll = self._config["unroll"]
+            with self._kernel.loop("slice", whole, self._part, self._split, unroll) as position:
+                yield position * 4, 4
+        if rest:
+            with self._kernel.only_if(self._part.equals(self._split - 1)):
+                yield expr.const(whole * 4), rest
+
+    def accumulate(
+        self, rows: Sequence[Expr], lanes: int, right: Callable[[int, Expr], Expr]
+    ) -> None:
+        """`rows` hold `lanes` input channels each. `right(lane, channel)` gives four weights."""
+        sums = self._sums
+        lefts = [sums.operand(row) for row in rows]
+        for column, channel in enumerate(self.channels):
+            for lane in range(lanes):
+                weights = sums.operand(right(lane, channel))
+                for row, left in enumerate(lefts):
+                    sums.add(row * self._width + column, f"({left}).{'xyzw'[lane]}", weights)
+
+    def finish(self, write: Callable[[Expr, Expr, Expr, Expr], None]) -> None:
+        """Calls `write(row of the tile, first output channel, value, whether they exist)`."""
+        for number, value in self._totals():
+            position = self._column * self._width + number % self._width
+            exists = self._exists & (position < self._problem.slices)
+            write(
+                number // self._width, expr.clamp(position, self._problem.slices) * 4, value, exists
+            )
+
+    def _totals(self) -> Iterator[tuple[Expr, Expr]]:
+        kernel, count = self._kernel, len(self._sums.names)
+        if self._split == 1:
+            yield from ((expr.const(n), self._sums.result(n)) for n in range(count))
+            return
+        shape = (self._split, count, self._group[0] * self._group[1])
+
+        def cell(part: Expr, number: Expr | int) -> str:
+            return f"parts[{kernel.code(expr.ravel((part, number, self._position), shape))}]"
+
+        kernel.local_arrays.append(f"__local float4 parts[{shape[0] * shape[1] * shape[2]}];")
+        for n in range(count):
+            kernel.line(f"{cell(self._part, n)} = {kernel.code(self._sums.result(n))};")
+        kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        # The items that shared the depth now share the tile's sums.
+        with kernel.loop("share", count, self._part, self._split) as number:
+            kernel.line("float4 total = (float4)(0);")
+            with kernel.loop("other", self._split) as other:
+                kernel.line(f"total += {cell(other, number)};")
+            yield number, vector_named("total")
+
+
+def row_tiles(rows: int, slices: int) -> list[Config]:
+    shapes = ((4, 2), (2, 2), (2, 1), (1, 1))
+    return [{"tile_x": min(x, rows), "tile_c": min(c, slices)} for x, c in shapes]

@@ -1,0 +1,113 @@
+"""Reductions, softmax and norms: a team of items shares each row."""
+
+import math
+
+from attrs import frozen
+
+from clmlc import expr
+from clmlc.backends.opencl.emitter import Team
+from clmlc.backends.opencl.kernel import Kernel
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.base import Config, Knobs, Template
+from clmlc.backends.opencl.templates.generic import unit_tile
+from clmlc.graph import Shape
+
+_LONGEST_SERIAL_SUM = 4096
+"""Rounding errors grow with the length of a sum, so longer ones are split on every device."""
+_LOCAL_BYTES_PER_ITEM = 64
+
+
+@frozen
+class _Geometry:
+    vector_axis: int | None
+    rows: Shape
+    """The result's shape with ones on the row axes."""
+    elements: Shape
+    """The result's shape with ones on all other axes."""
+    length: int
+    """How many elements of the operand make a row."""
+
+    @property
+    def tile(self) -> Shape:
+        return unit_tile(self.rows, self.vector_axis)
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(base.tile_counts(self.rows, self.tile))
+
+
+class Rows(Template):
+    name = "reduction"
+
+    def accepts(self, site: Site) -> bool:
+        anchor = site.group.anchor
+        return anchor is not None and anchor.op.row_axes(*(a.type for a in anchor.args)) is not None
+
+    def knobs(self, site: Site) -> Knobs:
+        longest = min(_largest_group(site), base.power_above(_geometry(site).length))
+        return {"team": base.powers_to(longest), "group": base.group_sizes(site)}
+
+    def default(self, site: Site) -> Config:
+        geometry = _geometry(site)
+        wanted = max(
+            site.items_to_fill / geometry.row_count if site.target.kind != "cpu" else 1,
+            geometry.length / _LONGEST_SERIAL_SUM,
+        )
+        team = min(base.power_above(wanted), base.power_below(geometry.length / 2))
+        team = min(team if geometry.length > 16 else 1, _largest_group(site))
+        return {"team": team, "group": base.default_group(site, geometry.row_count * team)}
+
+    def without_cooperation(self, config: Config) -> Config:
+        return {**config, "team": 1}
+
+    def generate(self, site: Site, config: Config) -> list[Kernel]:
+        kernel, geometry, size = Kernel(site), _geometry(site), config["team"]
+        group = min(config["group"], _largest_group(site)) if size > 1 else config["group"]
+        rows_per_group = max(group // size, 1)
+        extents = {"member": size, "row": geometry.row_count}
+        if size == 1:
+            (row,) = kernel.grid({"row": geometry.row_count}, [group])
+        else:
+            member, row = kernel.grid(extents, [size, rows_per_group], cooperative=True)
+            position = row % rows_per_group * size + member
+            kernel.team = Team(size, member, size * rows_per_group, position)
+        writes = row < geometry.row_count
+
+        tile = geometry.tile
+        count = math.prod(base.tile_counts(geometry.elements, tile))
+        element = expr.variable("element", count, "loop_var")
+        start = base.tile_origin(expr.clamp(row, geometry.row_count), geometry.rows, tile)
+        within = base.tile_origin(element, geometry.elements, tile)
+        index = tuple(a + b for a, b in zip(start, within, strict=True))
+        if count == 1 and kernel.team:
+            writes = writes & kernel.team.member.equals(0)
+        stores = kernel.stores(index, geometry.vector_axis, valid=writes)
+        # Every item must reach the barriers of the reductions, so they come first.
+        kernel.hoist(store.value for store in stores)
+        if count == 1:
+            for store in stores:
+                kernel.store(store)
+        else:
+            with kernel.loop_over(element, kernel.team):
+                for store in stores:
+                    kernel.store(store)
+        return [kernel]
+
+
+def _largest_group(site: Site) -> int:
+    target = site.target
+    return base.power_below(min(target.max_threads, target.local_bytes // _LOCAL_BYTES_PER_ITEM))
+
+
+def _geometry(site: Site) -> _Geometry:
+    anchor = site.anchor
+    operand = anchor.args[0]
+    row_axes = anchor.op.row_axes(*(arg.type for arg in anchor.args)) or ()
+    rows = tuple(1 if axis in row_axes else n for axis, n in enumerate(anchor.shape))
+    elements = tuple(n if axis in row_axes else 1 for axis, n in enumerate(anchor.shape))
+    axis = site.stored[site.group.root].placement.blocked_axis
+    if axis is None and operand in site.stored:
+        read = site.stored[operand].placement.blocked_axis
+        axis = None if read is None else anchor.op.carries_axis(read, operand.type, anchor.type)
+    return _Geometry(axis, rows, elements, max(operand.type.size // math.prod(rows), 1))

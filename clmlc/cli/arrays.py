@@ -1,0 +1,62 @@
+"""Input and output files."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clmlc.errors import Error, InputError
+from clmlc.files import replacing
+from clmlc.graph import Array
+from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.module import Module
+
+
+def read_inputs(module: Module, path: Path | None) -> dict[str, Array]:
+    if path is None:
+        return seeded_inputs(module.inputs)
+    names = [tensor.name for tensor in module.inputs]
+    try:
+        content = np.load(path, allow_pickle=False)
+        arrays = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or "it is not a whole .npz or .npy of numbers"
+        raise InputError(f"Cannot read {path}: {reason}. Write it with numpy.savez.") from error
+    # np.savez gives these names to arrays that were passed by position.
+    positional = [f"arr_{number}" for number in range(len(arrays))]
+    if list(arrays) != positional or set(arrays) == set(names):
+        return arrays
+    if len(arrays) != len(names):
+        raise InputError(
+            f"{path} has {len(arrays)} unnamed arrays. Save an .npz with keys {names}."
+        )
+    return dict(zip(names, arrays.values(), strict=True))
+
+
+def write_outputs(outputs: Mapping[str, Array], path: Path) -> None:
+    try:
+        with replacing(path) as stream:
+            if path.suffix.lower() == ".npy" and len(outputs) == 1:
+                np.save(stream, next(iter(outputs.values())))
+                return
+            # np.savez cannot store an output that is named like one of its own parameters.
+            with zipfile.ZipFile(stream, "w") as archive:
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Check the folder.") from error
+
+
+def summarize(array: Array) -> dict[str, Any]:
+    finite = array[np.isfinite(array)].astype(np.float64)
+    statistics = ("min", "max", "mean")
+    return {
+        "shape": list(array.shape),
+        "dtype": array.dtype.name,
+        **{name: float(getattr(finite, name)()) if finite.size else None for name in statistics},
+        "not_finite": array.size - finite.size,
+    }

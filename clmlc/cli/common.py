@@ -1,0 +1,96 @@
+"""The flags that commands share, and how they load models and print results."""
+
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import clmlc
+from clmlc.errors import ClmlcWarning, OptionError
+
+if TYPE_CHECKING:
+    from clmlc.runtime.module import Module
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, or a saved .clmlc.")]
+Target = Annotated[
+    str | None, typer.Option("--target", help="Default: 'opencl -device=adreno'.", metavar="TEXT")
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1,3,224,224", help="The shape of an open input."),
+]
+Precision = Annotated[
+    str | None,
+    typer.Option("--precision", help="float32 (default), float16_acc32 or float16."),
+]
+Device = Annotated[
+    str | None, typer.Option("--device", help="adreno, gpu, cpu, an index or part of a name.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+InputFile = Annotated[
+    Path | None,
+    typer.Option("--input", "-i", help="Inputs as .npz or .npy. Default: seeded random ones."),
+]
+
+
+def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    """Takes `x=1,3,8,8`, `x=1x3x8x8` and `x=[1, 3, 8, 8]`."""
+    shapes = {}
+    for text in texts or ():
+        name, _, extents = text.rpartition("=")
+        words = re.split(r"\s*[,xX\u00d7]\s*|\s+", extents.strip(" []()").rstrip(","))
+        if not name.strip() or not (words == [""] or all(word.isdecimal() for word in words)):
+            raise OptionError(f"Cannot read --shape {text!r}. Write it as NAME=1,3,224,224.")
+        shapes[name.strip()] = tuple(int(word) for word in words if word)
+    return shapes
+
+
+def open_module(
+    path: Path,
+    target: str | None,
+    shapes: Sequence[str] | None,
+    precision: str | None,
+    device: str | None,
+    **options: Any,
+) -> "Module":
+    """Loads a saved module, or compiles a model with the options that are not None."""
+    from clmlc.plan.artifact import is_artifact
+
+    options.update(target=target, shapes=parse_shapes(shapes) or None, precision=precision)
+    given = {name: value for name, value in options.items() if value is not None}
+    if not is_artifact(path):
+        with progress(f"Compiling {path.name}"):
+            return clmlc.compile(path, device=device, **given)
+    module = clmlc.load(path, device)
+    if ignored := [name for name, value in given.items() if getattr(module, name, None) != value]:
+        message = f"{path.name} is already compiled, so its {' and '.join(ignored)} cannot change."
+        warnings.warn(message, ClmlcWarning, stacklevel=1)
+    return module
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """A spinner, where stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(activity)):
+        yield
+
+
+def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
+    print(json.dumps(result, indent=2) if as_json else text)
+
+
+def hardware_caveat(device_kind: str) -> str:
+    """What a time on this kind of device does not mean."""
+    return "" if device_kind == "adreno" else " (not an Adreno: a phone's time will differ)"

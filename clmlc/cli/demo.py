@@ -1,0 +1,44 @@
+"""`demo`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clmlc.cli import common
+
+
+def demo(
+    photo: Annotated[Path | None, typer.Argument(help="Default: a photo of a cat.")] = None,
+    target: common.Target = None,
+    precision: common.Precision = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Compile ResNet-18 and classify a photo."""
+    from clmlc.compiler import DEFAULT_TARGET
+    from clmlc.tools.demo import PHOTO, run_demo
+
+    result = run_demo(
+        photo or PHOTO,
+        target or DEFAULT_TARGET,
+        precision or "float32",
+        device,
+        say=lambda activity: print(f"{activity}...", file=sys.stderr),
+    )
+    seeded = result["weights"] == "seeded"
+    weights = "seeded weights, so the classes mean nothing" if seeded else result["weights"]
+    lines = [f"ResNet-18 ({weights}) on {result['photo']}:"]
+    lines += [
+        f"  {found['probability']:6.1%}  class {found['index']:<3}  {found['name'] or ''}".rstrip()
+        for found in result["classes"]
+    ]
+    lines.append("Scopes:")
+    lines += [f"  {count:6}  {scope}" for scope, count in result["scopes"].items()]
+    lines.append(f"Device: {result['device']}")
+    caveat = common.hardware_caveat(result["device_kind"])
+    lines.append(f"Time:   {result['median_ms']:.2f} ms, {result['launches']} launches{caveat}")
+    if result["device_kind"] == "cpu" and set(result["scopes"]) != {"global"}:
+        lines.append("A CPU emulates textures slowly. To use buffers, add --target opencl.")
+    common.report(as_json, result, "\n".join(lines))

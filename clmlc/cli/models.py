@@ -1,0 +1,111 @@
+"""`compile`, `run` and `bench`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from clmlc.cli import common
+from clmlc.errors import OptionError
+
+
+def compile_model(
+    model: common.ModelPath,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: MODEL with .clmlc.")
+    ] = None,
+    target: common.Target = None,
+    shape: common.Shapes = None,
+    precision: common.Precision = None,
+    opt_level: Annotated[int | None, typer.Option(help="0 fuses nothing. Default: 3.")] = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Compile a model to a .clmlc file."""
+    module = common.open_module(model, target, shape, precision, device, opt_level=opt_level)
+    output = output or model.with_suffix(".clmlc")
+    _protect(model, output)
+    module.save(output)
+    result: dict[str, Any] = {
+        "output": str(output),
+        "bytes": output.stat().st_size,
+        "target": module.target,
+        "precision": module.precision,
+        "launches": len(module.steps),
+    }
+    common.report(
+        as_json,
+        result,
+        f"Wrote {output}: {result['bytes'] / 1e6:.1f} MB, {len(module.steps)} launches, "
+        f"{module.precision}, for {module.target!r}",
+    )
+
+
+def run(
+    model: common.ModelPath,
+    input_file: common.InputFile = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")
+    ] = None,
+    target: common.Target = None,
+    shape: common.Shapes = None,
+    precision: common.Precision = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Run a model once."""
+    from clmlc.cli import arrays
+
+    module = common.open_module(model, target, shape, precision, device)
+    inputs = arrays.read_inputs(module, input_file)
+    with common.progress("Running"):
+        outputs = module.run(inputs)
+    if output:
+        _protect(model, output)
+        arrays.write_outputs(outputs, output)
+    summaries = {name: arrays.summarize(array) for name, array in outputs.items()}
+    lines = [f"Ran on {module.device}"]
+    for name, summary in summaries.items():
+        values = "".join(
+            f", {key} {summary[key]:.4g}"
+            for key in ("min", "max", "mean")
+            if summary[key] is not None
+        )
+        broken = f", {summary['not_finite']} NOT FINITE" if summary["not_finite"] else ""
+        lines.append(f"{name}: {summary['dtype']} {tuple(summary['shape'])}{values}{broken}")
+    common.report(as_json, {"device": str(module.device), "outputs": summaries}, "\n".join(lines))
+
+
+def bench(
+    model: common.ModelPath,
+    input_file: common.InputFile = None,
+    runs: Annotated[int | None, typer.Option(min=1, help="Default: as many as fit in 1 s.")] = None,
+    target: common.Target = None,
+    shape: common.Shapes = None,
+    precision: common.Precision = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Time a model, from input on the host to output on the host."""
+    from attrs import asdict
+
+    from clmlc.cli import arrays
+    from clmlc.tools.timing import time_calls
+
+    module = common.open_module(model, target, shape, precision, device)
+    inputs = arrays.read_inputs(module, input_file)
+    with common.progress("Building the kernels"):
+        module.run(inputs)
+    timing = time_calls(lambda: module.run(inputs), runs)
+    common.report(
+        as_json,
+        {"device": str(module.device), "launches": len(module.steps), **asdict(timing)},
+        f"{timing.median_ms:.3f} ms median, {timing.min_ms:.3f} ms best, over {timing.runs} runs "
+        f"of {len(module.steps)} launches\n"
+        f"on {module.device}{common.hardware_caveat(module.device.kind)}",
+    )
+
+
+def _protect(model: Path, output: Path) -> None:
+    if output.exists() and output.samefile(model):
+        raise OptionError(f"The output would overwrite {model}. Give another path with -o.")

@@ -1,0 +1,98 @@
+"""`compile`: from a model to a module."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+from attrs import field, frozen
+from numpy.typing import ArrayLike
+
+from clmlc.backends.assembly import assemble
+from clmlc.backends.opencl.lowering import Schedule, default_schedule, lower
+from clmlc.backends.opencl.site import Site
+from clmlc.errors import OptionError, unknown
+from clmlc.frontends import import_model
+from clmlc.graph import Function
+from clmlc.passes.fusion import fuse
+from clmlc.passes.layout import assign_layouts
+from clmlc.passes.limits import check_runnable
+from clmlc.passes.memory import plan_memory
+from clmlc.passes.precision import PRECISIONS, storage_types
+from clmlc.passes.scopes import assign_scopes, insert_copies
+from clmlc.passes.simplify import decompose, simplify
+from clmlc.plan import Plan
+from clmlc.plan.validation import validate
+from clmlc.runtime.module import Module
+from clmlc.target import Target, parse_target
+
+DEFAULT_TARGET = "opencl -device=adreno"
+_OPT_LEVELS = (0, 1, 2, 3)
+# Tracing recurses through the ops of one kernel, of which there are at most MOST_FUSED_OPS.
+_STACK_FRAMES = 4000
+
+
+@frozen
+class Options:
+    target: Target
+    precision: str = field(default="float32")
+    opt_level: int = field(default=3)
+
+    def __attrs_post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise OptionError(unknown("precision", self.precision, PRECISIONS))
+        if self.opt_level not in _OPT_LEVELS:
+            raise OptionError(unknown("opt_level", self.opt_level, _OPT_LEVELS))
+
+
+def compile(
+    model: object,
+    target: str = DEFAULT_TARGET,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    params: Mapping[str, ArrayLike] | None = None,
+    opt_level: int = 3,
+    device: str | int | None = None,
+) -> Module:
+    """Compiles a model for a target.
+
+    Args:
+        model: a model file's path, an `onnx.ModelProto`, or a `clmlc.ir.Function`.
+        target: `opencl -device=adreno`, which needs no device, or `opencl` for the one at hand.
+        shapes: the shapes of the inputs that the model leaves open.
+        precision: `float32`, `float16_acc32` or `float16`.
+        params: inputs to freeze to constants.
+        opt_level: 0 fuses nothing.
+        device: where the module runs; overrides `CLMLC_DEVICE`.
+    """
+    options = Options(parse_target(target, device), precision, opt_level)
+    return Module(build_plan(import_model(model, shapes, params), options), device)
+
+
+def build_plan(function: Function, options: Options) -> Plan:
+    function, sites = partition_into_kernels(function, options)
+    return generate(function, [(site, default_schedule(site)) for site in sites], options)
+
+
+def partition_into_kernels(function: Function, options: Options) -> tuple[Function, list[Site]]:
+    """The passes that work on the graph."""
+    target = options.target
+    function = simplify(function, options.opt_level)
+    function = check_runnable(decompose(function, target.max_arguments))
+    function, layouts = assign_layouts(function)
+    groups = fuse(function, layouts, options.opt_level, target.max_arguments)
+    function, groups, layouts = insert_copies(function, groups, layouts, target)
+    storage = storage_types(function, options.precision)
+    scoped = assign_scopes(groups, layouts, storage, target)
+    return function, [Site.of(group, target, options.precision) for group in scoped]
+
+
+def generate(
+    function: Function, kernels: Sequence[tuple[Site, Schedule]], options: Options
+) -> Plan:
+    """The passes that work on kernels."""
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
+    lowered = [lower(site, schedule) for site, schedule in kernels]
+    plan = assemble(function, lowered, options.target.text, options.precision)
+    plan = plan_memory(plan)
+    validate(plan)
+    return plan

@@ -1,0 +1,40 @@
+"""The exceptions that users see. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of every failure that a user can cause."""
+
+
+class ModelError(Error):
+    """The model is unreadable, ill-typed or unsupported."""
+
+
+class OptionError(Error):
+    """A target string or another option is wrong."""
+
+
+class InputError(Error):
+    """The arrays given to a module do not fit its inputs."""
+
+
+class DeviceError(Error):
+    """There is no usable OpenCL device, or it refused the work."""
+
+
+class ArtifactError(Error):
+    """A `.clmlc` file cannot be read or written."""
+
+
+class ClmlcWarning(UserWarning):
+    """The work went on, but not in the way that was asked for."""
+
+
+def unknown(what: str, word: object, known: Iterable[object]) -> str:
+    """The message for a word that is not among the known ones."""
+    choices = [str(choice) for choice in known]
+    close = difflib.get_close_matches(str(word), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"Unknown {what} {word!r}.{hint} Known: {', '.join(choices) or 'none'}."

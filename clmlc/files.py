@@ -1,0 +1,37 @@
+"""Where clmlc keeps files, and how it writes them."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("CLMLC_CACHE_DIR") or platformdirs.user_cache_dir("clmlc"))
+
+
+@contextmanager
+def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write a file so that a reader sees the old content or all of the new, never a part."""
+    destination = Path(os.path.realpath(path))
+    if destination.exists() and not destination.is_file():
+        # A device or a pipe must not be renamed over.
+        with destination.open("wb") as stream:
+            yield stream
+        return
+    temporary = destination.with_name(f".clmlc-{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as stream:
+            yield stream
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        temporary.replace(destination)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,58 @@
+"""Reads ONNX files, tensors and types."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, numpy_helper
+
+from clmlc.errors import ModelError
+from clmlc.frontends.shapes import Declared
+from clmlc.graph import Array
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except (DecodeError, ValueError) as error:
+        raise ModelError(
+            f"{path} is not an ONNX model, or it is damaged. Export or download it again."
+        ) from error
+    try:
+        external_data_helper.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise ModelError(
+            f"Cannot read the weights that {path} keeps in other files: {error} "
+            "They must lie in the model's own folder."
+        ) from error
+    return model
+
+
+def to_array(tensor: onnx.TensorProto) -> Array:
+    if external_data_helper.uses_external_data(tensor):
+        raise ModelError(
+            f"The data of {tensor.name!r} is in another file. Pass the model's path instead."
+        )
+    try:
+        return numpy_helper.to_array(tensor)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"The tensor {tensor.name!r} is damaged ({error}). Export the model again."
+        ) from error
+
+
+def dtype_of(element_type: int) -> str:
+    try:
+        return str(helper.tensor_dtype_to_np_dtype(element_type).name)
+    except KeyError:
+        raise ModelError(f"ONNX element type {element_type} is unknown.") from None
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> Declared:
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in tensor.shape.dim
+    ]

@@ -1,0 +1,149 @@
+"""Converters for constants, shape arithmetic, and ops that move elements."""
+
+import numpy as np
+
+from clmlc.errors import ModelError
+from clmlc.frontends.onnx.registry import OnnxNode, converts
+from clmlc.graph import Node, constant
+from clmlc.ops import movement
+from clmlc.ops.checks import normalize_axis
+
+_CONSTANT_FORMS = {
+    "value": None,
+    "value_float": "float32",
+    "value_floats": "float32",
+    "value_int": "int64",
+    "value_ints": "int64",
+}
+
+
+@converts("Constant")
+def _constant(node: OnnxNode) -> Node:
+    for name, dtype in _CONSTANT_FORMS.items():
+        if (value := node.attribute(name, None)) is not None:
+            return constant(value, dtype)
+    raise ModelError("Only dense constants of numbers are supported.")
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(node: OnnxNode) -> Node:
+    value = node.attribute("value", np.zeros(1, np.float32))
+    return movement.broadcast_to(constant(value.reshape(())), node.constant(0).tolist())
+
+
+@converts("Identity")
+def _identity(node: OnnxNode) -> Node:
+    return node[0]
+
+
+@converts("Shape")
+def _shape(node: OnnxNode) -> Node:
+    return constant(
+        node[0].shape[node.attribute("start", 0) : node.attribute("end", None)], "int64"
+    )
+
+
+@converts("Size")
+def _size(node: OnnxNode) -> Node:
+    return constant(node[0].type.size, "int64")
+
+
+@converts("Reshape")
+def _reshape(node: OnnxNode) -> Node:
+    x, extents = node[0], node.numbers("shape", 1)
+    if not node.attribute("allowzero", 0):
+        extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
+    return movement.reshape(x, extents)
+
+
+@converts("Flatten")
+def _flatten(node: OnnxNode) -> Node:
+    return movement.flatten(node[0], node.attribute("axis", 1))
+
+
+@converts("Squeeze")
+def _squeeze(node: OnnxNode) -> Node:
+    return movement.squeeze(node[0], node.numbers("axes", 1, None) or None)
+
+
+@converts("Unsqueeze")
+def _unsqueeze(node: OnnxNode) -> Node:
+    return movement.unsqueeze(node[0], node.numbers("axes", 1))
+
+
+@converts("Transpose")
+def _transpose(node: OnnxNode) -> Node:
+    return movement.transpose(node[0], node.attribute("perm", None))
+
+
+@converts("Expand")
+def _expand(node: OnnxNode) -> Node:
+    shape = np.broadcast_shapes(node[0].shape, tuple(node.constant(1).tolist()))
+    return movement.broadcast_to(node[0], shape)
+
+
+@converts("Concat")
+def _concat(node: OnnxNode) -> Node:
+    return movement.concatenate(node.operands, node.attribute("axis"))
+
+
+@converts("Split")
+def _split(node: OnnxNode) -> list[Node]:
+    axis = normalize_axis(node.attribute("axis", 0), node[0].type.rank)
+    sizes, extent = node.numbers("split", 1, None), node[0].shape[axis]
+    if not sizes:
+        count = node.attribute("num_outputs", len(node.proto.output))
+        part = -(-extent // count)
+        sizes = [max(min(part, extent - number * part), 0) for number in range(count)]
+    return movement.split(node[0], sizes, axis)
+
+
+@converts("Slice")
+def _slice(node: OnnxNode) -> Node:
+    x, starts, ends = node[0], node.numbers("starts", 1), node.numbers("ends", 2)
+    axes = node.numbers("axes", 3, None) or range(len(starts))
+    steps = node.numbers("steps", 4, None) or [1] * len(starts)
+    cuts = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Going backwards, ONNX clamps a start that is too low to 0, where Python gives nothing.
+        cuts[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return movement.slice_axes(x, cuts)
+
+
+@converts("Gather")
+def _gather(node: OnnxNode) -> Node:
+    x, axis = node[0], normalize_axis(node.attribute("axis", 0), node[0].type.rank)
+    known, extent = node.evaluate(node[1]), x.shape[axis]
+    if known is not None and ((known < -extent) | (known >= extent)).any():
+        raise ModelError(f"An index is out of range for an axis of {extent}.")
+    if known is None or known.ndim:
+        return movement.Take(axis)(x, node[1])
+    start = int(known) % extent
+    return movement.squeeze(movement.slice_axes(x, {axis: slice(start, start + 1)}), [axis])
+
+
+@converts("Pad")
+def _pad(node: OnnxNode) -> Node:
+    x, pads, fill = node[0], node.numbers("pads", 1), node.optional(2)
+    axes = node.numbers("axes", 3, None) or range(x.type.rank)
+    widths = [(0, 0)] * x.type.rank
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        widths[axis] = (before, after)
+    if fill is None or fill.type.size == 0:
+        fill = constant(node.attribute("value", 0), x.dtype)
+    return movement.pad(x, widths, movement.reshape(fill, ()), node.attribute("mode", "constant"))
+
+
+@converts("DepthToSpace")
+def _depth_to_space(node: OnnxNode) -> Node:
+    return movement.DepthToSpace(node.attribute("blocksize"), node.attribute("mode", "DCR"))(
+        node[0]
+    )
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(node: OnnxNode) -> Node:
+    (n, c, h, w), block = node[0].shape, node.attribute("blocksize")
+    cells = movement.reshape(node[0], (n, c, h // block, block, w // block, block))
+    order = (0, 1, 3, 5, 2, 4) if node.attribute("mode", "DCR") == "CRD" else (0, 3, 5, 1, 2, 4)
+    return movement.reshape(movement.transpose(cells, order), (n, -1, h // block, w // block))

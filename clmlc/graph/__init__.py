@@ -1,0 +1,35 @@
+"""The typed graph. `clmlc.ops` defines what its nodes compute; `clmlc.ir` builds it."""
+
+from clmlc.graph.core import (
+    Array,
+    Constant,
+    Function,
+    Group,
+    Index,
+    Input,
+    Kind,
+    Node,
+    Op,
+    Operand,
+    Shape,
+    TensorType,
+    constant,
+    post_order,
+)
+
+__all__ = [
+    "Array",
+    "Constant",
+    "Function",
+    "Group",
+    "Index",
+    "Input",
+    "Kind",
+    "Node",
+    "Op",
+    "Operand",
+    "Shape",
+    "TensorType",
+    "constant",
+    "post_order",
+]

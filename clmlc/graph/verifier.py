@@ -1,0 +1,29 @@
+"""Checks that a function is well formed."""
+
+from collections import Counter
+
+from clmlc.errors import ModelError
+from clmlc.graph.core import Function, Input, Kind, Node
+
+
+def verify(function: Function) -> None:
+    """Raises ModelError for a free variable, a repeated parameter or a wrong type."""
+    if not function.outputs:
+        raise ModelError("The model has no outputs. Give it at least one.")
+    for name, output in function.outputs.items():
+        if not isinstance(output, Node):
+            raise ModelError(f"Output {name!r} is not a value built with clmlc.ir.")
+    for param in function.params:
+        if not (isinstance(param, Node) and isinstance(param.op, Input)):
+            raise ModelError(f"Parameter {param!r} is not a variable. Make it with ir.var.")
+    for name, count in Counter(param.name for param in function.params).items():
+        if count > 1:
+            raise ModelError(f"{count} parameters are named {name!r}. Rename all but one.")
+    params = set(function.params)
+    for node in function.nodes():
+        if isinstance(node.op, Input) and node not in params:
+            raise ModelError(f"Variable {node.name!r} is free. Add it to the function's params.")
+        if node.op.kind is not Kind.LEAF:
+            inferred = node.op.infer(*(arg.type for arg in node.args))
+            if inferred != node.type:
+                raise ModelError(f"{node} should have the type {inferred}. Build it again.")

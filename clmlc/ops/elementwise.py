@@ -1,0 +1,279 @@
+"""Ops that work element by element, with NumPy's broadcasting. A new one is one row of a table."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+from attrs import field, frozen
+from numpy.typing import ArrayLike
+
+from clmlc import expr
+from clmlc.errors import ModelError
+from clmlc.expr import Expr, call, maximum, minimum, select
+from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, constant
+from clmlc.graph.core import ELEMENTWISE_BUILDERS
+from clmlc.ops.checks import broadcast_index, broadcast_shape, check, common_dtype
+
+
+@frozen
+class Formula:
+    """`reference` and `lower` take the operands, then the op's parameters."""
+
+    arity: int
+    reference: Callable[..., ArrayLike]
+    lower: Callable[..., Expr]
+    accepts: str = "f"
+    """The NumPy kinds that its operands may have."""
+    gives_bool: bool = False
+
+
+def _builtin(name: str, reference: Callable[..., ArrayLike], arity: int = 1) -> Formula:
+    return Formula(arity, reference, functools.partial(call, name))
+
+
+def _operator(function: Callable[..., Expr], accepts: str, gives_bool: bool = False) -> Formula:
+    return Formula(2, function, function, accepts, gives_bool)  # type: ignore[arg-type]
+
+
+def _erf(x: Array) -> Array:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+def _divide_reference(a: Array, b: Array) -> Array:
+    # Integers divide towards zero.
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _divide(a: Expr, b: Expr) -> Expr:
+    if a.dtype == "float32":
+        return a / b
+    # Both x / 0 and MIN / -1 trap on a CPU runtime.
+    by_zero = b.equals(0)
+    negates = b.equals(-1) if a.dtype.startswith("int") else expr.const(False, "bool")
+    return select(by_zero, 0, select(negates, -a, a / select(by_zero | negates, 1, b)))
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if exponent.is_const and exponent.value in (1, 2, 3):
+        return functools.reduce(operator.mul, [base] * int(exponent.value))
+    return call("pow", base, exponent)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + call("exp", -x))
+
+
+def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
+    return minimum(maximum(x * alpha + beta, 0), 1)
+
+
+def _clip(x: Expr, low: float, high: float) -> Expr:
+    raised = x if low == -math.inf else maximum(x, low)
+    return raised if high == math.inf else minimum(raised, high)
+
+
+_TANH_GELU = math.sqrt(2 / math.pi)
+
+FORMULAS: dict[str, Formula] = {
+    "add": _operator(operator.add, "fiu"),
+    "subtract": _operator(operator.sub, "fiu"),
+    "multiply": _operator(operator.mul, "fiu"),
+    "divide": Formula(2, _divide_reference, _divide, "fiu"),
+    "power": Formula(2, np.power, _power),
+    "maximum": Formula(2, np.maximum, maximum, "fiub"),
+    "minimum": Formula(2, np.minimum, minimum, "fiub"),
+    "equal": Formula(2, np.equal, Expr.equals, "fiub", gives_bool=True),
+    "less": _operator(operator.lt, "fiu", gives_bool=True),
+    "less_equal": _operator(operator.le, "fiu", gives_bool=True),
+    "greater": _operator(operator.gt, "fiu", gives_bool=True),
+    "greater_equal": _operator(operator.ge, "fiu", gives_bool=True),
+    "logical_and": _operator(operator.and_, "b"),
+    "logical_or": _operator(operator.or_, "b"),
+    "logical_not": Formula(1, np.logical_not, operator.invert, "b"),
+    "negative": Formula(1, np.negative, operator.neg, "fi"),
+    "abs": Formula(
+        1,
+        np.abs,
+        lambda x: call("fabs", x) if x.dtype == "float32" else select(x < 0, -x, x),
+        "fiu",
+    ),
+    "sign": Formula(
+        1, np.sign, lambda x: select(x > 0, 1, select(x < 0, expr.const(-1, x.dtype), x)), "fiu"
+    ),
+    "exp": _builtin("exp", np.exp),
+    "log": _builtin("log", np.log),
+    "sqrt": _builtin("sqrt", np.sqrt),
+    "rsqrt": _builtin("rsqrt", lambda x: 1 / np.sqrt(x)),
+    "sin": _builtin("sin", np.sin),
+    "cos": _builtin("cos", np.cos),
+    "tanh": _builtin("tanh", np.tanh),
+    "erf": _builtin("erf", _erf),
+    "floor": _builtin("floor", np.floor),
+    "ceil": _builtin("ceil", np.ceil),
+    "round": _builtin("rint", np.rint),
+    "relu": Formula(1, lambda x: np.maximum(x, 0), lambda x: maximum(x, 0), "fi"),
+    "clip": Formula(1, np.clip, _clip),
+    "sigmoid": Formula(1, lambda x: 1 / (1 + np.exp(-x)), _sigmoid),
+    "leaky_relu": Formula(
+        1, lambda x, alpha: np.where(x < 0, x * alpha, x), lambda x, a: select(x < 0, x * a, x)
+    ),
+    "prelu": Formula(
+        2, lambda x, a: np.where(x < 0, x * a, x), lambda x, a: select(x < 0, x * a, x), "fiu"
+    ),
+    "elu": Formula(
+        1,
+        lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+        lambda x, alpha: select(x < 0, alpha * call("expm1", x), x),
+    ),
+    "softplus": Formula(
+        1,
+        lambda x: np.logaddexp(x, 0),
+        lambda x: maximum(x, 0) + call("log1p", call("exp", -call("fabs", x))),
+    ),
+    "hard_sigmoid": Formula(1, lambda x, a, b: np.clip(x * a + b, 0, 1), _hard_sigmoid),
+    "hard_swish": Formula(
+        1, lambda x: x * np.clip(x / 6 + 0.5, 0, 1), lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)
+    ),
+    "gelu": Formula(
+        1,
+        lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
+        lambda x: 0.5 * x * (1 + call("erf", x * math.sqrt(0.5))),
+    ),
+    "gelu_tanh": Formula(
+        1,
+        lambda x: 0.5 * x * (1 + np.tanh(_TANH_GELU * (x + 0.044715 * x**3))),
+        lambda x: x * _sigmoid(2 * _TANH_GELU * (x + 0.044715 * x * x * x)),
+    ),
+}
+
+
+class _Pointwise(Op):
+    __slots__ = ()
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.ELEMENTWISE
+
+    def compute(self, *values: Expr) -> Expr:
+        raise NotImplementedError
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        return self.compute(*(x[broadcast_index(index, x.shape)] for x in operands))
+
+    def carries_axis(self, axis: int, source: TensorType, result: TensorType) -> int | None:
+        return axis + result.rank - source.rank
+
+
+@frozen
+class Elementwise(_Pointwise):
+    function: str = field(repr=False)
+    parameters: tuple[float, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def infer(self, *types: TensorType) -> TensorType:
+        formula = FORMULAS[self.function]
+        check(self, len(types) == formula.arity, f"it takes {formula.arity} operands")
+        dtype = common_dtype(self, types)
+        check(self, np.dtype(dtype).kind in formula.accepts, f"{dtype} is not supported; cast it")
+        shape = broadcast_shape(self, *(type.shape for type in types))
+        return TensorType(shape, "bool" if formula.gives_bool else dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        return FORMULAS[self.function].reference(*arrays, *self.parameters)
+
+    def compute(self, *values: Expr) -> Expr:
+        return FORMULAS[self.function].lower(*values, *self.parameters)
+
+
+@frozen
+class Where(_Pointwise):
+    name = "where"
+
+    def infer(self, *types: TensorType) -> TensorType:
+        check(self, types[0].dtype == "bool", "the condition must be bool")
+        shape = broadcast_shape(self, *(type.shape for type in types))
+        return TensorType(shape, common_dtype(self, types[1:]))
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        return np.where(arrays[0], arrays[1], arrays[2])
+
+    def compute(self, *values: Expr) -> Expr:
+        return select(*values)
+
+
+@frozen
+class Cast(_Pointwise):
+    name = "cast"
+    dtype: str
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return TensorType(types[0].shape, self.dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        return arrays[0].astype(self.dtype)
+
+    def compute(self, *values: Expr) -> Expr:
+        return expr.cast(values[0], self.dtype)
+
+
+@frozen
+class Copy(_Pointwise):
+    """The same values in another place. Only the compiler makes it.
+
+    `purpose` is `pack` (into blocks of four), `output` or `copy` (into another scope).
+    """
+
+    purpose: str = field(repr=False)
+    axis: int | None = None
+    """The blocked axis of the result; None if it is flat."""
+
+    @property
+    def name(self) -> str:
+        return self.purpose
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return types[0]
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        return arrays[0]
+
+    def compute(self, *values: Expr) -> Expr:
+        return values[0]
+
+
+def as_nodes(*operands: Node | ArrayLike) -> list[Node]:
+    """Numbers and arrays become constants with the dtype of the node beside them."""
+    dtype = next((x.dtype for x in operands if isinstance(x, Node)), "float32")
+    return [x if isinstance(x, Node) else _constant_as(x, dtype) for x in operands]
+
+
+def _constant_as(value: ArrayLike, dtype: str) -> Node:
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub":
+        raise ModelError(f"{value!r} is not a tensor. Build operands with clmlc.ir.")
+    converted = array.astype(dtype)
+    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+        raise ModelError(f"{value!r} does not fit in {dtype}. Cast the other operand.")
+    return constant(converted)
+
+
+def elementwise(
+    function: str, *operands: Node | ArrayLike, parameters: tuple[float, ...] = ()
+) -> Node:
+    return Elementwise(function, tuple(map(float, parameters)))(*as_nodes(*operands))
+
+
+def where(condition: Node, if_true: Node | ArrayLike, if_false: Node | ArrayLike) -> Node:
+    return Where()(condition, *as_nodes(if_true, if_false))
+
+
+def cast(x: Node, dtype: str) -> Node:
+    return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+ELEMENTWISE_BUILDERS.update({name: functools.partial(elementwise, name) for name in FORMULAS})

@@ -1,0 +1,80 @@
+"""Windowed pooling. Global pooling is a reduction."""
+
+import functools
+import operator
+
+import numpy as np
+from attrs import field, frozen
+from numpy.typing import ArrayLike
+
+from clmlc import expr
+from clmlc.expr import Expr
+from clmlc.graph import Array, Index, Operand, TensorType
+from clmlc.ops.checks import check
+from clmlc.ops.window import WindowOp
+
+
+@frozen(kw_only=True)
+class Pool(WindowOp):
+    function: str = field(repr=False)
+    """`max` or `avg`."""
+    size: tuple[int, ...]
+    ceil_mode: bool = False
+    count_include_pad: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.function}_pool{len(self.size)}d"
+
+    def infer(self, *types: TensorType) -> TensorType:
+        (data,) = types
+        self.check_geometry(data, self.size)
+        check(self, data.is_float or self.function == "max", "an average needs a float tensor")
+        batch, channels, space = self.split(data.shape)
+        counts = self.output_space(space, self.size, self.ceil_mode)
+        return TensorType(self.join(batch, channels, counts), data.dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        data = self.channels_first(arrays[0])
+        counts = self.output_space(data.shape[2:], self.size, self.ceil_mode)
+        declared = [(0, 0), (0, 0), *self.padding]
+        # With ceil_mode a window can pass the padding too. That part never counts.
+        beyond = [(0, 0), (0, 0), *((0, stride) for stride in self.strides)]
+
+        def over_windows(values: Array, border: float, rest: float, combine: np.ufunc) -> Array:
+            padded = np.pad(values, declared, constant_values=border)
+            padded = np.pad(padded, beyond, constant_values=rest)
+            taps = (padded[seen] for _, seen in self.tap_slices(self.size, counts))
+            return functools.reduce(combine, taps)
+
+        if self.function == "max":
+            low = expr.identity("max", "float32" if data.dtype.kind == "f" else data.dtype.name)
+            return self.own_order(over_windows(data, low.value, low.value, np.maximum))
+        cells = over_windows(np.ones((1, 1, *data.shape[2:])), self.count_include_pad, 0, np.add)
+        return self.own_order(over_windows(data.astype(np.float64), 0, 0, np.add) / cells)
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        (data,) = operands
+        batch, channel, position = self.split(index)
+        space = self.split(data.shape)[2]
+        kind = "max" if self.function == "max" else "sum"
+
+        def element(tap: Index) -> Expr:
+            source = self.source(position, tap)
+            value = data[self.join(batch, channel, source)]
+            neutral = expr.identity(kind, value.dtype)
+            return expr.select(self.not_padding(source, space), value, neutral)
+
+        total = expr.reduce(kind, "w", self.size, element)
+        if self.function == "max":
+            return total
+        counts = (self._counted_taps(axis, p, space[axis]) for axis, p in enumerate(position))
+        return total * (1 / expr.cast(functools.reduce(operator.mul, counts), "float32"))
+
+    def _counted_taps(self, axis: int, position: Expr, extent: int) -> Expr:
+        before, after = self.padding[axis]
+        low, high = (-before, extent + after) if self.count_include_pad else (0, extent)
+        start, step = position * self.strides[axis] - before, self.dilation[axis]
+        first = expr.maximum((low - start + step - 1) // step, 0)
+        end = expr.minimum((high - start + step - 1) // step, self.size[axis])
+        return expr.maximum(end - first, 0)

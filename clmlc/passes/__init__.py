@@ -1,0 +1,1 @@
+"""Graph passes. Each is a plain function; `clmlc.compiler` lists them in order."""

@@ -1,0 +1,195 @@
+"""Groups nodes into kernels.
+
+Each anchor first absorbs its tail, from one post-dominator to the next, so that diamonds such as
+SiLU close. Then every other node joins the group that holds all of its users, if there is one.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import networkx as nx
+from attrs import define, field
+
+from clmlc import expr
+from clmlc.graph import Function, Group, Kind, Node, post_order
+from clmlc.graph.core import Prologue
+from clmlc.ops.elementwise import Copy
+from clmlc.passes.layout import Layouts, reads_other_layout
+
+MOST_FUSED_OPS = 48
+_MOST_EVALUATIONS = 16
+"""At how many different indices a kernel may compute one node, for one of its results."""
+
+
+def fuse(function: Function, layouts: Layouts, opt_level: int, max_arguments: int) -> list[Group]:
+    """The groups in launch order."""
+    fuser = _Fuser(function, layouts, opt_level, max_arguments)
+    for node in fuser.users:
+        if node.op.kind in (Kind.ANCHOR, Kind.OPAQUE):
+            fuser.absorb_tail(node)
+    for node in reversed(fuser.users):
+        if node.op.kind is not Kind.LEAF and node not in fuser.cluster_of:
+            fuser.join_users(node)
+    clusters = dict.fromkeys(fuser.cluster_of.values())
+    groups = [make_group(cluster.root, cluster.members, layouts) for cluster in clusters]
+    return in_launch_order(function, groups)
+
+
+def make_group(root: Node, members: set[Node], layouts: Layouts) -> Group:
+    """Orders the inputs as TVM does: by first use, with a change of layout as an op of its own."""
+    inputs: dict[Node, None] = {}
+    nodes: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        outside = [arg for arg in node.args if arg not in members and not arg.is_literal]
+        for arg in node.args:
+            if arg in members and arg not in nodes:
+                visit(arg)
+            elif arg in outside and reads_other_layout(node, arg, layouts):
+                inputs[arg] = None
+        inputs.update(dict.fromkeys(outside))
+        nodes[node] = None
+
+    visit(root)
+    return Group(tuple(nodes), tuple(inputs))
+
+
+def in_launch_order(function: Function, groups: list[Group]) -> list[Group]:
+    by_root = {group.root: group for group in groups}
+    order = post_order(
+        function.outputs.values(),
+        stop=lambda node: node not in by_root,
+        operands=lambda node: by_root[node].inputs,
+    )
+    return [by_root[root] for root in order]
+
+
+@define(eq=False)
+class _Cluster:
+    root: Node
+    members: set[Node]
+    anchor: Node | None = None
+    prologue: set[Node] = field(factory=set)
+    """The anchor, and the members that it reads through."""
+
+    def inputs_with(self, extra: set[Node]) -> set[Node]:
+        members = self.members | extra
+        return {a for node in members for a in node.args if a not in members and not a.is_literal}
+
+
+class _Fuser:
+    def __init__(
+        self, function: Function, layouts: Layouts, opt_level: int, max_arguments: int
+    ) -> None:
+        self.users = function.users()
+        self.cluster_of: dict[Node, _Cluster] = {}
+        self._layouts = layouts
+        self._opt_level = opt_level
+        self._max_inputs = max_arguments - 1
+        self._post_dominators = _post_dominators(self.users)
+        self._evaluations: dict[Node, frozenset[Hashable]] = {}
+
+    def absorb_tail(self, anchor: Node) -> None:
+        cluster = self.cluster_of[anchor] = _Cluster(anchor, {anchor}, anchor, {anchor})
+        while anchor.op.kind is Kind.ANCHOR and (sink := self._post_dominators.get(cluster.root)):
+            tail = self._paths_to(sink, cluster.root)
+            if tail is None or not self._fits(cluster, tail):
+                return
+            if not self._keeps_layout(cluster, tail, sink):
+                return
+            cluster.members |= tail
+            cluster.root = sink
+            self.cluster_of.update(dict.fromkeys(tail, cluster))
+
+    def join_users(self, node: Node) -> None:
+        clusters = {self.cluster_of[user] for user in self.users[node]}
+        if len(clusters) == 1 and self._may_inline(node, cluster := clusters.pop()):
+            cluster.members.add(node)
+            if not cluster.prologue.isdisjoint(self.users[node]):
+                cluster.prologue.add(node)
+            self._evaluations[node] = self._indices_read(node)
+        else:
+            cluster = _Cluster(node, {node})
+        self.cluster_of[node] = cluster
+
+    def _paths_to(self, sink: Node, source: Node) -> set[Node] | None:
+        """The nodes after `source` up to `sink`, if each result needs one element of `source`."""
+        if self.users[source] == [sink] and _only_rearranges(sink):
+            return {sink}
+        found: set[Node] = set()
+        pending = list(self.users[source])
+        while pending:
+            node = pending.pop()
+            if node in found:
+                continue
+            is_pointwise = node.op.kind is Kind.ELEMENTWISE and node.shape == source.shape
+            if not is_pointwise or node in self.cluster_of or len(found) > MOST_FUSED_OPS:
+                return None
+            found.add(node)
+            if node is not sink:
+                pending += self.users[node]
+        return found
+
+    def _fits(self, cluster: _Cluster, extra: set[Node]) -> bool:
+        if self._opt_level == 0:
+            # The copy that makes an output flat is no op of the model's.
+            added = cluster.members | extra
+            return sum(not _is_output(node) for node in added) == 1
+        if len(cluster.members) + len(extra) > MOST_FUSED_OPS:
+            return False
+        return len(cluster.inputs_with(extra)) <= self._max_inputs
+
+    def _keeps_layout(self, cluster: _Cluster, tail: set[Node], sink: Node) -> bool:
+        """A blocked tail reads only blocked tensors, and no tail becomes blocked."""
+        axis = self._layouts[cluster.root]
+        if self._layouts[sink] not in (axis, None):
+            return False
+        inside = cluster.members | tail
+        return axis is None or all(self._reads_only_blocks(node, inside) for node in tail)
+
+    def _reads_only_blocks(self, node: Node, inside: set[Node]) -> bool:
+        outside = (arg for arg in node.args if arg not in inside and not arg.is_constant)
+        return all(self._layouts[arg] is not None for arg in outside)
+
+    def _may_inline(self, node: Node, cluster: _Cluster) -> bool:
+        if not self._fits(cluster, {node}) or len(self._indices_read(node)) > _MOST_EVALUATIONS:
+            return False
+        anchor = cluster.anchor
+        if anchor is None:
+            return True
+        if not cluster.prologue.isdisjoint(self.users[node]):
+            allowed = anchor.op.prologue
+            return allowed is Prologue.ANY or (allowed is Prologue.VIEWS and node.op.is_view)
+        return self._layouts[node] is None or self._reads_only_blocks(node, cluster.members)
+
+    def _indices_read(self, node: Node) -> frozenset[Hashable]:
+        """A token for each distinct index at which the users read `node`."""
+        tokens: set[Hashable] = set()
+        for user in set(self.users[node]):
+            of_user = self._evaluations.get(user, frozenset([None]))
+            if user.op.kind is Kind.ELEMENTWISE:
+                tokens |= of_user
+                continue
+            reads = range(user.op.reads_per_element * user.args.count(node))
+            tokens.update((token, user, read) for token in of_user for read in reads)
+        return frozenset(tokens)
+
+
+def _is_output(node: Node) -> bool:
+    return isinstance(node.op, Copy) and node.op.purpose == "output"
+
+
+def _only_rearranges(node: Node) -> bool:
+    source = node.args[0].type
+    return node.op.forward((expr.const(0),) * source.rank, source) is not None
+
+
+def _post_dominators(users: dict[Node, list[Node]]) -> dict[Node, Node]:
+    """The nearest node on every path from a node to the outputs, where there is one."""
+    exit = object()
+    backwards: nx.DiGraph[object] = nx.DiGraph()
+    for node, readers in users.items():
+        if node.op.kind is not Kind.LEAF:
+            after: Sequence[object] = readers
+            backwards.add_edges_from((reader, node) for reader in after or [exit])
+    found = nx.immediate_dominators(backwards, exit)
+    return {n: d for n, d in found.items() if isinstance(n, Node) and isinstance(d, Node)}

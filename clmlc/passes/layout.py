@@ -1,0 +1,53 @@
+"""Decides which tensors are stored in blocks of four, and along which axis.
+
+Blocking starts at convolutions and pools, and spreads to their users. An op with several operands
+takes the layout of the first that is not a constant.
+"""
+
+from clmlc.graph import Function, Kind, Node
+from clmlc.ops.elementwise import Copy
+
+Layouts = dict[Node, int | None]
+"""The blocked axis of each node; None for a flat one."""
+
+
+def assign_layouts(function: Function) -> tuple[Function, Layouts]:
+    """Adds a `pack` before ops that need blocks, and an `output` that makes each output flat."""
+    layouts: Layouts = dict.fromkeys(function.params)
+    rebuilt: dict[Node, Node] = {}
+    packed: dict[tuple[Node, int], Node] = {}
+
+    def copy(source: Node, purpose: str, axis: int | None, name: str) -> Node:
+        node = Node(Copy(purpose, axis), (source,), source.type, name)
+        layouts[node] = axis
+        return node
+
+    for original in function.nodes():
+        args = [rebuilt[arg] for arg in original.args]
+        axis = original.op.blocks_axis(*(arg.type for arg in args)) if args else None
+        if axis is not None and layouts[args[0]] != axis and not args[0].is_constant:
+            if (args[0], axis) not in packed:
+                packed[args[0], axis] = copy(args[0], "pack", axis, f"{args[0].name}/packed")
+            args[0] = packed[args[0], axis]
+        node = rebuilt[original] = original.with_args(*args)
+        layouts[node] = _inherited_axis(node, layouts) if axis is None else axis
+    outputs = {
+        name: copy(rebuilt[node], "output", None, name) for name, node in function.outputs.items()
+    }
+    return Function(function.params, outputs), layouts
+
+
+def reads_other_layout(user: Node, operand: Node, layouts: Layouts) -> bool:
+    """Whether TVM would put a layout transform between a run-time operand and its user."""
+    if operand.is_constant or user.op.kind is not Kind.ELEMENTWISE:
+        return False
+    axis = layouts[operand]
+    return (axis if axis is None else axis + user.type.rank - operand.type.rank) != layouts[user]
+
+
+def _inherited_axis(node: Node, layouts: Layouts) -> int | None:
+    source = next((arg for arg in node.args if not arg.is_constant), None)
+    axis = None if source is None else layouts[source]
+    if source is None or axis is None:
+        return None
+    return node.op.carries_axis(axis, source.type, node.type)

@@ -1,0 +1,89 @@
+"""Shares memory between temporary tensors whose lifetimes do not overlap.
+
+A plan runs on any device, so it holds two answers: offsets in one arena, for devices that can put
+an image on a buffer, and slots of a pool for the others.
+"""
+
+from attrs import evolve
+
+from clmlc.plan import ARENA_ALIGNMENT, Plan, Tensor, round_up
+
+
+def plan_memory(plan: Plan) -> Plan:
+    conflicts = _conflicts(lifetimes(plan))
+    offsets = _arena_offsets(plan.tensors, conflicts)
+    slots = _pool_slots(plan.tensors, conflicts)
+    tensors = tuple(
+        evolve(tensor, offset=offsets[index], slot=slots[index]) if index in conflicts else tensor
+        for index, tensor in enumerate(plan.tensors)
+    )
+    return evolve(plan, tensors=tensors)
+
+
+def lifetimes(plan: Plan) -> dict[int, range]:
+    """For each temporary tensor, the steps from its first writer to its last reader."""
+    spans: dict[int, range] = {}
+    for number, step in enumerate(plan.steps):
+        for index in (*step.writes, *step.reads):
+            if plan.tensors[index].is_temporary:
+                spans[index] = range(spans[index].start if index in spans else number, number + 1)
+    return spans
+
+
+def live_bytes(plan: Plan) -> list[int]:
+    """The bytes of the temporary tensors that are live at each step. No plan can use less."""
+    live = [0] * len(plan.steps)
+    for index, span in lifetimes(plan).items():
+        for step in span:
+            live[step] += plan.tensors[index].nbytes
+    return live
+
+
+def _conflicts(spans: dict[int, range]) -> dict[int, list[int]]:
+    conflicts: dict[int, list[int]] = {}
+    live: list[int] = []
+    for index, span in spans.items():
+        live = [other for other in live if spans[other].stop > span.start]
+        conflicts[index] = list(live)
+        for other in live:
+            conflicts[other].append(index)
+        live.append(index)
+    return conflicts
+
+
+def _arena_offsets(tensors: tuple[Tensor, ...], conflicts: dict[int, list[int]]) -> dict[int, int]:
+    """Largest first, each at the lowest offset that is free throughout its life."""
+    placed: dict[int, tuple[int, int]] = {}
+    for index in sorted(conflicts, key=lambda index: -tensors[index].arena_bytes):
+        size, offset = round_up(tensors[index].arena_bytes, ARENA_ALIGNMENT), 0
+        for start, end in sorted(placed[other] for other in conflicts[index] if other in placed):
+            if offset + size <= start:
+                break
+            offset = max(offset, end)
+        placed[index] = (offset, offset + size)
+    return {index: start for index, (start, _) in placed.items()}
+
+
+def _pool_slots(tensors: tuple[Tensor, ...], conflicts: dict[int, list[int]]) -> dict[int, int]:
+    """Largest first, each in the first free slot that it fits."""
+    owners: list[Tensor] = []
+    slots: dict[int, int] = {}
+    for index in sorted(conflicts, key=lambda index: -tensors[index].nbytes):
+        taken = {slots[other] for other in conflicts[index] if other in slots}
+        free = (
+            s for s, owner in enumerate(owners) if s not in taken and _fits(tensors[index], owner)
+        )
+        slots[index] = next(free, len(owners))
+        if slots[index] == len(owners):
+            owners.append(tensors[index])
+    return slots
+
+
+def _fits(tensor: Tensor, owner: Tensor) -> bool:
+    if not (tensor.is_image and owner.is_image):
+        return tensor.is_image == owner.is_image
+    # Kernels count on the zeros to the right of an image in this scope.
+    if tensor.scope == "global.texture" and tensor.width != owner.width:
+        return False
+    same_format = tensor.storage == owner.storage
+    return same_format and tensor.width <= owner.width and tensor.height <= owner.height

@@ -1,0 +1,138 @@
+"""Constant folding, common subexpressions, and algebra that removes ops."""
+
+from collections.abc import Hashable
+
+import numpy as np
+from attrs import evolve
+
+from clmlc.graph import Array, Function, Kind, Node, constant
+from clmlc.graph.interpreter import apply
+from clmlc.graph.patterns import per_channel, split_constant
+from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
+from clmlc.ops import movement
+from clmlc.ops.convolution import Conv, Filter
+from clmlc.ops.matmul import MatMul
+
+_WIDEST_CONCATENATION = 32
+LARGEST_FOLDED_GROWTH = 2**22
+"""A constant that would outgrow its operands by more elements is left to a kernel."""
+
+
+def simplify(function: Function, opt_level: int) -> Function:
+    function = rewrite(function, fold_constant)
+    if opt_level == 0:
+        return function
+    function = merge_common_subexpressions(function)
+    function = rewrite(function, merge_reshapes, merge_transposes, fold_pad, fold_scale, fold_shift)
+    return merge_common_subexpressions(function)
+
+
+def decompose(function: Function, max_arguments: int) -> Function:
+    """Restates the ops that have no lowering of their own, or too many operands for a kernel."""
+    widest = min(max_arguments - 1, _WIDEST_CONCATENATION)
+
+    def join_in_stages(node: Node, uses: UseCount) -> Node | None:
+        if not isinstance(node.op, movement.Concatenate) or len(node.args) <= widest:
+            return None
+        parts = list(node.args)
+        while len(parts) > 1:
+            starts = range(0, len(parts), widest)
+            parts = [movement.concatenate(parts[s : s + widest], node.op.axis) for s in starts]
+        return parts[0]
+
+    return rewrite(function, join_in_stages, lambda node, _: node.op.decompose(*node.args))
+
+
+def fold_constant(node: Node, uses: UseCount) -> Node | None:
+    if node.is_constant:
+        return None
+    if node.type.size == 0:
+        return constant(np.zeros(node.shape, node.dtype))
+    if node.op.kind is Kind.LEAF or not all(arg.is_constant for arg in node.args):
+        return None
+    given = sum(arg.type.size for arg in node.args)
+    if node.type.size > given + LARGEST_FOLDED_GROWTH and all(a.type.size for a in node.args):
+        return None
+    return constant(apply(node, [arg.value for arg in node.args]))
+
+
+def merge_common_subexpressions(function: Function) -> Function:
+    seen: dict[Hashable, Node] = {}
+
+    def merge(node: Node, uses: UseCount) -> Node | None:
+        if node.is_literal:
+            return seen.setdefault((node.type, node.value.tobytes()), node)
+        return None if node.op.kind is Kind.LEAF else seen.setdefault((node.op, node.args), node)
+
+    return rewrite(function, merge)
+
+
+def merge_reshapes(node: Node, uses: UseCount) -> Node | None:
+    if isinstance(node.op, movement.Reshape) and isinstance(node.args[0].op, movement.Reshape):
+        return movement.reshape(node.args[0].args[0], node.shape)
+    return None
+
+
+def merge_transposes(node: Node, uses: UseCount) -> Node | None:
+    if not isinstance(node.op, movement.Transpose):
+        return None
+    (inner,) = node.args
+    if not isinstance(inner.op, movement.Transpose):
+        return None
+    return movement.transpose(inner.args[0], [inner.op.axes[axis] for axis in node.op.axes])
+
+
+def fold_pad(node: Node, uses: UseCount) -> Node | None:
+    """Zeros added around the input of a convolution become its own padding."""
+    if not isinstance(node.op, Conv) or not isinstance(node.args[0].op, movement.Pad):
+        return None
+    pad, (data, fill) = node.args[0].op, node.args[0].args
+    batch, channel, space = node.op.split(pad.widths)
+    if pad.mode != "constant" or not fill.is_constant or fill.value != 0 or any(batch + channel):
+        return None
+    padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(node.op.padding, space, strict=True))
+    folded = evolve(node.op, padding=padding)(data, node.args[1])
+    return evolve(folded, origins=merged_origins(node.args[0], node))
+
+
+def fold_scale(node: Node, uses: UseCount) -> Node | None:
+    """`(conv(x, w) + b) * s` becomes `conv(x, w * s) + b * s`: the first half of a batch norm."""
+    scaled = split_constant(node, "multiply")
+    if scaled is None or node.dtype != "float32" or uses(scaled[0]) > 1:
+        return None
+    operand, scale = scaled
+    product, bias = split_constant(operand, "add") or (operand, None)
+    if not isinstance(product.op, Filter | MatMul) or uses(product) > 1:
+        return None
+    data, weight = product.args
+    axis = product.op.channel_axis if isinstance(product.op, Filter) else product.type.rank - 1
+    factors = per_channel(scale, product.shape, axis)
+    if factors is None or not weight.is_constant or not np.isfinite(factors).all():
+        return None
+    if isinstance(product.op, Filter):
+        factors = factors.reshape(-1, *(1,) * (weight.type.rank - 1))
+    folded = product.with_args(data, _named_like(weight, weight.value * factors))
+    if bias is None:
+        return evolve(folded, name=node.name, origins=merged_origins(product, node))
+    shifted = folded + _named_like(bias, bias.value * scale.value)
+    return evolve(shifted, origins=merged_origins(operand, node))
+
+
+def fold_shift(node: Node, uses: UseCount) -> Node | None:
+    """`(conv(x, w) + a) + b` becomes `conv(x, w) + (a + b)`: the second half of a batch norm."""
+    outer = split_constant(node, "add")
+    inner = split_constant(outer[0], "add") if outer else None
+    if outer is None or inner is None or node.dtype != "float32" or uses(outer[0]) > 1:
+        return None
+    (product, first), second = inner, outer[1]
+    joint_size = np.prod(np.broadcast_shapes(first.shape, second.shape))
+    grows = joint_size > max(first.type.size, second.type.size)
+    # Elsewhere the order of additions may be deliberate, as in rounding by adding 2**23.
+    if grows or not isinstance(product.op, Filter | MatMul):
+        return None
+    shifted = product + _named_like(first, first.value + second.value)
+    return evolve(shifted, origins=merged_origins(outer[0], node))
+
+
+def _named_like(original: Node, value: Array) -> Node:
+    return evolve(constant(value), name=original.name)

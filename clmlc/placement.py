@@ -1,0 +1,125 @@
+"""How a logical index becomes an address or a texel. It drives kernels and weight packing alike."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from attrs import evolve, frozen
+
+from clmlc import expr
+from clmlc.expr import Expr
+from clmlc.graph import Array, Index, Shape
+
+T = TypeVar("T")
+
+# How many of the four outer axes make up an image's rows. The order breaks ties, as in TVM.
+_ROW_AXES = {"global.texture-weight": 1, "global.texture-nhwc": 2, "global.texture": 3}
+
+
+@frozen
+class Placement:
+    shape: Shape
+    dtype: str
+    """The storage type."""
+    blocked_axis: int | None = None
+    """The axis that is cut into slices of four. The four lanes of a slice lie together."""
+    order: tuple[int, ...] | None = None
+    """The stored order of the axes, if it is not the logical one."""
+    scope: str = "global"
+
+    @property
+    def is_image(self) -> bool:
+        return self.scope != "global"
+
+    @property
+    def outer_shape(self) -> Shape:
+        """The stored shape without its lanes."""
+        extents = [-(-n // 4) if a == self.blocked_axis else n for a, n in enumerate(self.shape)]
+        return self._stored_order(extents)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.outer_shape) * (1 if self.blocked_axis is None else 4)
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """Width and height."""
+        rows = self._row_axes
+        return math.prod(self.outer_shape[rows:]), math.prod(self.outer_shape[:rows])
+
+    @property
+    def layout(self) -> str:
+        if self.blocked_axis is None:
+            return "flat"
+        order = "" if self.order is None else f", order {self.order}"
+        return f"axis {self.blocked_axis} in fours{order}"
+
+    @property
+    def clamped_axis(self) -> int | None:
+        """The logical axis beyond whose ends the sampler gives zeros for free."""
+        last = self._stored_order(range(len(self.shape)))[-1:]
+        if self.scope == "global.texture" and last != (self.blocked_axis,):
+            return last[0]
+        return None
+
+    def address(self, index: Index) -> Expr:
+        position = expr.ravel(self._outer_index(index), self.outer_shape)
+        return position if self.blocked_axis is None else position * 4 + self.lane(index)
+
+    def texel(self, index: Index) -> tuple[Expr, Expr]:
+        outer, extents, rows = self._outer_index(index), self.outer_shape, self._row_axes
+        return expr.ravel(outer[rows:], extents[rows:]), expr.ravel(outer[:rows], extents[:rows])
+
+    def lane(self, index: Index) -> Expr:
+        assert self.blocked_axis is not None
+        return index[self.blocked_axis] % 4
+
+    def pack(self, array: Array) -> Array:
+        """The stored form of an array. Padding lanes are zero."""
+        axis = self.blocked_axis
+        stored = array.astype(self.dtype, copy=False)
+        if axis is None:
+            return np.ascontiguousarray(stored.transpose(self.order) if self.order else stored)
+        if missing := -self.shape[axis] % 4:
+            stored = np.pad(stored, [(0, missing * (a == axis)) for a in range(stored.ndim)])
+        sliced = stored.reshape(*self.shape[:axis], -1, 4, *self.shape[axis + 1 :])
+        lanes_last = np.moveaxis(sliced, axis + 1, -1)
+        order = (*self._stored_order(range(len(self.shape))), len(self.shape))
+        return np.ascontiguousarray(lanes_last.transpose(order))
+
+    def unpack(self, stored: Array) -> Array:
+        """The inverse of `pack`."""
+        axis, rank = self.blocked_axis, len(self.shape)
+        logical_order = np.argsort(self._stored_order(range(rank))).tolist()
+        if axis is None:
+            return stored.reshape(self.outer_shape).transpose(logical_order)
+        lanes_last = stored.reshape(*self.outer_shape, 4).transpose(*logical_order, rank)
+        sliced = np.moveaxis(lanes_last, -1, axis + 1)
+        padded = sliced.reshape(*self.shape[:axis], -1, *self.shape[axis + 1 :])
+        return padded.take(range(self.shape[axis]), axis)
+
+    def as_texture(self, limit: int) -> tuple["Placement", str]:
+        """The most nearly square folding whose sides are below `limit`, else a buffer; and why."""
+        if self.blocked_axis is None:
+            return self, "not blocked"
+        if not self.dtype.startswith("float") or len(self.shape) > 4:
+            return self, "only float tensors of up to four axes are textures"
+        foldings = [evolve(self, scope=scope) for scope in _ROW_AXES]
+        fitting = [folding for folding in foldings if max(folding.image_size) < limit]
+        if not fitting:
+            return self, f"no folding has both sides below {limit}"
+        best = min(fitting, key=lambda folding: abs(folding.image_size[0] - folding.image_size[1]))
+        return best, "the most nearly square folding that fits"
+
+    @property
+    def _row_axes(self) -> int:
+        # A tensor of fewer than four axes folds as if it had leading ones.
+        return max(_ROW_AXES[self.scope] - (4 - len(self.shape)), 0)
+
+    def _stored_order(self, values: Sequence[T]) -> tuple[T, ...]:
+        return tuple(values) if self.order is None else tuple(values[axis] for axis in self.order)
+
+    def _outer_index(self, index: Index) -> Index:
+        sliced = [i // 4 if axis == self.blocked_axis else i for axis, i in enumerate(index)]
+        return self._stored_order(sliced)

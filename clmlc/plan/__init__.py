@@ -1,0 +1,29 @@
+"""The executable plan: all that a runtime needs, and nothing about ops."""
+
+from clmlc.plan.records import (
+    ARENA_ALIGNMENT,
+    ITEM_SIZES,
+    PITCH_ALIGNMENT,
+    SCOPES,
+    KernelStep,
+    Launch,
+    Plan,
+    Role,
+    Step,
+    Tensor,
+    round_up,
+)
+
+__all__ = [
+    "ARENA_ALIGNMENT",
+    "ITEM_SIZES",
+    "PITCH_ALIGNMENT",
+    "SCOPES",
+    "KernelStep",
+    "Launch",
+    "Plan",
+    "Role",
+    "Step",
+    "Tensor",
+    "round_up",
+]

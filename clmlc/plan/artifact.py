@@ -1,0 +1,199 @@
+"""Reads and writes `.clmlc` files. docs/file-format.md specifies them."""
+
+import json
+import struct
+import zlib
+from pathlib import Path
+
+from clmlc.errors import ArtifactError
+from clmlc.files import PathLike, replacing
+from clmlc.plan.records import KernelStep, Launch, Plan, Role, Step, Tensor, round_up
+from clmlc.plan.validation import validate
+from clmlc.plan.wire import Reader, Writer
+
+MAGIC = b"\x89CLMLC\r\n"
+FORMAT_VERSION = 1
+_HEADER = struct.Struct("<8sIIQQ")
+_BLOB_ALIGNMENT = 64
+_ROLES = (Role.INPUT, Role.OUTPUT, Role.CONSTANT, Role.ACTIVATION, Role.SCRATCH)
+
+
+def save(plan: Plan, path: PathLike) -> None:
+    try:
+        with replacing(path) as stream:
+            stream.writelines(encode(plan))
+    except OSError as error:
+        raise ArtifactError(
+            f"Cannot write {path}: {error.strerror}. Check the folder and its free space."
+        ) from error
+
+
+def load(path: PathLike) -> Plan:
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise ArtifactError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    return decode(content, str(path))
+
+
+def is_artifact(path: PathLike) -> bool:
+    try:
+        with open(path, "rb") as stream:
+            return stream.read(len(MAGIC)) == MAGIC or Path(path).suffix.lower() == ".clmlc"
+    except OSError:
+        return False
+
+
+def encode(plan: Plan) -> list[bytes | memoryview]:
+    """The file as a list of pieces, so that weights are not copied."""
+    writer = _PlanWriter()
+    writer.plan(plan)
+    tables = bytes(writer.content)
+    blobs_start = round_up(_HEADER.size + len(tables), _BLOB_ALIGNMENT)
+    body = [tables.ljust(blobs_start - _HEADER.size, b"\0"), *writer.blobs]
+    checksum = 0
+    for piece in body:
+        checksum = zlib.crc32(piece, checksum)
+    size = blobs_start + writer.blob_bytes
+    return [_HEADER.pack(MAGIC, FORMAT_VERSION, checksum, size, blobs_start), *body]
+
+
+def decode(content: bytes, name: str) -> Plan:
+    if len(content) < _HEADER.size or not content.startswith(MAGIC):
+        raise ArtifactError(f"{name} is not a .clmlc file. Make one with `clmlc compile`.")
+    _, version, checksum, size, blobs_start = _HEADER.unpack_from(content)
+    if version != FORMAT_VERSION:
+        raise ArtifactError(
+            f"{name} has format version {version}, and this clmlc reads version "
+            f"{FORMAT_VERSION}. Upgrade clmlc, or compile the model again."
+        )
+    view = memoryview(content)
+    try:
+        if size != len(content):
+            raise ValueError(f"it has {len(content)} bytes instead of {size}")
+        if zlib.crc32(view[_HEADER.size :]) != checksum:
+            raise ValueError("its checksum is wrong")
+        if blobs_start % _BLOB_ALIGNMENT or blobs_start > size:
+            raise ValueError("its header is wrong")
+        reader = _PlanReader(view[_HEADER.size : blobs_start], view[blobs_start:])
+        plan = reader.plan()
+        reader.finish()
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(
+            f"{name} is damaged: {error}. Copy it or compile the model again."
+        ) from error
+    validate(plan)
+    return plan
+
+
+class _PlanWriter(Writer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blobs: list[bytes | memoryview] = []
+        self.blob_bytes = 0
+        self._written: dict[tuple[int, int], tuple[memoryview, int]] = {}
+
+    def blob(self, data: memoryview) -> None:
+        """Equal blobs are stored once."""
+        key = (data.nbytes, zlib.crc32(data))
+        twin, offset = self._written.get(key, (None, 0))
+        if twin is None or bytes(twin) != bytes(data):
+            offset = self.blob_bytes
+            padding = -data.nbytes % _BLOB_ALIGNMENT
+            self.blobs += [data, bytes(padding)]
+            self.blob_bytes += data.nbytes + padding
+            self._written[key] = (data, offset)
+        self.u64(offset)
+        self.u64(data.nbytes)
+
+    def plan(self, plan: Plan) -> None:
+        self.text(plan.target)
+        self.text(plan.precision)
+        self.each(plan.tensors, self.tensor)
+        self.each(plan.inputs, self.u32)
+        self.each(plan.outputs, self.u32)
+        self.each(plan.steps, self.step)
+        self.text(json.dumps(plan.notes))
+
+    def tensor(self, tensor: Tensor) -> None:
+        self.text(tensor.name)
+        self.u32(_ROLES.index(tensor.role))
+        self.each(tensor.shape, self.u32)
+        for word in (tensor.dtype, tensor.storage, tensor.scope, tensor.layout, tensor.reason):
+            self.text(word)
+        for number in (tensor.elements, tensor.width, tensor.height, tensor.slot):
+            self.u32(number)
+        self.u64(tensor.offset)
+        if tensor.data is not None:
+            self.blob(tensor.data)
+
+    def step(self, step: Step) -> None:
+        self.text(step.name)
+        self.text(step.backend)
+        self.each(step.nodes, self.text)
+        self.each(step.ops, self.text)
+        self.each(step.reads, self.u32)
+        self.each(step.writes, self.u32)
+        assert isinstance(step, KernelStep)
+        self.text(step.template)
+        self.each(step.launches, self.launch)
+
+    def launch(self, launch: Launch) -> None:
+        self.text(launch.kernel)
+        self.blob(memoryview(launch.source.encode()))
+        for numbers in (launch.arguments, launch.global_size, launch.local_size):
+            self.each(numbers, self.u32)
+        self.u32(launch.cooperative)
+
+
+class _PlanReader(Reader):
+    def __init__(self, tables: memoryview, blobs: memoryview) -> None:
+        super().__init__(tables)
+        self._blobs = blobs
+
+    def finish(self) -> None:
+        if round_up(_HEADER.size + self._position, _BLOB_ALIGNMENT) != _HEADER.size + len(
+            self._content
+        ):
+            raise ValueError("its header is wrong")
+
+    def blob(self) -> memoryview:
+        offset, size = self.u64(), self.u64()
+        if offset + size > len(self._blobs):
+            raise ValueError("a blob runs past the end")
+        return self._blobs[offset : offset + size]
+
+    def plan(self) -> Plan:
+        target, precision = self.text(), self.text()
+        tensors = self.each(self.tensor)
+        inputs, outputs = self.each(self.u32), self.each(self.u32)
+        steps = self.each(self.step)
+        notes = json.loads(self.text())
+        if not isinstance(notes, dict):
+            raise ValueError("its notes are not a JSON object")
+        return Plan(target, precision, tensors, inputs, outputs, steps, notes)
+
+    def tensor(self) -> Tensor:
+        name, role, shape = self.text(), self.choice(_ROLES), self.each(self.u32)
+        dtype, storage, scope, layout, reason = (self.text() for _ in range(5))
+        elements, width, height, slot = (self.u32() for _ in range(4))
+        offset = self.u64()
+        data = self.blob() if role is Role.CONSTANT else None
+        return Tensor(
+            name, role, shape, dtype, storage, elements, scope, layout,
+            width, height, reason, offset, slot, data,
+        )  # fmt: skip
+
+    def step(self) -> Step:
+        name, backend = self.text(), self.text()
+        nodes, ops = self.each(self.text), self.each(self.text)
+        reads, writes = self.each(self.u32), self.each(self.u32)
+        if backend != "opencl":
+            raise ValueError(f"step {name!r} has the unknown backend {backend!r}")
+        template, launches = self.text(), self.each(self.launch)
+        return KernelStep(name, backend, nodes, ops, reads, writes, template, launches)
+
+    def launch(self) -> Launch:
+        kernel, source = self.text(), str(self.blob(), "utf-8")
+        arguments, global_size, local_size = (self.each(self.u32) for _ in range(3))
+        return Launch(kernel, source, arguments, global_size, local_size, bool(self.u32()))

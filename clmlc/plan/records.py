@@ -1,0 +1,167 @@
+"""Tensors, steps and the plan that holds them."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any
+
+from attrs import field, frozen
+
+ITEM_SIZES = {
+    "float32": 4,
+    "float16": 2,
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "uint8": 1,
+    "uint16": 2,
+    "uint32": 4,
+    "uint64": 8,
+    "bool": 1,
+}
+SCOPES = ("global", "global.texture", "global.texture-nhwc", "global.texture-weight")
+
+PITCH_ALIGNMENT = 64
+"""Texels to which the rows of an image on the arena are padded: Adreno's value."""
+ARENA_ALIGNMENT = 1024
+"""Bytes to which offsets in the arena are aligned: 64 float texels."""
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class Role(StrEnum):
+    INPUT = "input"
+    OUTPUT = "output"
+    CONSTANT = "constant"
+    ACTIVATION = "activation"
+    SCRATCH = "scratch"
+    """Passes between the launches of one template; not a tensor of the graph."""
+
+
+@frozen
+class Tensor:
+    """One buffer or image. `shape` and `dtype` are the model's; the rest is how it is stored."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    dtype: str
+    storage: str
+    elements: int
+    """Stored elements, padding lanes included."""
+    scope: str = "global"
+    layout: str = "flat"
+    width: int = 0
+    height: int = 0
+    reason: str = ""
+    """Why it has this scope."""
+    offset: int = 0
+    """Where a temporary tensor starts in the arena, in bytes."""
+    slot: int = 0
+    """Which pooled allocation holds a temporary tensor when there is no arena."""
+    data: memoryview | None = field(default=None, repr=False)
+
+    @property
+    def is_image(self) -> bool:
+        return self.scope != "global"
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.role in (Role.ACTIVATION, Role.SCRATCH)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * ITEM_SIZES[self.storage]
+
+    @property
+    def row_pitch(self) -> int:
+        """Bytes per row of an image on the arena."""
+        return round_up(self.width, PITCH_ALIGNMENT) * 4 * ITEM_SIZES[self.storage]
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.row_pitch * self.height if self.is_image else self.nbytes
+
+
+@frozen
+class Launch:
+    """One kernel with its arguments (indices of tensors) and work sizes."""
+
+    kernel: str
+    source: str = field(repr=False)
+    arguments: tuple[int, ...]
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    cooperative: bool = False
+    """The items of a group work together, so a runtime may not change the local size."""
+
+
+@frozen
+class Step:
+    """One entry of the launch order."""
+
+    name: str
+    backend: str
+    nodes: tuple[str, ...]
+    """The model's own names for the nodes computed here."""
+    ops: tuple[str, ...]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+
+
+@frozen
+class KernelStep(Step):
+    """A step that runs one generated OpenCL kernel."""
+
+    template: str
+    launches: tuple[Launch, ...] = field(repr=False)
+    """Equivalent launches, best first. A runtime takes the first that the device can run."""
+
+    @property
+    def kernel(self) -> str:
+        return self.launches[0].kernel
+
+    @property
+    def source(self) -> str:
+        return self.launches[0].source
+
+    @property
+    def global_size(self) -> tuple[int, ...]:
+        return self.launches[0].global_size
+
+    @property
+    def local_size(self) -> tuple[int, ...]:
+        return self.launches[0].local_size
+
+
+@frozen
+class Plan:
+    target: str
+    precision: str
+    tensors: tuple[Tensor, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    steps: tuple[Step, ...]
+    notes: Mapping[str, Any] = field(factory=dict, repr=False)
+    """JSON for people and tools, such as the printed IR. Runtimes ignore it."""
+
+    @property
+    def arena_bytes(self) -> int:
+        return max((t.offset + t.arena_bytes for t in self.tensors if t.is_temporary), default=0)
+
+    def slots(self) -> dict[int, Tensor]:
+        """The largest tensor of each slot; the slot's other tensors fit inside it."""
+        largest: dict[int, Tensor] = {}
+        for tensor in self.tensors:
+            if tensor.is_temporary and tensor.nbytes >= largest.get(tensor.slot, tensor).nbytes:
+                largest[tensor.slot] = tensor
+        return largest
+
+    def activation_bytes(self, arena: bool) -> int:
+        return self.arena_bytes if arena else sum(t.nbytes for t in self.slots().values())
+
+    def device_bytes(self, arena: bool) -> int:
+        fixed = sum(tensor.nbytes for tensor in self.tensors if not tensor.is_temporary)
+        return fixed + self.activation_bytes(arena)

@@ -1,0 +1,83 @@
+"""Checks that a plan is consistent, before a runtime acts on its numbers."""
+
+import math
+
+from clmlc.errors import ArtifactError
+from clmlc.plan.records import (
+    ARENA_ALIGNMENT,
+    ITEM_SIZES,
+    SCOPES,
+    KernelStep,
+    Launch,
+    Plan,
+    Role,
+    Tensor,
+)
+
+
+def validate(plan: Plan) -> None:
+    for tensor in plan.tensors:
+        _check_tensor(tensor)
+    _check_slots(plan)
+    for role, indices in ((Role.INPUT, plan.inputs), (Role.OUTPUT, plan.outputs)):
+        expected = [index for index, tensor in enumerate(plan.tensors) if tensor.role is role]
+        require(sorted(indices) == expected, f"the list of {role}s does not match the tensors")
+    _check_steps(plan)
+
+
+def require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ArtifactError(f"The plan is inconsistent: {fault}. Compile the model again.")
+
+
+def _check_tensor(tensor: Tensor) -> None:
+    name = f"tensor {tensor.name!r}"
+    require({tensor.storage, tensor.dtype} <= ITEM_SIZES.keys(), f"{name} has an unknown dtype")
+    require(tensor.scope in SCOPES, f"{name} has an unknown scope")
+    require(math.prod(tensor.shape) <= tensor.elements < 2**31, f"{name} has a wrong size")
+    require(tensor.offset % ARENA_ALIGNMENT == 0, f"{name} is not aligned")
+    if tensor.is_image:
+        require(tensor.storage in ("float32", "float16"), f"{name} is not a float image")
+        require(0 < tensor.width * tensor.height * 4 == tensor.elements, f"{name} has wrong sides")
+    if tensor.role in (Role.INPUT, Role.OUTPUT):
+        dense = tensor.storage == tensor.dtype and tensor.elements == math.prod(tensor.shape)
+        require(dense and not tensor.is_image, f"{name} is not a dense buffer")
+    if tensor.role is Role.CONSTANT:
+        whole = tensor.data is not None and tensor.data.nbytes == tensor.nbytes
+        require(whole, f"{name} has the wrong amount of data")
+
+
+def _check_slots(plan: Plan) -> None:
+    slots = plan.slots()
+    for tensor in plan.tensors:
+        if tensor.is_temporary:
+            slot = slots[tensor.slot]
+            fits = tensor.is_image == slot.is_image
+            if tensor.is_image:
+                fits &= tensor.storage == slot.storage
+                fits &= tensor.width <= slot.width and tensor.height <= slot.height
+            require(fits, f"tensor {tensor.name!r} does not fit its slot")
+
+
+def _check_steps(plan: Plan) -> None:
+    given = (Role.INPUT, Role.CONSTANT)
+    ready = {i for i, t in enumerate(plan.tensors) if t.role in given or t.elements == 0}
+    writable = {i for i, t in enumerate(plan.tensors) if t.role not in given}
+    for step in plan.steps:
+        name = f"step {step.name!r}"
+        require(ready.issuperset(step.reads), f"{name} reads a tensor that nothing wrote")
+        require(writable.issuperset(step.writes), f"{name} writes where it may not")
+        require(bool(step.writes), f"{name} writes nothing")
+        ready.update(step.writes)
+        if isinstance(step, KernelStep):
+            require(bool(step.launches), f"{name} has no kernel")
+            for launch in step.launches:
+                _check_launch(launch, {*step.reads, *step.writes}, name)
+    require(ready.issuperset(plan.outputs), "an output is never written")
+
+
+def _check_launch(launch: Launch, declared: set[int], name: str) -> None:
+    require(declared.issuperset(launch.arguments), f"{name} has an undeclared argument")
+    require(1 <= len(launch.global_size) == len(launch.local_size) <= 3, f"{name} has a bad grid")
+    for total, local in zip(launch.global_size, launch.local_size, strict=True):
+        require(0 < local <= total < 2**31 and total % local == 0, f"{name} has bad work sizes")

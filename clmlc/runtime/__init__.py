@@ -1,0 +1,1 @@
+"""Runs plans. The only layer that uses pyopencl; it knows no ops."""

@@ -1,0 +1,141 @@
+"""Finds the OpenCL devices and chooses one."""
+
+import functools
+import os
+import re
+import site
+import sys
+from pathlib import Path
+
+import pyopencl as cl
+from attrs import field, frozen
+
+from clmlc.errors import DeviceError
+
+INSTALL_ADVICE = (
+    "Install your GPU's OpenCL driver, or a CPU runtime: `pip install intel-opencl-rt "
+    "intel-cmplr-lib-rt` (clmlc's `cpu` extra, x86-64) or `apt install pocl-opencl-icd`. "
+    "Avoid `pyopencl[pocl]`, which builds no kernel on current CPUs."
+)
+_KINDS_BY_PREFERENCE = ("adreno", "gpu", "cpu")
+_PLATFORM_NICKNAMES = {"pocl": "portable computing language"}
+
+
+@frozen
+class Device:
+    name: str
+    platform: str
+    driver: str
+    kind: str
+    """`adreno`, `gpu` or `cpu`."""
+    adreno_model: int | None
+    compute_units: int
+    max_work_group: int
+    local_bytes: int
+    max_image_side: int
+    """0 without image support."""
+    max_allocation: int
+    memory_bytes: int
+    extensions: frozenset[str]
+    handle: cl.Device = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform})"
+
+
+@functools.cache
+def list_devices() -> tuple[Device, ...]:
+    """Every device, best first."""
+    found: dict[int, Device] = {}
+    for platform in _platforms():
+        try:
+            handles = platform.get_devices()
+        except cl.Error:
+            continue
+        # Two loaders can list one platform twice.
+        found.update((handle.int_ptr, _describe(handle)) for handle in handles)
+    return tuple(sorted(found.values(), key=_rank))
+
+
+def choose_device(request: str | int | None = None) -> Device:
+    """`request` is an index, a kind, or part of a device's or platform's name."""
+    devices = list_devices()
+    if not devices:
+        raise DeviceError(f"No OpenCL device was found. {INSTALL_ADVICE}")
+    wanted = str(os.environ.get("CLMLC_DEVICE", "") if request is None else request).strip()
+    if wanted.isdecimal() and int(wanted) < len(devices):
+        return devices[int(wanted)]
+    for device in devices:
+        if _matches(device, wanted.lower()):
+            return device
+    listing = "".join(f"\n  {index}: {device}" for index, device in enumerate(devices))
+    raise DeviceError(
+        f"No OpenCL device matches {wanted!r}. Set device= or CLMLC_DEVICE to adreno, gpu, cpu, "
+        f"an index, or part of one of these names:{listing}"
+    )
+
+
+def _matches(device: Device, wanted: str) -> bool:
+    if wanted in _KINDS_BY_PREFERENCE:
+        return wanted == device.kind or (wanted, device.kind) == ("gpu", "adreno")
+    if wanted.isdecimal():
+        return device.adreno_model == int(wanted)
+    return _PLATFORM_NICKNAMES.get(wanted, wanted) in str(device).lower()
+
+
+def _rank(device: Device) -> tuple[int, bool, bool, int]:
+    # Windows lists an Adreno a second time, with one compute unit, through a translation layer.
+    return (
+        _KINDS_BY_PREFERENCE.index(device.kind),
+        device.max_image_side == 0,
+        "cl_khr_fp16" not in device.extensions,
+        -device.compute_units,
+    )
+
+
+def _platforms() -> list[cl.Platform]:
+    # The .icd file in Intel's wheel names a path that does not exist, so name the library itself.
+    # The loader reads the variable once, at its first call. A user's own settings win.
+    configured = os.environ.keys() & {"OCL_ICD_FILENAMES", "OCL_ICD_VENDORS"}
+    library = None if configured else _intel_cpu_library()
+    if library:
+        os.environ["OCL_ICD_FILENAMES"] = str(library)
+    try:
+        return list(cl.get_platforms())
+    except cl.Error:
+        return []
+    finally:
+        if library:
+            del os.environ["OCL_ICD_FILENAMES"]
+
+
+def _intel_cpu_library() -> Path | None:
+    candidates = (
+        Path(prefix, name)
+        for prefix in (sys.prefix, site.getuserbase(), sys.base_prefix)
+        for name in ("lib/libintelocl.so", "Library/bin/intelocl64.dll")
+    )
+    return next((path for path in candidates if path.exists()), None)
+
+
+def _describe(handle: cl.Device) -> Device:
+    # Many Adreno drivers give the model in the version string only; Mesa calls it FD740.
+    identity = f"{handle.name} {handle.version}"
+    model = re.search(r"(?:Adreno\D*|\bFD)(\d{3})\b", identity)
+    kind = "gpu" if handle.type & cl.device_type.GPU else "cpu"
+    images = handle.image_support
+    return Device(
+        name=handle.name.strip(),
+        platform=handle.platform.name.strip(),
+        driver=f"{handle.driver_version} / {handle.platform.version}",
+        kind="adreno" if model or "Adreno" in identity else kind,
+        adreno_model=int(model[1]) if model else None,
+        compute_units=handle.max_compute_units,
+        max_work_group=handle.max_work_group_size,
+        local_bytes=handle.local_mem_size,
+        max_image_side=min(handle.image2d_max_width, handle.image2d_max_height) if images else 0,
+        max_allocation=handle.max_mem_alloc_size,
+        memory_bytes=handle.global_mem_size,
+        extensions=frozenset(handle.extensions.split()),
+        handle=handle,
+    )

@@ -1,0 +1,79 @@
+"""Turns what users pass as inputs into the dense arrays that a plan expects."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from clmlc.errors import InputError, unknown
+from clmlc.plan import Tensor
+
+
+def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+    names = [tensor.name for tensor in tensors]
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"Inputs must be a dict with the keys {names}, not {type(given).__name__}. "
+            "To pass arrays by position, call the module: module(array)."
+        )
+    for name in given:
+        if name not in names:
+            raise InputError(unknown("input", name, names))
+    for tensor in tensors:
+        if tensor.name not in given:
+            raise InputError(
+                f"Input {tensor.name!r} is missing. Pass {tensor.dtype} of shape {tensor.shape}."
+            )
+    return [conform(t.name, given[t.name], t.shape, t.dtype) for t in tensors]
+
+
+def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    """Converts the dtype, byte order and strides, but never in a way that changes meaning."""
+    try:
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"Input {name!r} is not an array: {error}. Pass a NumPy array.") from error
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"Input {name!r} holds {array.dtype}, not numbers. Pass {dtype}.")
+    if array.shape != shape:
+        raise InputError(
+            f"Input {name!r} has shape {array.shape}, but the model was compiled for {shape}. "
+            + _shape_advice(array.shape, shape)
+        )
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(dtype, order="C")
+    if converted.dtype.kind == "f":
+        kept = np.array_equal(np.isfinite(converted), np.isfinite(array))
+    else:
+        kept = np.array_equal(converted, array)
+    if not kept:
+        raise InputError(
+            f"Input {name!r} has {array.dtype} values that {dtype} cannot hold. Pass {dtype}."
+        )
+    return converted
+
+
+def seeded_inputs(tensors: Sequence[Tensor], seed: int = 0) -> dict[str, NDArray[Any]]:
+    """Normal floats; integers are 0 or 1, which are valid as indices and as masks."""
+    random = np.random.default_rng(seed)
+
+    def draw(tensor: Tensor) -> ArrayLike:
+        if tensor.dtype.startswith("float"):
+            return random.standard_normal(tensor.shape)
+        return random.integers(256 if tensor.dtype == "uint8" else 2, size=tensor.shape)
+
+    return {tensor.name: np.asarray(draw(tensor), tensor.dtype) for tensor in tensors}
+
+
+def _shape_advice(given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    if len(given) == len(wanted) == 4:
+        if (given[0], given[3], given[1], given[2]) == wanted:
+            return "It looks like NHWC, and the model takes NCHW: use x.transpose(0, 3, 1, 2)."
+        if (given[0], given[2], given[3], given[1]) == wanted:
+            return "It looks like NCHW, and the model takes NHWC: use x.transpose(0, 2, 3, 1)."
+    if (1, *given) == wanted:
+        return "Add the batch axis: use x[None]."
+    return "Shapes are static: resize the input, or compile again with shapes= (--shape)."

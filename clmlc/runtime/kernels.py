@@ -1,0 +1,67 @@
+"""A kernel step with its program built and its arguments bound."""
+
+import math
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+from clmlc.errors import DeviceError
+from clmlc.plan import KernelStep, Launch
+from clmlc.runtime.workspace import Workspace
+
+
+class BoundKernel:
+    def __init__(
+        self, step: KernelStep, workspace: Workspace, memory: Sequence[cl.MemoryObject]
+    ) -> None:
+        self._workspace = workspace
+        self.launch, self._kernel, self.local_size = _first_that_fits(step, workspace)
+        for position, tensor in enumerate(self.launch.arguments):
+            self._kernel.set_arg(position, memory[tensor])
+
+    def enqueue(self) -> cl.Event:
+        return cl.enqueue_nd_range_kernel(
+            self._workspace.queue, self._kernel, self.launch.global_size, self.local_size
+        )
+
+
+def fit_work_group(local_size: Sequence[int], limit: int, sides: Sequence[int]) -> tuple[int, ...]:
+    """Shrinks sides to divisors of themselves, so that they still divide the global size."""
+    fitted = list(local_size)
+    while True:
+        too_long = [axis for axis, size in enumerate(fitted) if size > sides[axis]]
+        if not too_long and math.prod(fitted) <= limit:
+            return tuple(fitted)
+        axis = too_long[0] if too_long else fitted.index(max(fitted))
+        fitted[axis] //= next(d for d in range(2, fitted[axis] + 1) if fitted[axis] % d == 0)
+
+
+def kernel_limit(kernel: cl.Kernel, workspace: Workspace) -> int:
+    """The largest work-group of this kernel, which falls as it uses more registers."""
+    query = cl.kernel_work_group_info.WORK_GROUP_SIZE
+    return int(kernel.get_work_group_info(query, workspace.device.handle))
+
+
+def _first_that_fits(
+    step: KernelStep, workspace: Workspace
+) -> tuple[Launch, cl.Kernel, tuple[int, ...]]:
+    device = workspace.device
+    for launch in step.launches:
+        try:
+            kernel = cl.Kernel(workspace.programs.get(launch.source), launch.kernel)
+        except DeviceError:
+            # Some drivers refuse a required work-group size while they build.
+            if launch is step.launches[-1]:
+                raise
+            continue
+        limit, sides = kernel_limit(kernel, workspace), device.handle.max_work_item_sizes
+        local_size = fit_work_group(launch.local_size, limit, sides)
+        used = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.handle)
+        if not launch.cooperative or (
+            local_size == launch.local_size and used <= device.local_bytes
+        ):
+            return launch, kernel, local_size
+    raise DeviceError(
+        f"Step {step.name!r} needs a work-group of {math.prod(step.local_size)} items, more than "
+        f"{device} allows it. Compile with a lower -max_num_threads."
+    )

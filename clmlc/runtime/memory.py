@@ -1,0 +1,114 @@
+"""Allocates a plan's tensors on a device."""
+
+import os
+
+import numpy as np
+import pyopencl as cl
+
+from clmlc.errors import DeviceError
+from clmlc.plan import ARENA_ALIGNMENT, Plan, Role, Tensor
+from clmlc.runtime.devices import Device
+from clmlc.runtime.workspace import Workspace
+
+_CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+
+
+class DeviceMemory:
+    """One OpenCL object per tensor: views of one arena where possible, else pooled objects."""
+
+    def __init__(self, plan: Plan, workspace: Workspace) -> None:
+        self._plan = plan
+        self._workspace = workspace
+        self._context = workspace.context
+        self.uses_arena = _arena_is_usable(plan, workspace.device)
+        _check_fit(plan, workspace.device, self.uses_arena)
+        self._owners: list[cl.MemoryObject] = []
+        temporaries = self._arena_views() if self.uses_arena else self._pooled()
+        self.objects = [
+            temporaries[index] if tensor.is_temporary else self._allocate(tensor)
+            for index, tensor in enumerate(plan.tensors)
+        ]
+
+    def poison(self) -> None:
+        """Fills all that steps write with NaN, so that a read of unwritten memory shows."""
+        queue = self._workspace.queue
+        for tensor, memory in zip(self._plan.tensors, self.objects, strict=True):
+            if tensor.role in (Role.INPUT, Role.CONSTANT) or not tensor.nbytes:
+                continue
+            ones = np.full(tensor.nbytes, 0xFF, np.uint8)
+            if isinstance(memory, cl.Image):
+                region = (tensor.width, tensor.height)
+                cl.enqueue_copy(queue, memory, ones, origin=(0, 0), region=region)
+            else:
+                cl.enqueue_copy(queue, memory, ones)
+
+    def _allocate(self, tensor: Tensor) -> cl.MemoryObject:
+        flags, data = cl.mem_flags.READ_WRITE, None
+        if tensor.data is not None and tensor.nbytes:
+            flags, data = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, tensor.data
+        if tensor.is_image:
+            sides = (tensor.width, tensor.height)
+            return cl.create_image(self._context, flags, _format(tensor), sides, hostbuf=data)
+        return cl.Buffer(self._context, flags, max(tensor.nbytes, 1), hostbuf=data)
+
+    def _pooled(self) -> dict[int, cl.MemoryObject]:
+        slots = {slot: self._allocate(tensor) for slot, tensor in self._plan.slots().items()}
+        return {i: slots[t.slot] for i, t in enumerate(self._plan.tensors) if t.is_temporary}
+
+    def _arena_views(self) -> dict[int, cl.MemoryObject]:
+        arena = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self._plan.arena_bytes)
+        self._owners.append(arena)
+        views: dict[int, cl.MemoryObject] = {}
+        for index, tensor in enumerate(self._plan.tensors):
+            if tensor.is_temporary:
+                region = arena.get_sub_region(tensor.offset, tensor.arena_bytes)
+                self._owners.append(region)
+                views[index] = self._image_on(region, tensor) if tensor.is_image else region
+        return views
+
+    def _image_on(self, region: cl.Buffer, tensor: Tensor) -> cl.Image:
+        # pyopencl's create_image refuses a buffer for 2-D images, although drivers accept one.
+        descriptor = cl.ImageDescriptor()
+        descriptor.image_type = cl.mem_object_type.IMAGE2D
+        descriptor.shape = (tensor.width, tensor.height)
+        descriptor.pitches = (tensor.row_pitch, 0)
+        descriptor.array_size = descriptor.num_mip_levels = descriptor.num_samples = 0
+        descriptor.buffer = region
+        image = cl.Image.__new__(cl.Image)
+        flags = cl.mem_flags.READ_WRITE
+        cl.Image._custom_init(image, self._context, flags, _format(tensor), descriptor, None)
+        return image
+
+
+def _format(tensor: Tensor) -> cl.ImageFormat:
+    return cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[tensor.storage])
+
+
+def _arena_is_usable(plan: Plan, device: Device) -> bool:
+    return (
+        "cl_khr_image2d_from_buffer" in device.extensions
+        and 0 < plan.arena_bytes <= device.max_allocation
+        and ARENA_ALIGNMENT * 8 % device.handle.mem_base_addr_align == 0
+        and os.environ.get("CLMLC_ARENA") != "0"
+    )
+
+
+def _check_fit(plan: Plan, device: Device, arena: bool) -> None:
+    smaller = "Use a half precision, a smaller input or a larger device."
+    for tensor in plan.tensors:
+        if tensor.is_image and max(tensor.width, tensor.height) > device.max_image_side:
+            raise DeviceError(
+                f"Tensor {tensor.name!r} is a {tensor.width}x{tensor.height} image, and {device} "
+                f"allows {device.max_image_side} texels a side. Compile with target='opencl', "
+                "or lower -texture_spatial_limit."
+            )
+        if tensor.nbytes > device.max_allocation:
+            raise DeviceError(
+                f"Tensor {tensor.name!r} needs {tensor.nbytes:,} bytes, and {device} allocates at "
+                f"most {device.max_allocation:,} at once. {smaller}"
+            )
+    if plan.device_bytes(arena) > device.memory_bytes:
+        raise DeviceError(
+            f"The model needs {plan.device_bytes(arena):,} bytes, and {device} has "
+            f"{device.memory_bytes:,}. {smaller}"
+        )

@@ -1,0 +1,112 @@
+"""The compiled model, as users hold it."""
+
+import sys
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from clmlc.errors import InputError
+from clmlc.files import PathLike
+from clmlc.plan import Plan, Role, Step, Tensor, artifact
+from clmlc.runtime.inputs import prepare_inputs
+from clmlc.runtime.profile import Profile, profiling_requested
+
+if TYPE_CHECKING:
+    from clmlc.runtime.devices import Device
+    from clmlc.runtime.executor import Executor
+    from clmlc.runtime.workspace import Workspace
+
+
+def load(path: PathLike, device: str | int | None = None) -> "Module":
+    """Opens a file written by `Module.save`."""
+    return Module(artifact.load(path), device)
+
+
+class Module:
+    """Made by `clmlc.compile` and `clmlc.load`. It opens the device when it first runs."""
+
+    def __init__(self, plan: Plan, device: str | int | None = None) -> None:
+        self._plan = plan
+        self._device = device
+        self._loaded: Executor | None = None
+        self._load_lock = threading.Lock()
+        self.inputs: tuple[Tensor, ...] = tuple(plan.tensors[index] for index in plan.inputs)
+        self.outputs: tuple[Tensor, ...] = tuple(plan.tensors[index] for index in plan.outputs)
+
+    @property
+    def target(self) -> str:
+        return self._plan.target
+
+    @property
+    def precision(self) -> str:
+        return self._plan.precision
+
+    @property
+    def steps(self) -> list[Step]:
+        """The steps in launch order."""
+        return list(self._plan.steps)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The tensors left after fusion, constants included, in TVM's order."""
+        return [tensor for tensor in self._plan.tensors if tensor.role is not Role.SCRATCH]
+
+    @property
+    def memory_scopes(self) -> list[str]:
+        """The scope of each of `tensors`."""
+        return [tensor.scope for tensor in self.tensors]
+
+    @property
+    def ir(self) -> str:
+        """The fused graph as text, with its subgraphs and scopes."""
+        return str(self._plan.notes.get("ir", ""))
+
+    @property
+    def workspace(self) -> "Workspace":
+        """The shared workspace that this module runs on. Loads the module."""
+        return self._executor.workspace
+
+    @property
+    def device(self) -> "Device":
+        """The device that this module runs on, with `.name` and `.kind`. Loads the module."""
+        return self.workspace.device
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Runs once, and returns new arrays by name, in the model's output order."""
+        arrays = prepare_inputs(self.inputs, inputs)
+        if profiling_requested():
+            results, profile = self._executor.run_profiled(arrays)
+            print(profile, file=sys.stderr)
+        else:
+            results = self._executor.run(arrays)
+        return {tensor.name: result for tensor, result in zip(self.outputs, results, strict=True)}
+
+    def __call__(self, *inputs: ArrayLike) -> NDArray[Any] | tuple[NDArray[Any], ...]:
+        names = [tensor.name for tensor in self.inputs]
+        if len(inputs) != len(names):
+            raise InputError(f"Got {len(inputs)} inputs. Pass one array for each of {names}.")
+        results = tuple(self.run(dict(zip(names, inputs, strict=True))).values())
+        return results[0] if len(results) == 1 else results
+
+    def profile(self, inputs: Mapping[str, ArrayLike]) -> Profile:
+        """Runs once, and returns the device time of each step."""
+        return self._executor.run_profiled(prepare_inputs(self.inputs, inputs))[1]
+
+    def save(self, path: PathLike) -> None:
+        artifact.save(self._plan, path)
+
+    def __repr__(self) -> str:
+        return f"<clmlc.Module: {len(self._plan.steps)} steps, {self.precision}, {self.target!r}>"
+
+    @property
+    def _executor(self) -> "Executor":
+        with self._load_lock:
+            if self._loaded is None:
+                # Compiling and saving must work where there is no OpenCL at all.
+                from clmlc.runtime.executor import Executor
+                from clmlc.runtime.workspace import workspace
+
+                self._loaded = Executor(self._plan, workspace(self._device))
+            return self._loaded

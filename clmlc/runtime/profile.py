@@ -1,0 +1,79 @@
+"""Device time per step."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from attrs import frozen
+
+from clmlc.plan import Plan, Step
+
+
+def profiling_requested() -> bool:
+    return os.environ.get("CLML_PROFILING", "").strip() not in ("", "0")
+
+
+@frozen
+class StepTime:
+    name: str
+    backend: str
+    ops: tuple[str, ...]
+    nodes: tuple[str, ...]
+    scope: str
+    """The scope of the tensor that the step writes."""
+    milliseconds: float
+
+    @classmethod
+    def of(cls, plan: Plan, step: Step, milliseconds: float) -> "StepTime":
+        scope = plan.tensors[step.writes[0]].scope
+        return cls(step.name, step.backend, step.ops, step.nodes, scope, milliseconds)
+
+
+@frozen
+class Profile:
+    """A sequence of `StepTime` in launch order. `str` gives the table."""
+
+    device: str
+    rows: tuple[StepTime, ...]
+
+    @property
+    def milliseconds(self) -> float:
+        return sum(row.milliseconds for row in self.rows)
+
+    def __iter__(self) -> Iterator[StepTime]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> StepTime:
+        return self.rows[index]
+
+    def __str__(self) -> str:
+        total = self.milliseconds
+        cells = [("step", "backend", "scope", "time (ms)", "share", "ops [nodes]")]
+        cells += [
+            (
+                row.name,
+                row.backend,
+                row.scope,
+                f"{row.milliseconds:.3f}",
+                f"{row.milliseconds / (total or 1):.1%}",
+                f"{'+'.join(row.ops)} [{', '.join(row.nodes)}]",
+            )
+            for row in self.rows
+        ]
+        cells.append(("total", "", "", f"{total:.3f}", "100.0%", ""))
+        return f"Device time on {self.device}\n{text_table(cells, '<<<>><')}"
+
+
+def text_table(cells: Sequence[Sequence[str]], alignments: str) -> str:
+    """Columns of text. Control characters in a model's names must not reach a terminal."""
+    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in cells]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            f"{cell:{alignment}{width}}"
+            for cell, alignment, width in zip(row, alignments, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    )

@@ -1,0 +1,93 @@
+"""Builds OpenCL programs, and caches their binaries on disk."""
+
+import contextlib
+import hashlib
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyopencl as cl
+from pyopencl._cl import _Program as Program
+
+from clmlc.errors import DeviceError
+from clmlc.files import cache_directory, replacing
+from clmlc.runtime.devices import INSTALL_ADVICE, Device
+
+BUILD_OPTIONS = b"-cl-mad-enable"
+_PROGRAMS_IN_MEMORY = 512
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class ProgramCache:
+    """Uses pyopencl's bare program class, whose wrapper has a second cache and prints logs."""
+
+    def __init__(self, context: cl.Context, device: Device) -> None:
+        self._context = context
+        self._device = device
+        self._recent: OrderedDict[str, Program] = OrderedDict()
+        self._lock = threading.Lock()
+        self.source_builds = 0
+        """How many programs the driver had to compile from source."""
+
+    def get_all(self, sources: Iterable[str]) -> dict[str, Program]:
+        distinct = list(dict.fromkeys(sources))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            return dict(zip(distinct, pool.map(self.get, distinct), strict=True))
+
+    def get(self, source: str) -> Program:
+        program = self._recent.get(source) or self._load(source) or self._compile(source)
+        with self._lock:
+            self._recent[source] = program
+            self._recent.move_to_end(source)
+            if len(self._recent) > _PROGRAMS_IN_MEMORY:
+                self._recent.popitem(last=False)
+        return program
+
+    def path(self, source: str) -> Path:
+        device = self._device
+        key = "\0".join((device.name, device.driver, BUILD_OPTIONS.decode(), source))
+        return cache_directory() / "programs" / hashlib.sha256(key.encode()).hexdigest()
+
+    def _load(self, source: str) -> Program | None:
+        path = self.path(source)
+        try:
+            entry = path.read_bytes()
+            binary = entry[_DIGEST_BYTES:]
+            # Drivers crash on damaged binaries, so they must never see one.
+            if entry[:_DIGEST_BYTES] != _digest(path, binary):
+                return None
+            program = Program(self._context, [self._device.handle], [binary])
+            program._build(BUILD_OPTIONS, [self._device.handle])
+        except (OSError, cl.Error):
+            return None
+        return program
+
+    def _compile(self, source: str) -> Program:
+        program = Program(self._context, source)
+        try:
+            program._build(BUILD_OPTIONS, [self._device.handle])
+        except cl.Error as error:
+            log = program.get_build_info(self._device.handle, cl.program_build_info.LOG)
+            raise DeviceError(
+                f"{self._device} could not build a kernel:\n{str(log).strip() or error}\n"
+                f"Choose another device with CLMLC_DEVICE. {INSTALL_ADVICE}"
+            ) from error
+        with self._lock:
+            self.source_builds += 1
+        self._store(self.path(source), program)
+        return program
+
+    def _store(self, path: Path, program: Program) -> None:
+        # A cache that cannot be written costs time, and nothing else.
+        with contextlib.suppress(OSError, cl.Error):
+            (binary,) = program.get_info(cl.program_info.BINARIES)
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with replacing(path, durable=False) as stream:
+                stream.write(_digest(path, binary) + binary)
+
+
+def _digest(path: Path, binary: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + binary).digest()

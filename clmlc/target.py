@@ -1,0 +1,138 @@
+"""Turns a target string into a frozen profile of limits."""
+
+import re
+from typing import Any
+
+from attrs import evolve, frozen
+
+from clmlc.errors import OptionError, unknown
+
+ADRENO_COMPUTE_UNITS = {
+    "630": 2,
+    "640": 2,
+    "650": 3,
+    "660": 3,
+    "730": 4,
+    "740": 6,
+    "750": 6,
+    "830": 12,
+    "840": 12,
+    "x1-85": 6,
+}
+_LIBRARIES = ("clml",)
+# Attribute: (field, least value).
+_NUMBERS = {
+    "texture_spatial_limit": ("texture_spatial_limit", 1),
+    "max_num_threads": ("max_threads", 1),
+    "max_threads_per_block": ("max_threads", 1),
+    "max_shared_memory_per_block": ("local_bytes", 0),
+    "thread_warp_size": ("wave_size", 1),
+    "max_function_args": ("max_arguments", 8),
+}
+_ATTRIBUTES = ("device", "model", "libs", "textures", "keys", *_NUMBERS)
+_BOOLEANS = {"0": False, "false": False, "1": True, "true": True}
+
+
+@frozen
+class Target:
+    """What the compiler may assume about the device. The defaults are an Adreno's."""
+
+    text: str
+    kind: str = "adreno"
+    """`adreno`, `gpu` or `cpu`: which defaults the templates choose."""
+    model: str = "740"
+    libs: tuple[str, ...] = ()
+    textures: bool = True
+    texture_spatial_limit: int = 16384
+    """Both sides of an image must be strictly below this."""
+    max_threads: int = 256
+    local_bytes: int = 16384
+    wave_size: int = 64
+    max_arguments: int = 128
+    compute_units: int = ADRENO_COMPUTE_UNITS["740"]
+
+
+def parse_target(text: str, device: str | int | None = None) -> Target:
+    """Only a target without `-device=adreno` looks at a device."""
+    if not isinstance(text, str):
+        raise OptionError("The target must be a string, such as 'opencl -device=adreno'.")
+    attributes, libs = _split(text)
+    target = _base_profile(text, attributes, device)
+    changes: dict[str, Any] = {"libs": libs}
+    if "textures" in attributes:
+        word = attributes["textures"].lower()
+        if word not in _BOOLEANS:
+            raise OptionError(unknown("value of -textures", word, _BOOLEANS))
+        changes["textures"] = _BOOLEANS[word]
+    for name, (field, least) in _NUMBERS.items():
+        if name in attributes:
+            word = attributes[name]
+            if not word.isdecimal() or int(word) < least:
+                raise OptionError(f"-{name} must be a whole number from {least}, not {word!r}.")
+            changes[field] = min(int(word), changes.get(field, int(word)))
+    return evolve(target, **changes)
+
+
+def _split(text: str) -> tuple[dict[str, str], tuple[str, ...]]:
+    attributes: dict[str, str] = {}
+    libs: list[str] = []
+    kinds = []
+    # A comma separates targets, except inside the lists that -libs and -keys take.
+    joined = re.sub(r"(?:libs|keys)=\S*[^\s,]", lambda found: found[0].replace(",", "+"), text)
+    for part in joined.split(","):
+        kind, *words = part.split() or [""]
+        kinds.append(kind)
+        if kind in _LIBRARIES:
+            libs.append(kind)
+        elif kind == "llvm":
+            # tvmc names a host target too. Here no host code is generated.
+            continue
+        elif kind != "opencl":
+            raise OptionError(unknown("target", kind, ("opencl", *_LIBRARIES, "llvm")))
+        for word in words:
+            name, _, value = word.lstrip("-").partition("=")
+            if name not in _ATTRIBUTES or not word.startswith("-"):
+                known = (f"-{attribute}" for attribute in _ATTRIBUTES)
+                raise OptionError(unknown("target attribute", word.partition("=")[0], known))
+            attributes[name] = value
+    if "opencl" not in kinds:
+        raise OptionError(f"The target {text!r} has no 'opencl'. Use 'opencl -device=adreno'.")
+    libs += attributes["libs"].split("+") if "libs" in attributes else []
+    for library in libs:
+        if library not in _LIBRARIES:
+            raise OptionError(unknown("library", library, _LIBRARIES))
+    return attributes, tuple(dict.fromkeys(libs))
+
+
+def _base_profile(text: str, attributes: dict[str, str], device: str | int | None) -> Target:
+    keys = attributes["keys"].split("+") if "keys" in attributes else []
+    for key in keys:
+        if key not in ("adreno", "opencl", "gpu"):
+            raise OptionError(unknown("key", key, ("adreno", "opencl", "gpu")))
+    if attributes.get("device", "adreno") != "adreno":
+        raise OptionError(unknown("-device", attributes["device"], ["adreno"]))
+    if not attributes.keys() & {"device", "model"} and "adreno" not in keys:
+        return _profile_of_device(text, device)
+    model = attributes.get("model", "740").lower()
+    if model not in ADRENO_COMPUTE_UNITS:
+        raise OptionError(unknown("Adreno model", model, ADRENO_COMPUTE_UNITS))
+    return Target(text, model=model, compute_units=ADRENO_COMPUTE_UNITS[model])
+
+
+def _profile_of_device(text: str, request: str | int | None) -> Target:
+    from clmlc.runtime.devices import choose_device
+
+    device = choose_device(request)
+    adreno = device.kind == "adreno"
+    return Target(
+        text,
+        kind=device.kind,
+        model=str(device.adreno_model or device.name),
+        # A CPU emulates texture reads, at a tenth of the speed of buffer reads.
+        textures=adreno and device.max_image_side > 0,
+        texture_spatial_limit=device.max_image_side or 1,
+        max_threads=min(device.max_work_group, 256),
+        local_bytes=min(device.local_bytes, 16384 if adreno else 32768),
+        wave_size=64 if adreno else 32,
+        compute_units=device.compute_units,
+    )

@@ -1,0 +1,115 @@
+"""Checks for your own test suites: build, run, compare with a reference, and check the scopes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clmlc.compiler import DEFAULT_TARGET, compile
+from clmlc.errors import OptionError, unknown
+from clmlc.frontends import import_model
+from clmlc.ir import interpret
+from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.module import Module
+from clmlc.runtime.profile import text_table
+
+__all__ = ["TOLERANCES", "assert_close", "assert_scopes", "build_run_compare", "relative_error"]
+
+TOLERANCES = {"float32": 1e-4, "float16_acc32": 2e-2, "float16": 5e-2}
+"""The relative L2 error that `build_run_compare` allows by default."""
+
+
+def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
+    """‖actual - expected‖ / ‖expected‖. Infinite unless shapes, NaNs and infinities agree."""
+    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    finite = np.isfinite(wanted)
+    if got.shape != wanted.shape or not np.isfinite(got[finite]).all():
+        return float("inf")
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return float("inf")
+    distance = float(np.linalg.norm(got[finite] - wanted[finite]))
+    return distance / (float(np.linalg.norm(wanted[finite])) or 1)
+
+
+def assert_close(
+    actual: ArrayLike, expected: ArrayLike, tolerance: float = 1e-4, name: str = "The result"
+) -> None:
+    """Floats must be within a relative L2 error; integers and bools must be equal."""
+    __tracebackhide__ = True
+    got, wanted = np.asarray(actual), np.asarray(expected)
+    if got.shape != wanted.shape:
+        raise AssertionError(f"{name} has shape {got.shape} instead of {wanted.shape}.")
+    if got.dtype.kind != "f":
+        np.testing.assert_array_equal(got, wanted, err_msg=name)
+    elif not (error := relative_error(got, wanted)) <= tolerance:
+        with np.errstate(invalid="ignore"):
+            gaps = np.where(got == wanted, 0, np.abs(got.astype(np.float64) - wanted))
+        worst = tuple(map(int, np.unravel_index(np.argmax(gaps), got.shape)))
+        raise AssertionError(
+            f"{name} has a relative error of {error:.3g}, over {tolerance:g}. "
+            f"At {worst} it is {got[worst]} instead of {wanted[worst]}."
+        )
+
+
+def assert_scopes(module: Module, expected: Sequence[str] | Mapping[str, str]) -> None:
+    """Takes the whole of `memory_scopes`, or the scopes of some tensors by name.
+
+    An empty string means `global`, as it does in TVM's lists.
+    """
+    __tracebackhide__ = True
+    tensors = module.tensors
+    if isinstance(expected, Mapping):
+        names = [tensor.name for tensor in tensors]
+        for name in expected.keys() - names:
+            raise AssertionError(unknown("tensor", name, names))
+        wanted = [expected.get(tensor.name, tensor.scope) or "global" for tensor in tensors]
+    else:
+        wanted = [scope or "global" for scope in expected]
+    if wanted == module.memory_scopes:
+        return
+    rows = [("", "tensor", "shape", "scope", "expected", "why")]
+    for tensor, scope in zip(tensors, [*wanted, *["-"] * len(tensors)], strict=False):
+        mark = "" if scope == tensor.scope else "!"
+        rows.append((mark, tensor.name, str(tensor.shape), tensor.scope, scope, tensor.reason))
+    raise AssertionError(
+        f"The scopes differ ({len(tensors)} tensors, {len(wanted)} expected):\n"
+        + text_table(rows, "<<<<<<")
+    )
+
+
+def build_run_compare(
+    model: object,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    target: str = DEFAULT_TARGET,
+    scopes: Sequence[str] | Mapping[str, str] | None = None,
+    expected: Mapping[str, ArrayLike] | None = None,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Module:
+    """Compiles and runs a model, and asserts its outputs and, if given, its scopes.
+
+    Args:
+        inputs: seeded random ones by default.
+        expected: outputs by name; by default, those of the NumPy interpreter.
+        options: passed to `clmlc.compile`.
+    """
+    __tracebackhide__ = True
+    module = compile(model, target, **options)
+    if scopes is not None:
+        assert_scopes(module, scopes)
+    inputs = seeded_inputs(module.inputs) if inputs is None else inputs
+    outputs = module.run(inputs)
+    if expected is None:
+        function = import_model(model, options.get("shapes"), options.get("params"))
+        expected = interpret(function, inputs)
+    if not expected:
+        raise OptionError("expected= is empty, so nothing would be compared. Leave it out.")
+    for name, wanted in expected.items():
+        if name not in outputs:
+            raise OptionError(unknown("output", name, outputs))
+        default = max(TOLERANCES[module.precision], 5e-3 * (outputs[name].dtype == np.float16))
+        limit = default if tolerance is None else tolerance
+        assert_close(outputs[name], wanted, limit, f"Output {name!r}")
+    return module

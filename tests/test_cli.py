@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import clmlc
+from clmlc.cli.common import parse_shapes
+from clmlc.testing import assert_close
+from tests.support import onnxruntime_outputs, residual_block, run_cli, run_python
+
+
+@pytest.fixture
+def folder(tmp_path):
+    m, y = residual_block()
+    model = m.proto(y)
+    np.savez(tmp_path / "in.npz", **m.feeds)
+    np.save(tmp_path / "in.npy", m.feeds["x0"])
+    np.save(tmp_path / "expected.npy", onnxruntime_outputs(model, m.feeds)[y])
+    onnx.save(model, tmp_path / "m.onnx")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    onnx.save(model, tmp_path / "open.onnx")
+    return tmp_path
+
+
+def test_compile_run_and_bench(folder, device):
+    compiled = run_cli(
+        "compile", "open.onnx", "--shape", "x0=2,5,9,7", "-o", "m.clmlc", "--json", cwd=folder
+    )
+    assert json.loads(compiled.stdout)["launches"] == 3
+    for model, inputs in (("m.clmlc", "in.npz"), ("m.onnx", "in.npy")):
+        ran = run_cli("run", model, "--input", inputs, "--output", "out.npz", cwd=folder)
+        assert (ran.returncode, ran.stderr) == (0, "")
+        assert_close(np.load(folder / "out.npz")["relu4_0"], np.load(folder / "expected.npy"), 1e-5)
+    timing = json.loads(run_cli("bench", "m.clmlc", "--runs", 4, "--json", cwd=folder).stdout)
+    assert (timing["runs"], timing["device"]) == (4, str(device))
+    assert 0 < timing["min_ms"] <= timing["median_ms"]
+
+
+def test_profiles_go_to_stderr_and_results_to_stdout(folder):
+    result = run_cli("run", "m.onnx", "--json", cwd=folder, CLML_PROFILING=1)
+    assert json.loads(result.stdout)["outputs"]["relu4_0"]["shape"] == [2, 5, 9, 7]
+    assert "conv2d+add+relu" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.onnx"], "Cannot read absent.onnx"),
+        (["run", "open.onnx"], "--shape x0=1,5,9,7"),
+        (["run", "m.onnx", "--input", "m.onnx"], "numpy.savez"),
+        (["compile", "m.onnx", "-o", "m.onnx"], "would overwrite"),
+        (["compile", "m.onnx", "-o", "absent/m.clmlc"], "Cannot write"),
+    ],
+)
+def test_mistakes_get_no_traceback(folder, arguments, message):
+    result = run_cli(*arguments, cwd=folder)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_ways_to_write_a_shape():
+    for text in ("a=b=1,3,8", "a=b=1x3x8", "a=b=[1, 3, 8]", "a=b=(1,3,8,)"):
+        assert parse_shapes([text]) == {"a=b": (1, 3, 8)}
+    with pytest.raises(clmlc.OptionError, match="NAME=1,3,224,224"):
+        parse_shapes(["1,3,8"])
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys, clmlc.cli; print(sorted({'numpy', 'onnx', 'pyopencl'} & set(sys.modules)))"
+    )
+    assert run_python("-c", script).stdout == "[]\n"
+
+
+def test_demo(device):
+    result = run_cli("demo")
+    assert "class 285  Egyptian cat" in result.stdout.splitlines()[1]
+    for word in ("global.texture-weight", device.name, " ms"):
+        assert word in result.stdout
+
+
+def test_demo_offline(tmp_path):
+    result = run_cli("demo", "--json", HF_HUB_OFFLINE=1, HF_HOME=tmp_path, HF_HUB_CACHE=tmp_path)
+    assert "offline" in result.stderr
+    report = json.loads(result.stdout)
+    assert report["weights"] == "seeded"
+    assert [found["name"] for found in report["classes"]] == [None] * 5

@@ -1,0 +1,33 @@
+"""The package works once it is installed, away from the checkout."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import onnx
+import pytest
+
+from tests.support import residual_block, run_cli, run_python
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installs_and_runs_elsewhere(tmp_path, source):
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        built = run_python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
+        assert built.returncode == 0, built.stderr
+        (requirement,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    installed = run_python("-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    assert installed.returncode == 0, installed.stderr
+    m, y = residual_block()
+    onnx.save(m.proto(y), tmp_path / "m.onnx")
+    away = {"cwd": tmp_path, "PYTHONPATH": site}
+    assert str(site) in run_python("-c", "import clmlc; print(clmlc.__file__)", **away).stdout
+    command = [site / "bin" / "clmlc", "compile", "m.onnx"]
+    subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)}, check=True)
+    assert "(2, 5, 9, 7)" in run_cli("run", "m.clmlc", **away).stdout
+    assert "Egyptian cat" in run_cli("demo", **away).stdout
