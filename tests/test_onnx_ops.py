@@ -310,6 +310,18 @@ def test_sums_beyond_the_range_of_half(precision):
     m.check(m.GlobalAveragePool(x), m.Div(x, total), precision=precision)
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize("target", [TEXTURES, BUFFERS])
+def test_half_storage_rounds_to_nearest_and_overflows_to_infinity(target):
+    m = Model()
+    values = np.float32([1.0009, -1.0009, 1.0004, 65519, 7e4, -7e4, np.nan, 0]).reshape(1, 4, 1, 2)
+    y = m.MaxPool(m.input(value=values), kernel_shape=[1, 1])
+    with np.errstate(over="ignore"):
+        expected = values.astype(np.float16)
+    module = clmlc.compile(m.proto(y), target, precision="float16_acc32")
+    np.testing.assert_array_equal(module(values), expected)
+
+
 def test_nan_is_not_hidden_by_activations():
     m = Model()
     x = m.input(value=np.float32([np.nan, -np.inf, np.inf, -1]))

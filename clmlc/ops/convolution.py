@@ -43,7 +43,7 @@ class Filter(WindowOp):
 
     def mix_channels(self, data: Array, weight: Array, tap: Shape) -> Array:
         """The product of channels-first data with one tap of the filter."""
-        weights = np.ascontiguousarray(weight[(slice(None), slice(None), *tap)])
+        weights = np.ascontiguousarray(np.moveaxis(weight, (0, 1), (-2, -1))[tap])
         batch, _, *space = data.shape
         grouped = data.reshape(batch, self.groups, weights.shape[1], math.prod(space))
         matrices = weights.reshape(self.groups, len(weights) // self.groups, weights.shape[1])

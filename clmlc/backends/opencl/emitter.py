@@ -50,6 +50,10 @@ class Emitter:
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._names.maps) + text)
 
+    def use(self, name: str) -> None:
+        """Puts the definition of a name before the kernel, unless OpenCL has the name built in."""
+        self.definitions.add(name)
+
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._counter)}"
 
@@ -134,7 +138,7 @@ class Emitter:
 
     def real_code(self, vector: Expr) -> str:
         """Like `code`, in `real4`: half where the device has half arithmetic, else float."""
-        self.definitions.add("real4")
+        self.use("real4")
         key = make("real", "float32", (vector,))
         if key not in self._names:
             is_half = vector.op in ("load", "texel") and vector.value.dtype == "float16"
@@ -152,7 +156,9 @@ class Emitter:
             where = ", ".join(map(self.code, store.where))
             four = "4" if store.value.lanes == 4 else ""
             if memory.is_image:
-                self.line(f"write_imagef({memory.name}, (int2)({where}), {value});")
+                function = "write_half_image" if memory.dtype == "float16" else "write_imagef"
+                self.use(function)
+                self.line(f"{function}({memory.name}, (int2)({where}), {value});")
             elif memory.dtype == "float16":
                 self.line(f"vstore_half{four}({value}, {where}, {memory.name});")
             elif four:
@@ -185,7 +191,7 @@ class Emitter:
                     f"convert_int_sat({args[0]})" if value.dtype == INDEX else f"({kind}){args[0]}"
                 )
             case "call":
-                self.definitions |= {value.value} & spelling.DEFINITIONS.keys()
+                self.use(value.value)
                 return f"{value.value}({', '.join(args)})"
             case "splat" | "vector":
                 sign = "-" if value.dtype == "bool" else ""
@@ -201,7 +207,7 @@ class Emitter:
         memory: Memory = value.value
         self.loaded.add(memory)
         if memory.is_image:
-            self.definitions.add("zero_border")
+            self.use("zero_border")
             where = ", ".join(map(self.code, value.args))
             function = "read_real4" if real else "read_imagef"
             return f"{function}({memory.name}, zero_border, (int2)({where}))"

@@ -45,6 +45,18 @@ __constant sampler_t zero_border =
 #define read_real4 read_imagef
 #define load_real4(i, p) vload_half4(i, p)
 #endif""",
+    # A driver may truncate in write_imagef (NVIDIA's does), which biases every layer.
+    "write_half_image": """\
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define write_half_image(image, at, x) write_imageh(image, at, convert_half4(x))
+#else
+float4 nearest_half(float4 x) {
+  const float4 rounded = as_float4((as_uint4(x) + 0x1000u) & 0xffffe000u);
+  return fabs(x) < 65520.0f ? rounded : x * INFINITY;
+}
+#define write_half_image(image, at, x) write_imagef(image, at, nearest_half(x))
+#endif""",
     "round_to_half": """\
 float round_to_half(float x) {
   if (!(fabs(x) < 65520.0f)) return x * INFINITY;

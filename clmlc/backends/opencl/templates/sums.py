@@ -13,7 +13,7 @@ class Sums:
         self._in_half = kernel.site.computes_in_half
         self.names = [f"sum{number}" for number in range(count)]
         kind = "real4" if self._in_half else "float4"
-        kernel.definitions |= {kind} & {"real4"}
+        kernel.use(kind)
         for name in self.names:
             kernel.line(f"{kind} {name} = ({kind})(0);")
 
