@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from attrs import field, frozen
+from attrs import frozen
 from numpy.typing import ArrayLike
 
 from clmlc.backends.assembly import assemble
@@ -16,7 +16,7 @@ from clmlc.passes.fusion import fuse
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
 from clmlc.passes.memory import plan_memory
-from clmlc.passes.precision import PRECISIONS, storage_types
+from clmlc.passes.precision import PRECISIONS, check_pins, storage_types
 from clmlc.passes.scopes import assign_scopes, insert_copies
 from clmlc.passes.simplify import decompose, simplify
 from clmlc.plan import Plan
@@ -33,8 +33,9 @@ _STACK_FRAMES = 4000
 @frozen
 class Options:
     target: Target
-    precision: str = field(default="float32")
-    opt_level: int = field(default=3)
+    precision: str = "float32"
+    opt_level: int = 3
+    keep_float32: tuple[str, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -51,6 +52,8 @@ def compile(
     precision: str = "float32",
     params: Mapping[str, ArrayLike] | None = None,
     opt_level: int = 3,
+    keep_float32: Sequence[str] = (),
+    example_inputs: Sequence[object] | None = None,
     device: str | int | None = None,
 ) -> Module:
     """Compiles a model for a target.
@@ -62,10 +65,15 @@ def compile(
         precision: `float32`, `float16_acc32` or `float16`.
         params: inputs to freeze to constants.
         opt_level: 0 fuses nothing.
+        keep_float32: nodes whose operands and results stay float32 in the half precisions.
+        example_inputs: the arguments with which to trace a `torch.nn.Module`.
         device: where the module runs; overrides `CLMLC_DEVICE`.
     """
-    options = Options(parse_target(target, device), precision, opt_level)
-    return Module(build_plan(import_model(model, shapes, params), options), device)
+    pins = (keep_float32,) if isinstance(keep_float32, str) else tuple(keep_float32)
+    options = Options(parse_target(target, device), precision, opt_level, pins)
+    function = import_model(model, shapes, params, example_inputs)
+    check_pins(function, pins)
+    return Module(build_plan(function, options), device)
 
 
 def build_plan(function: Function, options: Options) -> Plan:
@@ -81,7 +89,7 @@ def partition_into_kernels(function: Function, options: Options) -> tuple[Functi
     function, layouts = assign_layouts(function)
     groups = fuse(function, layouts, options.opt_level, target.max_arguments)
     function, groups, layouts = insert_copies(function, groups, layouts, target)
-    storage = storage_types(function, options.precision)
+    storage = storage_types(function, options.precision, options.keep_float32)
     scoped = assign_scopes(groups, layouts, storage, target)
     return function, [Site.of(group, target, options.precision) for group in scoped]
 

@@ -16,6 +16,12 @@ def cache_directory() -> Path:
     return Path(os.environ.get("CLMLC_CACHE_DIR") or platformdirs.user_cache_dir("clmlc"))
 
 
+def c_sources() -> Path:
+    """The top-level `runtime/` folder of a checkout, or the wheel's copy of it."""
+    package = Path(__file__).parent
+    return package / "c_sources" if (package / "c_sources").is_dir() else package.parent / "runtime"
+
+
 @contextmanager
 def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
     """Write a file so that a reader sees the old content or all of the new, never a part."""

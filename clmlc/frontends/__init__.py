@@ -26,9 +26,12 @@ def import_model(
     model: object,
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, ArrayLike] | None = None,
+    example_inputs: Sequence[object] | None = None,
 ) -> Function:
     """A verified function whose nodes all have names, with `params` frozen."""
     sizes, params = check_shapes(shapes or {}), dict(params or {})
+    if example_inputs is not None:
+        raise ModelError("example_inputs= is for a torch.nn.Module. Use shapes= for other models.")
     if isinstance(model, Function):
         verify(model)
         for param in model.params:

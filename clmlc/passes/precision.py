@@ -1,9 +1,10 @@
 """Chooses the type in which each tensor is stored."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from clmlc.errors import OptionError, unknown
 from clmlc.graph import Function, Node
 from clmlc.ops.elementwise import Copy
 
@@ -12,12 +13,24 @@ _HALF_MAX = float(np.finfo(np.float16).max)
 _GROWING_OPS = {"sum", "prod", "exp", "power"}
 
 
-def storage_types(function: Function, precision: str) -> dict[Node, str]:
+def check_pins(function: Function, pins: Collection[str]) -> None:
+    names = dict.fromkeys(name for node in function.nodes() for name in node.origins)
+    for pin in pins:
+        if pin not in names:
+            raise OptionError(unknown("node in keep_float32", pin, names))
+
+
+def storage_types(
+    function: Function, precision: str, pins: Collection[str] = ()
+) -> dict[Node, str]:
     """Inputs and outputs keep the model's types, and so do values that would overflow a half."""
     nodes = [*function.params, *function.nodes()]
     if precision == "float32":
         return {node: node.dtype for node in nodes}
     kept = _beyond_half(nodes) | {*function.params, *function.outputs.values()}
+    for node in nodes:
+        if any(name in pins for name in node.origins):
+            kept |= {node, *node.args}
     return {n: "float16" if n.dtype == "float32" and n not in kept else n.dtype for n in nodes}
 
 

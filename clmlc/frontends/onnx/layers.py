@@ -12,7 +12,6 @@ from clmlc.graph import Node, Shape, constant
 from clmlc.ops import normalization, reduction
 from clmlc.ops.checks import normalize_axis
 from clmlc.ops.convolution import Conv, ConvTranspose, outputs_first
-from clmlc.ops.elementwise import elementwise
 from clmlc.ops.pooling import Pool
 from clmlc.ops.resize import Resize
 from clmlc.ops.window import same_padding
@@ -93,9 +92,7 @@ def _batch_norm(node: OnnxNode) -> Node:
 @converts("InstanceNormalization")
 def _instance_norm(node: OnnxNode) -> Node:
     x, axes = node[0], range(2, node[0].type.rank)
-    centred = x - reduction.reduce("mean", x, axes, keepdims=True)
-    variance = reduction.reduce("mean", centred * centred, axes, keepdims=True)
-    normal = centred * elementwise("rsqrt", variance + node.attribute("epsilon", 1e-5))
+    normal = normalization.normalize(x, axes, node.attribute("epsilon", 1e-5))
     return _with_bias(normal * normalization.along_axis(node[1], x, 1), node[2])
 
 
