@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from ctypes import CDLL, c_size_t, c_void_p
 
 import pyopencl as cl
 
 from clmlc.errors import DeviceError
 from clmlc.plan import KernelStep, Launch
 from clmlc.runtime.workspace import Workspace
+
+# The entry point of the loader that pyopencl links. Windows does not give it out this way.
+_enqueue_kernel = getattr(CDLL(cl._cl.__file__), "clEnqueueNDRangeKernel", None)
 
 
 class BoundKernel:
@@ -16,10 +20,22 @@ class BoundKernel:
     ) -> None:
         self._workspace = workspace
         self.launch, self._kernel, self.local_size = _first_that_fits(step, workspace)
+        self.bind(memory)
+        axes = len(self.local_size)
+        sizes = [(c_size_t * axes)(*size) for size in (self.launch.global_size, self.local_size)]
+        self._call = (c_void_p(self._kernel.int_ptr), axes, None, *sizes, 0, None, None)
+
+    def bind(self, memory: Sequence[cl.MemoryObject]) -> None:
         for position, tensor in enumerate(self.launch.arguments):
             self._kernel.set_arg(position, memory[tensor])
 
-    def enqueue(self) -> cl.Event:
+    def enqueue(self, queue: c_void_p) -> None:
+        """Launches with no event. pyopencl always makes one, which costs a fifth of a launch."""
+        # After a failure, pyopencl's attempt raises the error.
+        if _enqueue_kernel is None or _enqueue_kernel(queue, *self._call):
+            self.enqueue_with_event()
+
+    def enqueue_with_event(self) -> cl.Event:
         return cl.enqueue_nd_range_kernel(
             self._workspace.queue, self._kernel, self.launch.global_size, self.local_size
         )

@@ -1,0 +1,62 @@
+"""Moves inputs and outputs between the host and the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from clmlc.plan import Plan, Tensor
+from clmlc.runtime.workspace import Workspace
+
+Array = NDArray[Any]
+_LARGEST_STAGED_BYTES = 1 << 22
+"""Above this, the driver's own copy in pieces is faster than one copy into pinned memory."""
+
+
+class Transfers:
+    def __init__(self, plan: Plan, workspace: Workspace) -> None:
+        self._plan, self._workspace = plan, workspace
+        self._staging: dict[int, Array] = {}
+        # Dropping a transfer's event waits for the transfer, so they are kept until the end.
+        self.events: list[cl.Event] = []
+        # A discrete GPU reads pinned memory directly. Others share the host's memory anyway.
+        if workspace.device.kind == "gpu":
+            for index in (*plan.inputs, *plan.outputs):
+                if 0 < plan.tensors[index].nbytes <= _LARGEST_STAGED_BYTES:
+                    self._staging[index] = self._pinned(plan.tensors[index])
+
+    def upload(self, inputs: Sequence[Array], objects: Sequence[cl.MemoryObject]) -> None:
+        self.events = []
+        for index, array in zip(self._plan.inputs, inputs, strict=True):
+            if index in self._staging:
+                self._staging[index][...] = array
+            if array.size:
+                self._copy(objects[index], self._staging.get(index, array))
+
+    def download(self, objects: Sequence[cl.MemoryObject]) -> list[Array]:
+        """Waits for all work on the queue, and returns new arrays."""
+        outputs = {}
+        for index in self._plan.outputs:
+            tensor = self._plan.tensors[index]
+            outputs[index] = np.empty(tensor.shape, tensor.dtype)
+            if tensor.elements:
+                self._copy(self._staging.get(index, outputs[index]), objects[index])
+        self._workspace.queue.finish()
+        for index in outputs.keys() & self._staging.keys():
+            outputs[index][...] = self._staging[index]
+        return list(outputs.values())
+
+    def _copy(self, destination: object, source: object) -> None:
+        queue = self._workspace.queue
+        self.events.append(cl.enqueue_copy(queue, destination, source, is_blocking=False))
+
+    def _pinned(self, tensor: Tensor) -> Array:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        buffer = cl.Buffer(self._workspace.context, flags, tensor.nbytes)
+        # A mapping keeps its queue, so it must not be the workspace's.
+        queue = cl.CommandQueue(self._workspace.context, self._workspace.device.handle)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, tensor.elements, tensor.dtype)
+        return mapped.reshape(tensor.shape)
