@@ -7,6 +7,7 @@ from pathlib import Path
 
 from clmlc.errors import ArtifactError
 from clmlc.files import PathLike, replacing
+from clmlc.plan.clml import CallLabel, ClmlStep
 from clmlc.plan.records import KernelStep, Launch, Plan, Role, Step, Tensor, round_up
 from clmlc.plan.validation import validate
 from clmlc.plan.wire import Reader, Writer
@@ -114,6 +115,7 @@ class _PlanWriter(Writer):
         self.each(plan.outputs, self.u32)
         self.each(plan.steps, self.step)
         self.text(json.dumps(plan.notes))
+        self.each([plan.fallback] if plan.fallback else [], self.plan)
 
     def tensor(self, tensor: Tensor) -> None:
         self.text(tensor.name)
@@ -134,9 +136,18 @@ class _PlanWriter(Writer):
         self.each(step.ops, self.text)
         self.each(step.reads, self.u32)
         self.each(step.writes, self.u32)
-        assert isinstance(step, KernelStep)
-        self.text(step.template)
-        self.each(step.launches, self.launch)
+        if isinstance(step, ClmlStep):
+            self.blob(step.program)
+            self.each(step.labels, self.label)
+        else:
+            assert isinstance(step, KernelStep)
+            self.text(step.template)
+            self.each(step.launches, self.launch)
+
+    def label(self, label: CallLabel) -> None:
+        self.text(label.name)
+        self.each(label.ops, self.text)
+        self.each(label.nodes, self.text)
 
     def launch(self, launch: Launch) -> None:
         self.text(launch.kernel)
@@ -171,7 +182,10 @@ class _PlanReader(Reader):
         notes = json.loads(self.text())
         if not isinstance(notes, dict):
             raise ValueError("its notes are not a JSON object")
-        return Plan(target, precision, tensors, inputs, outputs, steps, notes)
+        fallbacks = self.each(self.plan)
+        if len(fallbacks) > 1:
+            raise ValueError("it has several fallback plans")
+        return Plan(target, precision, tensors, inputs, outputs, steps, notes, *fallbacks)
 
     def tensor(self) -> Tensor:
         name, role, shape = self.text(), self.choice(_ROLES), self.each(self.u32)
@@ -188,10 +202,16 @@ class _PlanReader(Reader):
         name, backend = self.text(), self.text()
         nodes, ops = self.each(self.text), self.each(self.text)
         reads, writes = self.each(self.u32), self.each(self.u32)
+        if backend == "clml":
+            program, labels = self.blob(), self.each(self.label)
+            return ClmlStep(name, backend, nodes, ops, reads, writes, program, labels)
         if backend != "opencl":
             raise ValueError(f"step {name!r} has the unknown backend {backend!r}")
         template, launches = self.text(), self.each(self.launch)
         return KernelStep(name, backend, nodes, ops, reads, writes, template, launches)
+
+    def label(self) -> CallLabel:
+        return CallLabel(self.text(), self.each(self.text), self.each(self.text))
 
     def launch(self) -> Launch:
         kernel, source = self.text(), str(self.blob(), "utf-8")

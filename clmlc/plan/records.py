@@ -146,6 +146,8 @@ class Plan:
     steps: tuple[Step, ...]
     notes: Mapping[str, Any] = field(factory=dict, repr=False)
     """JSON for people and tools, such as the printed IR. Runtimes ignore it."""
+    fallback: "Plan | None" = field(default=None, repr=False)
+    """The same model on OpenCL kernels alone, for a device that cannot run these steps."""
 
     @property
     def arena_bytes(self) -> int:

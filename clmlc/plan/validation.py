@@ -3,6 +3,7 @@
 import math
 
 from clmlc.errors import ArtifactError
+from clmlc.plan.clml import ClmlStep, decode_program
 from clmlc.plan.records import (
     ARENA_ALIGNMENT,
     ITEM_SIZES,
@@ -23,6 +24,7 @@ def validate(plan: Plan) -> None:
         expected = [index for index, tensor in enumerate(plan.tensors) if tensor.role is role]
         require(sorted(indices) == expected, f"the list of {role}s does not match the tensors")
     _check_steps(plan)
+    _check_fallback(plan)
 
 
 def require(condition: bool, fault: str) -> None:
@@ -73,7 +75,38 @@ def _check_steps(plan: Plan) -> None:
             require(bool(step.launches), f"{name} has no kernel")
             for launch in step.launches:
                 _check_launch(launch, {*step.reads, *step.writes}, name)
+        elif isinstance(step, ClmlStep):
+            _check_program(step, plan, name)
     require(ready.issuperset(plan.outputs), "an output is never written")
+
+
+def _check_fallback(plan: Plan) -> None:
+    if plan.fallback is None:
+        needs_one = any(isinstance(step, ClmlStep) for step in plan.steps)
+        require(not needs_one, "it has CLML steps and no fallback plan")
+        return
+    require(plan.fallback.fallback is None, "its fallback plan has another")
+    validate(plan.fallback)
+    require(_signature(plan) == _signature(plan.fallback), "its fallback is another model")
+
+
+def _signature(plan: Plan) -> list[object]:
+    edges = (plan.tensors[index] for index in (*plan.inputs, *plan.outputs))
+    return [(tensor.role, tensor.name, tensor.shape, tensor.dtype) for tensor in edges]
+
+
+def _check_program(step: ClmlStep, plan: Plan, name: str) -> None:
+    """The shim checks the rest, as it must for a caller in C."""
+    try:
+        tensors, calls = decode_program(step.program)
+    except ValueError as error:
+        return require(False, f"in {name}, {error}")
+    require(len(calls) == len(step.labels), f"{name} has not one label for each call")
+    borders = [plan.tensors[index] for index in (*step.reads, *step.writes)]
+    require(not any(border.is_image for border in borders), f"{name} has an image at its border")
+    expected = {(place, border.storage, border.nbytes) for place, border in enumerate(borders)}
+    found = {(t.place, t.dtype, t.dense_bytes) for t in tensors if t.home == "border"}
+    return require(found == expected, f"{name} does not fit its borders")
 
 
 def _check_launch(launch: Launch, declared: set[int], name: str) -> None:

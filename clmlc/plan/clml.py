@@ -1,0 +1,182 @@
+"""A CLML step: the tensors and calls of one region, in the binary form that the shim reads."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attrs import field, frozen
+
+from clmlc.plan.records import ITEM_SIZES, Step, round_up
+from clmlc.plan.wire import Reader, Writer
+
+_MAGIC = int.from_bytes(b"CLML", "little")
+_ABSENT = 0xFFFFFFFF
+_ALIGNMENT = 64
+_HOMES = ("slot", "constant", "border", "view")
+_DTYPES = ("float32", "float16")
+_LAYOUTS = ("optimal", "nchw")
+_ARITHMETIC = ("float32", "float16_acc32", "float16")
+_ACTIVATIONS = ("none", "relu", "relu6")
+_WINDOW = dict.fromkeys(("top", "left", "bottom", "right", "stride_h", "stride_w"), int)
+
+Value = int | float | str
+# Each op's values in order, as a type or as the words of an enum. runtime/clml/program.h agrees.
+_OPS: dict[str, dict[str, type | tuple[str, ...]]] = {
+    "copy": {},
+    "convolution": {
+        "mode": ("convolution", "depthwise", "transpose"),
+        **_WINDOW,
+        "activation": _ACTIVATIONS,
+    },
+    "activation": {"activation": _ACTIVATIONS},
+    "pooling": {"mode": ("max", "average"), **_WINDOW, "window_h": int, "window_w": int},
+    "fully_connected": {},
+    "gemm": {"m": int, "n": int, "k": int},
+    "binary": {"operation": ("add", "subtract", "multiply", "divide", "minimum", "maximum")},
+    "softmax": {},
+    "concat": {},
+    "clip": {"min": float, "max": float},
+    "depth_to_space": {"block": int},
+    "resize_bilinear": {"align_corners": int},
+    "reshape": {},
+}
+
+
+@frozen
+class ClmlTensor:
+    home: str
+    """Whose memory it uses: a `slot`, its own as a `constant`, a `border`, or it is a `view`."""
+    place: int
+    """The number of that slot, border or viewed tensor."""
+    dtype: str
+    layout: str
+    shape: tuple[int, ...]
+    first: int = 0
+    last: int = 0
+    """The calls between which a tensor in a slot is live."""
+    data: memoryview | None = field(default=None, repr=False)
+
+    @property
+    def dense_bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+@frozen
+class ClmlCall:
+    op: str
+    arithmetic: str
+    operands: tuple[int | None, ...]
+    """Numbers of tensors, with the result last. None is an absent bias."""
+    values: Mapping[str, Value] = field(factory=dict)
+
+
+@frozen
+class CallLabel:
+    """What a profile says about one call."""
+
+    name: str
+    ops: tuple[str, ...]
+    nodes: tuple[str, ...]
+
+
+@frozen
+class ClmlStep(Step):
+    """Its borders are its reads, then its writes."""
+
+    program: memoryview = field(repr=False)
+    labels: tuple[CallLabel, ...] = field(repr=False)
+
+    @property
+    def listing(self) -> dict[str, Any]:
+        """The tensors and calls as JSON data, without the weights."""
+        tensors, calls = decode_program(self.program)
+        return {
+            "name": self.name,
+            "tensors": [_describe(tensor) for tensor in tensors],
+            "calls": [
+                {
+                    "op": call.op,
+                    "arithmetic": call.arithmetic,
+                    "operands": list(call.operands),
+                    **call.values,
+                    "nodes": list(label.nodes),
+                }
+                for call, label in zip(calls, self.labels, strict=True)
+            ],
+        }
+
+
+def _describe(tensor: ClmlTensor) -> dict[str, Any]:
+    entry = {"shape": list(tensor.shape), "dtype": tensor.dtype, "layout": tensor.layout}
+    if tensor.home == "constant":
+        return {**entry, "constant": True}
+    lifetime = {"live": [tensor.first, tensor.last]} if tensor.home == "slot" else {}
+    return {**entry, tensor.home: tensor.place, **lifetime}
+
+
+def encode_program(tensors: Sequence[ClmlTensor], calls: Sequence[ClmlCall]) -> memoryview:
+    listed = Writer()
+    listed.each(calls, lambda call: _write_call(listed, call))
+    writer = Writer()
+    writer.u32(_MAGIC)
+    writer.u32(len(tensors))
+    offset = round_up(8 + 40 * len(tensors) + len(listed.content), _ALIGNMENT)
+    for tensor in tensors:
+        place = offset if tensor.home == "constant" else tensor.place
+        kinds = _DTYPES.index(tensor.dtype), _LAYOUTS.index(tensor.layout)
+        words = (_HOMES.index(tensor.home), place, *kinds, *tensor.shape, tensor.first, tensor.last)
+        for word in words:
+            writer.u32(word)
+        if tensor.data is not None:
+            offset += round_up(tensor.data.nbytes, _ALIGNMENT)
+    writer.content += listed.content
+    for tensor in tensors:
+        if tensor.data is not None:
+            writer.content += bytes(-len(writer.content) % _ALIGNMENT)
+            writer.content += tensor.data
+    return memoryview(writer.content).toreadonly()
+
+
+def _write_call(writer: Writer, call: ClmlCall) -> None:
+    writer.u32(list(_OPS).index(call.op))
+    writer.u32(_ARITHMETIC.index(call.arithmetic))
+    writer.each((_ABSENT if index is None else index for index in call.operands), writer.u32)
+    writer.u32(len(_OPS[call.op]))
+    for name, kind in _OPS[call.op].items():
+        value = call.values[name]
+        if kind is float:
+            writer.content += struct.pack("<f", value)
+        else:
+            writer.u32(kind.index(value) if isinstance(kind, tuple) else int(value))
+
+
+def decode_program(program: memoryview) -> tuple[tuple[ClmlTensor, ...], tuple[ClmlCall, ...]]:
+    """Raises ValueError if the bytes are no program."""
+    reader = Reader(program)
+    if reader.u32() != _MAGIC:
+        raise ValueError("a CLML program has the wrong magic")
+
+    def tensor() -> ClmlTensor:
+        home, place = reader.choice(_HOMES), reader.u32()
+        dtype, layout = reader.choice(_DTYPES), reader.choice(_LAYOUTS)
+        shape = tuple(reader.u32() for _ in range(4))
+        end = place + math.prod(shape) * ITEM_SIZES[dtype]
+        if home == "constant" and end > len(program):
+            raise ValueError("a CLML constant runs past the end")
+        data = program[place:end] if home == "constant" else None
+        return ClmlTensor(home, place, dtype, layout, shape, reader.u32(), reader.u32(), data)
+
+    def value(kind: type | tuple[str, ...]) -> Value:
+        if isinstance(kind, tuple):
+            return reader.choice(kind)
+        return struct.unpack("<f", reader.take(4))[0] if kind is float else reader.u32()
+
+    def call() -> ClmlCall:
+        op, arithmetic = reader.choice(list(_OPS)), reader.choice(_ARITHMETIC)
+        operands = tuple(None if index == _ABSENT else index for index in reader.each(reader.u32))
+        if reader.u32() != len(_OPS[op]):
+            raise ValueError("a CLML call has the wrong number of values")
+        return ClmlCall(op, arithmetic, operands, {n: value(k) for n, k in _OPS[op].items()})
+
+    return reader.each(tensor), reader.each(call)
