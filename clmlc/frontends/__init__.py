@@ -14,6 +14,7 @@ from clmlc.graph import Function
 from clmlc.graph.verifier import verify
 from clmlc.plan import artifact
 
+_TFLITE_IDENTIFIER = b"TFL3"
 _NOT_MODELS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`",
     b"<!doctype": "is a web page, not a model. Download the raw file",
@@ -70,6 +71,10 @@ def _read_file(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> F
     for prefix, problem in _NOT_MODELS.items():
         if start.lower().lstrip().startswith(prefix):
             raise ModelError(f"{path} {problem}.")
+    if start[4:8] == _TFLITE_IDENTIFIER:
+        from clmlc.frontends.tflite import from_tflite
+
+        return from_tflite(path, shapes, params)
     from clmlc.frontends.onnx import from_onnx, read_onnx
 
     return from_onnx(read_onnx(path), shapes, params)

@@ -1,0 +1,153 @@
+"""Converters for elementwise ops, activations, reductions and matrix products."""
+
+import functools
+import operator
+
+from clmlc.errors import ModelError
+from clmlc.frontends.tflite.registry import TfliteNode, converts
+from clmlc.graph import Node
+from clmlc.ops import matmul, movement, reduction
+from clmlc.ops.elementwise import cast, elementwise, where
+
+_FUNCTIONS = {
+    "ABS": "abs", "ADD": "add", "CEIL": "ceil", "COS": "cos", "DIV": "divide", "EQUAL": "equal",
+    "EXP": "exp", "FLOOR": "floor", "GREATER": "greater", "GREATER_EQUAL": "greater_equal",
+    "HARD_SWISH": "hard_swish", "LESS": "less", "LESS_EQUAL": "less_equal", "LOG": "log",
+    "LOGICAL_AND": "logical_and", "LOGICAL_NOT": "logical_not", "LOGICAL_OR": "logical_or",
+    "LOGISTIC": "sigmoid", "MAXIMUM": "maximum", "MINIMUM": "minimum", "MUL": "multiply",
+    "NEG": "negative", "POW": "power", "PRELU": "prelu", "RELU": "relu", "ROUND": "round",
+    "RSQRT": "rsqrt", "SIGN": "sign", "SIN": "sin", "SQRT": "sqrt", "SUB": "subtract",
+    "TANH": "tanh",
+}  # fmt: skip
+_CLIPS = {"RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
+_FUSED_ACTIVATIONS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH"}
+_REDUCTIONS = {
+    "MEAN": "mean", "REDUCE_ALL": "min", "REDUCE_ANY": "max", "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min", "REDUCE_PROD": "prod", "SUM": "sum",
+}  # fmt: skip
+
+
+def fused_activation(x: Node, code: int) -> Node:
+    if not code:
+        return x
+    if code not in _FUSED_ACTIVATIONS:
+        raise ModelError(f"Its fused activation {code} is not supported.")
+    op_type = _FUSED_ACTIVATIONS[code]
+    return _clip(x, *_CLIPS[op_type]) if op_type in _CLIPS else elementwise(_FUNCTIONS[op_type], x)
+
+
+def _clip(x: Node, low: int, high: int) -> Node:
+    if x.type.is_float:
+        return elementwise("clip", x, parameters=(low, high))
+    return elementwise("minimum", elementwise("maximum", x, low), high)
+
+
+@converts(*_FUNCTIONS)
+def _function(node: TfliteNode) -> Node:
+    return elementwise(_FUNCTIONS[node.op_type], *node.operands)
+
+
+@converts(*_CLIPS)
+def _bounded_relu(node: TfliteNode) -> Node:
+    return _clip(node[0], *_CLIPS[node.op_type])
+
+
+@converts("LEAKY_RELU")
+def _leaky_relu(node: TfliteNode) -> Node:
+    return elementwise("leaky_relu", node[0], parameters=(node.option("Alpha"),))
+
+
+@converts("ELU")
+def _elu(node: TfliteNode) -> Node:
+    return elementwise("elu", node[0], parameters=(1,))
+
+
+@converts("GELU")
+def _gelu(node: TfliteNode) -> Node:
+    return elementwise("gelu_tanh" if node.option("Approximate") else "gelu", node[0])
+
+
+@converts("ADD_N")
+def _add_n(node: TfliteNode) -> Node:
+    return functools.reduce(operator.add, node.operands)
+
+
+@converts("SQUARE", "SQUARED_DIFFERENCE")
+def _square(node: TfliteNode) -> Node:
+    x = node[0] if node.op_type == "SQUARE" else node[0] - node[1]
+    return x * x
+
+
+@converts("NOT_EQUAL")
+def _not_equal(node: TfliteNode) -> Node:
+    return elementwise("logical_not", elementwise("equal", node[0], node[1]))
+
+
+@converts("SELECT", "SELECT_V2")
+def _select(node: TfliteNode) -> Node:
+    condition = node[0]
+    if node.op_type == "SELECT" and condition.type.rank == 1:
+        # A vector chooses among rows.
+        condition = movement.unsqueeze(condition, range(1, node[1].type.rank))
+    return where(condition, node[1], node[2])
+
+
+@converts("CAST")
+def _cast(node: TfliteNode) -> Node:
+    if any(t and t.quantization for t in (*node.operator.inputs, *node.operator.outputs)):
+        raise ModelError("It casts a quantised tensor. Use QUANTIZE or DEQUANTIZE.")
+    return cast(node[0], node.result_dtype)
+
+
+@converts("QUANTIZE", "DEQUANTIZE")
+def _requantize(node: TfliteNode) -> Node:
+    """Its operand is real already, and the importer rounds every quantised result."""
+    if not node[0].type.is_float:
+        raise ModelError(f"Its {node[0].dtype} input has no scale.")
+    return cast(node[0], "float32")
+
+
+@converts(*_REDUCTIONS)
+def _reduction(node: TfliteNode) -> Node:
+    function, axes = _REDUCTIONS[node.op_type], node.ints(1)
+    return reduction.reduce(function, node[0], axes, node.option("KeepDims"))
+
+
+@converts("ARG_MAX", "ARG_MIN")
+def _arg_reduction(node: TfliteNode) -> Node:
+    function = node.op_type.removeprefix("ARG_").lower()
+    return cast(reduction.arg_reduce(function, node[0], node.ints(1)[0], False), node.result_dtype)
+
+
+@converts("SOFTMAX")
+def _softmax(node: TfliteNode) -> Node:
+    beta = node.option("Beta")
+    return reduction.softmax(node[0] if beta == 1 else node[0] * beta, -1)
+
+
+@converts("LOG_SOFTMAX")
+def _log_softmax(node: TfliteNode) -> Node:
+    return reduction.softmax(node[0], -1, log=True)
+
+
+@converts("L2_NORMALIZATION")
+def _l2_normalization(node: TfliteNode) -> Node:
+    length = elementwise("sqrt", reduction.reduce("sum", node[0] * node[0], [-1], keepdims=True))
+    return node[0] / elementwise("maximum", length, 1e-6)
+
+
+@converts("FULLY_CONNECTED")
+def _fully_connected(node: TfliteNode) -> Node:
+    if node.option("WeightsFormat"):
+        raise ModelError("Shuffled weights are not supported.")
+    x, weight, bias = node[0], movement.transpose(cast(node[1], node[0].dtype)), node.optional(2)
+    rows = x if node.option("KeepNumDims") else movement.reshape(x, (-1, weight.shape[0]))
+    product = matmul.matmul(rows, weight)
+    return product if bias is None else product + cast(bias, product.dtype)
+
+
+@converts("BATCH_MATMUL")
+def _batch_matmul(node: TfliteNode) -> Node:
+    left = movement.swap_last_axes(node[0]) if node.option("AdjX") else node[0]
+    right = movement.swap_last_axes(node[1]) if node.option("AdjY") else node[1]
+    return matmul.matmul(left, right)

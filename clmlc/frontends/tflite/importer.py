@@ -1,0 +1,143 @@
+"""Walks a TFLite graph, and collects every blocker before it gives up."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from clmlc.errors import ClmlcWarning, ModelError
+from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
+from clmlc.frontends.shapes import Declared, Shapes
+from clmlc.frontends.tflite.arithmetic import fused_activation
+from clmlc.frontends.tflite.quantization import snap, to_real, to_stored, working_dtype
+from clmlc.frontends.tflite.records import Operator, Subgraph, Tensor
+from clmlc.frontends.tflite.registry import CONVERTERS, PICKING_OPS, TfliteNode
+from clmlc.frontends.tracking import Tracker, input_shapes
+from clmlc.graph import Function, Node, TensorType, constant
+
+_Values = dict[Tensor, Node | None]
+"""None for the result of a blocked operator whose shape is unknown."""
+
+
+def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
+    from clmlc.frontends.tflite.reading import read_tflite
+
+    subgraphs = read_tflite(path)
+    main = subgraphs[0]
+    declared = {t.name: _declared(t, t.name in shapes or t.name in params) for t in main.inputs}
+    sizes = input_shapes(declared, shapes, params)
+    importer = _Importer(subgraphs, resized=any(sizes[t.name] != t.shape for t in main.inputs))
+    tracker, inputs, outputs = importer.tracker, [], {}
+    values: _Values = {}
+    for tensor in main.inputs:
+        if tensor.problem:
+            importer.blockers.add("Input", tensor.name, tensor.problem)
+            values[tensor] = None
+            continue
+        stored = tracker.input(tensor.name, TensorType(sizes[tensor.name], tensor.dtype), params)
+        inputs += [] if stored.is_constant else [stored]
+        values[tensor] = tracker.define(to_real(stored, tensor.quantization), f"{tensor.name}/real")
+    importer.convert(main, values)
+    for tensor in main.outputs:
+        with importer.blockers.recording("Output", tensor.name):
+            stored = to_stored(importer.value(tensor, values), tensor.quantization)
+            outputs[tensor.name] = tracker.define(stored, tensor.name, (tensor.name,))
+    importer.blockers.raise_any("Convert the model again without these ops, or export it to ONNX.")
+    if importer.computed_in_float:
+        warnings.warn(
+            _float_statement(path, importer.computed_in_float), ClmlcWarning, stacklevel=2
+        )
+    return Function(inputs, outputs)
+
+
+def _declared(tensor: Tensor, is_given: bool) -> Declared:
+    """Keras leaves every batch open, so that one axis defaults to the size in the file."""
+    open_axes = [axis for axis in tensor.open_axes if is_given or tensor.open_axes != (0,)]
+    return ["?" if axis in open_axes else extent for axis, extent in enumerate(tensor.shape)]
+
+
+def _float_statement(path: Path, counts: Counter[str]) -> str:
+    listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
+    return (
+        f"{path.name} is quantised, and these ops are computed in float: {listed}. Weights are "
+        "expanded to float, and each quantised result is rounded to its own step and range. "
+        "It runs no faster than the float model."
+    )
+
+
+class _Importer:
+    def __init__(self, subgraphs: Sequence[Subgraph], resized: bool) -> None:
+        self.tracker = Tracker()
+        self.blockers = Blockers()
+        self.computed_in_float: Counter[str] = Counter()
+        self._subgraphs = subgraphs
+        self._resized = resized
+        self._calling = [0]
+        self._weights: dict[Tensor, Node] = {}
+
+    def convert(self, subgraph: Subgraph, values: _Values) -> None:
+        for operator in _needed(subgraph):
+            with self.blockers.recording(operator.op_type, operator.name):
+                values.update(zip(operator.outputs, self._apply(operator, values), strict=True))
+                continue
+            for tensor in operator.outputs:
+                type = TensorType(tensor.shape, working_dtype(tensor))
+                is_known = not (self._resized or tensor.problem or tensor.open_axes[1:])
+                values[tensor] = self.tracker.stand_in(type) if is_known else None
+
+    def value(self, tensor: Tensor, values: _Values) -> Node:
+        if tensor in values:
+            if (value := values[tensor]) is None:
+                raise AlreadyBlockedError
+            return value
+        if tensor.value is None:
+            raise ModelError(tensor.problem or f"Nothing in the model produces {tensor.name!r}.")
+        if tensor not in self._weights:
+            real = to_real(constant(tensor.value), tensor.quantization)
+            self._weights[tensor] = self.tracker.define(real, tensor.name)
+        return self._weights[tensor]
+
+    def _call(self, index: int, arguments: Sequence[Node]) -> list[Node]:
+        if index in self._calling or not 0 <= index < len(self._subgraphs):
+            raise ModelError(f"It cannot call subgraph {index}.")
+        subgraph = self._subgraphs[index]
+        values: _Values = dict(zip(subgraph.inputs, arguments, strict=True))
+        self._calling.append(index)
+        self.convert(subgraph, values)
+        self._calling.pop()
+        return [self.value(tensor, values) for tensor in subgraph.outputs]
+
+    def _apply(self, operator: Operator, values: _Values) -> list[Node]:
+        if operator.op_type not in CONVERTERS:
+            raise ModelError("This op is not supported.")
+        inputs = [self.value(tensor, values) if tensor else None for tensor in operator.inputs]
+        node = TfliteNode(operator, inputs, self.tracker, self._call)
+        converted = CONVERTERS[operator.op_type](node)
+        results = [converted] if isinstance(converted, Node) else converted
+        grids = {tensor.quantization for tensor in operator.inputs if tensor} - {None}
+        activation = node.option("FusedActivationFunction")
+        only_picks = operator.op_type in PICKING_OPS and not activation
+        if grids and not only_picks and operator.op_type not in ("QUANTIZE", "DEQUANTIZE"):
+            self.computed_in_float[operator.op_type] += 1
+        finished = []
+        for tensor, result in zip(operator.outputs, results, strict=True):
+            if tensor.problem or result.dtype != working_dtype(tensor):
+                raise ModelError(tensor.problem or f"It cannot give {tensor.dtype} here.")
+            result = fused_activation(result, activation)
+            if tensor.quantization and not (only_picks and grids == {tensor.quantization}):
+                result = snap(result, tensor.quantization)
+            finished.append(self.tracker.define(result, tensor.name, (operator.name,)))
+        return finished
+
+
+def _needed(subgraph: Subgraph) -> list[Operator]:
+    """An operator with no outputs is there for its effect, so it counts too."""
+    wanted: set[Tensor | None] = set(subgraph.outputs)
+    needed = []
+    for operator in reversed(subgraph.operators):
+        if not operator.outputs or not wanted.isdisjoint(operator.outputs):
+            needed.append(operator)
+            wanted.update(operator.inputs)
+    return needed[::-1]

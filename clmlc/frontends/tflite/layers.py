@@ -1,0 +1,152 @@
+"""Converters for convolution, pooling and resizing. All of them stay channels-last."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from clmlc.errors import ModelError
+from clmlc.frontends.tflite.registry import TfliteNode, converts
+from clmlc.graph import Node, Shape, constant
+from clmlc.ops.convolution import Conv, ConvTranspose
+from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.movement import pad, slice_axes, transpose
+from clmlc.ops.pooling import Pool
+from clmlc.ops.reduction import reduce
+from clmlc.ops.resize import Nearest, Resize, scales_between
+from clmlc.ops.window import same_padding
+
+_SAME = 0
+_SAME_IN_CUSTOM_OPTIONS = 1
+
+
+def _strides(node: TfliteNode, rank: int) -> Shape:
+    return tuple(node.option(f"Stride{axis}") for axis in "DHW"[-rank:])
+
+
+def _dilation(node: TfliteNode, rank: int) -> Shape:
+    return tuple(node.option(f"Dilation{axis}Factor") or 1 for axis in "DHW"[-rank:])
+
+
+def _window(node: TfliteNode, kernel: Shape) -> dict[str, Any]:
+    strides, dilation = _strides(node, len(kernel)), _dilation(node, len(kernel))
+    padding = ((0, 0),) * len(kernel)
+    if node.option("Padding") == _SAME:
+        padding = same_padding(node[0].shape[1:-1], kernel, strides, dilation)
+    return {"strides": strides, "padding": padding, "dilation": dilation, "channels_last": True}
+
+
+def _with_bias(result: Node, bias: Node | None) -> Node:
+    return result if bias is None else result + cast(bias, result.dtype)
+
+
+_FILTER_ORDERS = {
+    "CONV_2D": (0, 3, 1, 2),
+    "DEPTHWISE_CONV_2D": (3, 0, 1, 2),
+    "CONV_3D": (4, 3, 0, 1, 2),
+}
+
+
+@converts(*_FILTER_ORDERS)
+def _conv(node: TfliteNode) -> Node:
+    x, weight = node[0], transpose(node[1], _FILTER_ORDERS[node.op_type])
+    op = Conv(groups=x.shape[-1] // weight.shape[1], **_window(node, weight.shape[2:]))
+    return _with_bias(op(x, cast(weight, x.dtype)), node.optional(2))
+
+
+def _spread(
+    x: Node, weight: Node, strides: Shape, dilation: Shape, before: Shape, space: Sequence[int]
+) -> Node:
+    """A transposed convolution, cut to `space`."""
+    sides = zip(x.shape[1:-1], strides, weight.shape[2:], dilation, before, space, strict=True)
+    padding = tuple((cut, (n - 1) * s + (k - 1) * d + 1 - cut - m) for n, s, k, d, cut, m in sides)
+    op = ConvTranspose(strides=strides, padding=padding, dilation=dilation, channels_last=True)
+    return op(x, cast(weight, x.dtype))
+
+
+@converts("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
+def _conv_transpose(node: TfliteNode) -> Node:
+    weight = transpose(node[1], (0, 3, 1, 2) if node[1].type.rank == 4 else (3, 4, 0, 1, 2))
+    space, kernel = tuple(node.ints(0)[1:-1]), weight.shape[2:]
+    strides, dilation = _strides(node, len(kernel)), _dilation(node, len(kernel))
+    padding = same_padding(space, kernel, strides, dilation)
+    before = tuple(first if node.option("Padding") == _SAME else 0 for first, _ in padding)
+    return _with_bias(_spread(node[2], weight, strides, dilation, before, space), node.optional(3))
+
+
+@converts("Convolution2DTransposeBias")
+def _mediapipe_conv_transpose(node: TfliteNode) -> Node:
+    """Its options are a C struct: the padding, then the strides across and down."""
+    if len(node.operator.custom_options) < struct.calcsize("<3i"):
+        raise ModelError("Its padding and strides are missing.")
+    mode, across, down = struct.unpack_from("<3i", node.operator.custom_options)
+    x, weight, strides = node[0], transpose(node[1], (0, 3, 1, 2)), (down, across)
+    before, space = [], []
+    for axis, (stride, size) in enumerate(zip(strides, weight.shape[2:], strict=True), 1):
+        full = (x.shape[axis] - 1) * stride + size
+        extent = x.shape[axis] * stride if mode == _SAME_IN_CUSTOM_OPTIONS else full
+        # As in LiteRT, the result's shape in the file decides.
+        if (source := node.operator.inputs[0]) and source.shape[axis] == x.shape[axis]:
+            extent = node.operator.outputs[0].shape[axis]
+        before.append(max(full - extent, 0) // 2)
+        space.append(extent)
+    return _with_bias(_spread(x, weight, strides, (1, 1), tuple(before), space), node.optional(2))
+
+
+def _pool(node: TfliteNode, function: str, x: Node) -> Node:
+    size = (node.option("FilterHeight"), node.option("FilterWidth"))
+    window = _window(node, size)
+    if size == x.shape[1:-1] and not any(map(any, window["padding"])):
+        return reduce("max" if function == "max" else "mean", x, (1, 2), keepdims=True)
+    return Pool(function=function, size=size, **window)(x)
+
+
+@converts("MAX_POOL_2D", picks=True)
+def _max_pool(node: TfliteNode) -> Node:
+    return _pool(node, "max", node[0])
+
+
+@converts("AVERAGE_POOL_2D")
+def _average_pool(node: TfliteNode) -> Node:
+    return _pool(node, "avg", node[0])
+
+
+@converts("L2_POOL_2D")
+def _l2_pool(node: TfliteNode) -> Node:
+    return elementwise("sqrt", _pool(node, "avg", node[0] * node[0]))
+
+
+@converts("LOCAL_RESPONSE_NORMALIZATION")
+def _local_response_normalization(node: TfliteNode) -> Node:
+    x = node[0]
+    channels, radius = x.shape[-1], min(node.option("Radius"), x.shape[-1])
+    squares = pad(x * x, [(0, 0)] * (x.type.rank - 1) + [(radius, radius)], constant(0, x.dtype))
+    parts = [slice_axes(squares, {-1: slice(n, n + channels)}) for n in range(2 * radius + 1)]
+    base = sum(parts[1:], parts[0]) * node.option("Alpha") + node.option("Bias")
+    return x * elementwise("power", base, -node.option("Beta"))
+
+
+@converts("RESIZE_BILINEAR")
+def _resize_bilinear(node: TfliteNode) -> Node:
+    x = node[0]
+    shape = (x.shape[0], *node.ints(1), x.shape[-1])
+    coordinates = "half_pixel" if node.option("HalfPixelCenters") else "asymmetric"
+    coordinates = "align_corners" if node.option("AlignCorners") else coordinates
+    return Resize(shape, scales_between(x.shape, shape), "linear", coordinates)(x)
+
+
+@converts("RESIZE_NEAREST_NEIGHBOR", picks=True)
+def _resize_nearest(node: TfliteNode) -> Node:
+    x, aligned = node[0], bool(node.option("AlignCorners"))
+    for axis, count in zip((1, 2), node.ints(1), strict=True):
+        extent, ends = x.shape[axis], aligned and count > 1
+        # In float32, as in LiteRT: its rounding decides which neighbour is the nearest.
+        scale = np.float32(extent - ends) / np.float32(count - ends)
+        centres = (np.arange(count, dtype="f") + node.option("HalfPixelCenters") / 2) * scale
+        picked = np.floor(centres.astype(float) + aligned / 2).clip(0, extent - 1)
+        if np.array_equal(picked, np.arange(extent).repeat(count // extent)):
+            x = x if count == extent else Nearest(axis, count // extent)(x)
+        else:
+            x = Nearest(axis)(x, constant(picked, "int32"))
+    return x

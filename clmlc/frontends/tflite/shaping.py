@@ -1,0 +1,253 @@
+"""Converters for ops that move elements, make tensors, or call subgraphs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from clmlc.errors import ModelError
+from clmlc.frontends.tflite.registry import TfliteNode, converts
+from clmlc.graph import Node, constant
+from clmlc.ops import movement
+from clmlc.ops.checks import normalize_axis
+from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.movement import reshape, slice_axes, transpose, unsqueeze
+
+_MOST_ITERATIONS = 1024
+
+
+@converts("DENSIFY", picks=True)
+def _densify(node: TfliteNode) -> Node:
+    """Sparse tensors are expanded as they are read."""
+    return node[0]
+
+
+@converts("RESHAPE", picks=True)
+def _reshape(node: TfliteNode) -> Node:
+    shape = node.optional(1)
+    if shape is not None and shape.type.rank == 1:
+        return reshape(node[0], node.ints(1))
+    # Old converters write a scalar's shape as [0].
+    return reshape(node[0], [] if node.option("NewShape") in (0, (0,)) else node.option("NewShape"))
+
+
+@converts("SQUEEZE", picks=True)
+def _squeeze(node: TfliteNode) -> Node:
+    return movement.squeeze(node[0], node.option("SqueezeDims") or None)
+
+
+@converts("EXPAND_DIMS", picks=True)
+def _expand_dims(node: TfliteNode) -> Node:
+    return unsqueeze(node[0], node.ints(1))
+
+
+@converts("TRANSPOSE", picks=True)
+def _transpose(node: TfliteNode) -> Node:
+    return transpose(node[0], node.ints(1))
+
+
+@converts("BROADCAST_TO", picks=True)
+def _broadcast_to(node: TfliteNode) -> Node:
+    return movement.broadcast_to(node[0], node.ints(1))
+
+
+@converts("TILE", picks=True)
+def _tile(node: TfliteNode) -> Node:
+    x = node[0]
+    pairs = list(zip(node.ints(1), x.shape, strict=True))
+    spaced = unsqueeze(x, range(0, 2 * x.type.rank, 2))
+    repeated = movement.broadcast_to(spaced, [extent for pair in pairs for extent in pair])
+    return reshape(repeated, [math.prod(pair) for pair in pairs])
+
+
+@converts("CONCATENATION", picks=True)
+def _concatenation(node: TfliteNode) -> Node:
+    return movement.concatenate(node.operands, node.option("Axis"))
+
+
+@converts("PACK", picks=True)
+def _pack(node: TfliteNode) -> Node:
+    axis = node.option("Axis")
+    return movement.concatenate([unsqueeze(x, [axis]) for x in node.operands], axis)
+
+
+@converts("UNPACK", picks=True)
+def _unpack(node: TfliteNode) -> list[Node]:
+    parts = movement.split(node[0], [1] * len(node.operator.outputs), axis := node.option("Axis"))
+    return [movement.squeeze(part, [axis]) for part in parts]
+
+
+@converts("SPLIT", picks=True)
+def _split(node: TfliteNode) -> list[Node]:
+    (axis,), count = node.ints(0), len(node.operator.outputs)
+    return movement.split(node[1], [node[1].shape[axis] // count] * count, axis)
+
+
+@converts("SPLIT_V", picks=True)
+def _split_v(node: TfliteNode) -> list[Node]:
+    sizes, (axis,) = node.ints(1), node.ints(2)
+    rest = node[0].shape[axis] - sum(sizes) - 1
+    return movement.split(node[0], [rest if size == -1 else size for size in sizes], axis)
+
+
+@converts("SLICE", picks=True)
+def _slice(node: TfliteNode) -> Node:
+    cuts = enumerate(zip(node.ints(1), node.ints(2), strict=True))
+    return slice_axes(node[0], {a: slice(b, None if n == -1 else b + n) for a, (b, n) in cuts})
+
+
+@converts("STRIDED_SLICE", picks=True)
+def _strided_slice(node: TfliteNode) -> Node:
+    x, entries = node[0], list(zip(node.ints(1), node.ints(2), node.ints(3), strict=True))
+
+    def marked(mask: str, position: int) -> bool:
+        return bool(node.option(f"{mask}Mask") >> position & 1)
+
+    named = sum(not marked("Ellipsis", n) and not marked("NewAxis", n) for n in range(len(entries)))
+    cuts: dict[int, slice] = {}
+    shape: list[int] = []
+    axis = 0
+    for n, (begin, end, step) in enumerate(entries):
+        if marked("Ellipsis", n):
+            shape += x.shape[axis : axis + x.type.rank - named]
+            axis += x.type.rank - named
+            continue
+        if marked("NewAxis", n):
+            shape.append(1)
+            continue
+        end += begin if node.option("Offset") else 0
+        start, stop = None if marked("Begin", n) else begin, None if marked("End", n) else end
+        if marked("ShrinkAxis", n):
+            first = range(x.shape[axis])[start or 0]
+            cuts[axis] = slice(first, first + 1)
+        else:
+            cuts[axis] = slice(start, stop, step)
+            shape.append(len(range(x.shape[axis])[cuts[axis]]))
+        axis += 1
+    return reshape(slice_axes(x, cuts), [*shape, *x.shape[axis:]])
+
+
+@converts("REVERSE_V2", picks=True)
+def _reverse(node: TfliteNode) -> Node:
+    return slice_axes(node[0], dict.fromkeys(node.ints(1), slice(None, None, -1)))
+
+
+@converts("PAD", "PADV2", "MIRROR_PAD", picks=True)
+def _pad(node: TfliteNode) -> Node:
+    x, fill = node[0], node.optional(2) or constant(0, node[0].dtype)
+    mode = ("reflect", "symmetric")[node.option("Mode")] if "MIRROR" in node.op_type else "constant"
+    return movement.pad(x, node.constant(1).tolist(), reshape(fill, ()), mode)
+
+
+@converts("DEPTH_TO_SPACE", picks=True)
+def _depth_to_space(node: TfliteNode) -> Node:
+    (n, h, w, _), block = node[0].shape, node.option("BlockSize")
+    cells = transpose(reshape(node[0], (n, h, w, block, block, -1)), (0, 1, 3, 2, 4, 5))
+    return reshape(cells, (n, h * block, w * block, -1))
+
+
+@converts("SPACE_TO_DEPTH", picks=True)
+def _space_to_depth(node: TfliteNode) -> Node:
+    (n, h, w, c), block = node[0].shape, node.option("BlockSize")
+    cells = reshape(node[0], (n, h // block, block, w // block, block, c))
+    return reshape(transpose(cells, (0, 1, 3, 2, 4, 5)), (n, h // block, w // block, -1))
+
+
+@converts("SPACE_TO_BATCH_ND", picks=True)
+def _space_to_batch(node: TfliteNode) -> Node:
+    x, blocks = node[0], node.ints(1)
+    rank = len(blocks)
+    rest = x.shape[rank + 1 :]
+    widths = [(0, 0), *node.constant(2).tolist(), *[(0, 0)] * len(rest)]
+    x = movement.pad(x, widths, constant(0, x.dtype))
+    space = [extent // block for extent, block in zip(x.shape[1:], blocks, strict=False)]
+    split = [extent for pair in zip(space, blocks, strict=True) for extent in pair]
+    order = [*range(2, 2 * rank + 1, 2), 0, *range(1, 2 * rank, 2), 2 * rank + 1]
+    return reshape(transpose(reshape(x, (x.shape[0], *split, -1)), order), (-1, *space, *rest))
+
+
+@converts("BATCH_TO_SPACE_ND", picks=True)
+def _batch_to_space(node: TfliteNode) -> Node:
+    x, blocks = node[0], node.ints(1)
+    rank = len(blocks)
+    space, rest = x.shape[1 : rank + 1], x.shape[rank + 1 :]
+    cells = reshape(x, (*blocks, -1, *space, math.prod(rest)))
+    order = [rank, *(axis for n in range(rank) for axis in (rank + 1 + n, n)), 2 * rank + 1]
+    grown = [extent * block for extent, block in zip(space, blocks, strict=True)]
+    crops = enumerate(node.constant(2).tolist())
+    cuts = {n + 1: slice(before, grown[n] - after) for n, (before, after) in crops}
+    return slice_axes(reshape(transpose(cells, order), (-1, *grown, *rest)), cuts)
+
+
+@converts("EMBEDDING_LOOKUP", picks=True)
+def _embedding_lookup(node: TfliteNode) -> Node:
+    return movement.Take(0)(node[1], node[0])
+
+
+@converts("ONE_HOT")
+def _one_hot(node: TfliteNode) -> Node:
+    indices, (depth,) = node[0], node.ints(1)
+    axis = normalize_axis(node.option("Axis"), indices.type.rank + 1)
+    classes = np.arange(depth).reshape(-1, *(1,) * (indices.type.rank - axis))
+    is_hot = elementwise("equal", unsqueeze(indices, [axis]), classes)
+    return where(is_hot, reshape(node[2], ()), reshape(node[3], ()))
+
+
+@converts("SHAPE", "RANK", picks=True)
+def _shape(node: TfliteNode) -> Node:
+    return constant(
+        node[0].shape if node.op_type == "SHAPE" else node[0].type.rank, node.result_dtype
+    )
+
+
+@converts("BROADCAST_ARGS")
+def _broadcast_args(node: TfliteNode) -> Node:
+    return constant(np.broadcast_shapes(node.ints(0), node.ints(1)), node.result_dtype)
+
+
+@converts("FILL", picks=True)
+def _fill(node: TfliteNode) -> Node:
+    return movement.broadcast_to(node[1], node.ints(0))
+
+
+@converts("ZEROS_LIKE", picks=True)
+def _zeros_like(node: TfliteNode) -> Node:
+    return movement.broadcast_to(constant(0, node[0].dtype), node[0].shape)
+
+
+@converts("RANGE")
+def _range(node: TfliteNode) -> Node:
+    start, limit, delta = (node.constant(position).item() for position in range(3))
+    return cast(constant(np.arange(start, limit, delta)), node.result_dtype)
+
+
+@converts("STABLEHLO_COMPOSITE")
+def _composite(node: TfliteNode) -> list[Node]:
+    return node.call(node.option("DecompositionSubgraphIndex"), node.operands)
+
+
+@converts("IF")
+def _if(node: TfliteNode) -> list[Node]:
+    """A condition that is known only at run time computes both branches."""
+    condition, *arguments = node.operands
+    branches = node.option("ThenSubgraphIndex"), node.option("ElseSubgraphIndex")
+    if (known := node.tracker.evaluate(condition)) is not None:
+        return node.call(branches[not known.item()], arguments)
+    pairs = list(zip(*(node.call(branch, arguments) for branch in branches), strict=True))
+    if any(first.type != second.type for first, second in pairs):
+        raise ModelError("Its branches give different shapes. Freeze its condition with params=.")
+    return [where(reshape(condition, ()), first, second) for first, second in pairs]
+
+
+@converts("WHILE")
+def _while(node: TfliteNode) -> Sequence[Node]:
+    state = node.operands
+    for _ in range(_MOST_ITERATIONS + 1):
+        (condition,) = node.call(node.option("CondSubgraphIndex"), state)
+        node.tracker.require_unblocked(condition)
+        if (goes_on := node.tracker.evaluate(condition)) is None:
+            raise ModelError("Its count must be known at compile time. Freeze it with params=.")
+        if not goes_on.item():
+            return state
+        state = node.call(node.option("BodySubgraphIndex"), state)
+    raise ModelError(f"It runs more than {_MOST_ITERATIONS} times, which is too many to unroll.")
