@@ -158,6 +158,8 @@ def make(
             node.free = node.free | arg.free
     if op == "reduce":
         node.free = node.free.difference(args[1:])
+    elif op == "reduce_first":
+        node.free = node.free - {args[1]}
     own = zlib.crc32(f"{op}{dtype}{value}".encode())
     node.fingerprint = hash((own, *bounds, *(arg.fingerprint for arg in args)))
     with _interning:

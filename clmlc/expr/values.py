@@ -109,7 +109,7 @@ def identity(kind: str, dtype: str) -> Expr:
     high: Number = math.inf
     if dtype == "bool":
         low, high = False, True
-    elif dtype != "float32":
+    elif not dtype.startswith("float"):
         limits = np.iinfo("int32" if dtype == INDEX else dtype)
         low, high = limits.min, limits.max
     return const(low if kind == "max" else high, dtype)
@@ -129,3 +129,30 @@ def reduce(
     loops = tuple(axis for axis in axes if not axis.is_const)
     bounds = (element.low, element.high) if kind in ("max", "min") else (-(2**31), 2**31 - 1)
     return make("reduce", element.dtype, (element, *loops), kind, bounds)
+
+
+def reduce_first(kind: str, label: str, count: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Combines `body(n)` for `n` below a count that is known only at run time."""
+    turn = variable(label, max(count.high, 2), "loop_var")
+    element = body(turn)
+    return make("reduce_first", element.dtype, (element, turn, count), kind)
+
+
+def last_where(limit: int, holds: Callable[[Expr], Expr]) -> Expr:
+    """The largest `n` in 1..`limit` for which `holds`, or 0: a binary search with no loop."""
+    found = const(0)
+    for exponent in reversed(range(limit.bit_length())):
+        tried = smaller(found + (1 << exponent), const(limit))
+        found = select(holds(tried), tried, found)
+    return found
+
+
+def operate(operator: str, left: Expr | Number, right: Expr | Number) -> Expr:
+    """An integer operator that indices lack: `rem`, `shl`, `shr` or `bit_and`, `_or`, `_xor`."""
+    first, second = lift_pair(left, right)
+    return make(operator, first.dtype, (first, second))
+
+
+def reinterpret(value: Expr, dtype: str) -> Expr:
+    """The same bits as another type of the same width."""
+    return make("reinterpret", dtype, (value,))

@@ -12,7 +12,7 @@ from clmlc.expr.core import Expr, make
 _LANEWISE = {"add", "sub", "mul", "div", "neg", "lt", "le", "eq", "and", "or", "not"}
 _VECTOR_FUNCTIONS = {
     "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "fabs", "floor", "ceil", "rint", "sin", "cos",
-    "pow", "log1p", "expm1", "fmax", "fmin",
+    "pow", "log1p", "expm1", "fmax", "fmin", "trunc",
 }  # fmt: skip
 
 

@@ -55,10 +55,66 @@ def _divide(a: Expr, b: Expr) -> Expr:
     return select(by_zero, 0, select(negates, -a, a / select(by_zero | negates, 1, b)))
 
 
+def _truncated_remainder(a: Expr, b: Expr) -> Expr:
+    if a.dtype == "float32":
+        return call("fmod", a, b)
+    traps = b.equals(0) | b.equals(-1) if a.dtype.startswith("int") else b.equals(0)
+    return expr.operate("rem", a, select(traps, 1, b))
+
+
+def _rounds_up(rest: Expr, b: Expr) -> Expr:
+    """Whether a division with this truncated remainder has a negative, inexact quotient."""
+    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+
+def _floor_remainder(a: Expr, b: Expr) -> Expr:
+    rest = _truncated_remainder(a, b)
+    return select(_rounds_up(rest, b), rest + b, rest)
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    rest = _truncated_remainder(a, b)
+    if a.dtype != "float32":
+        return _divide(a, b) - expr.cast(_rounds_up(rest, b), a.dtype)
+    quotient = call("rint", (a - rest) / b) - expr.cast(_rounds_up(rest, b), a.dtype)
+    return select(b.equals(0), a / b, quotient)
+
+
+def _shift(direction: str, x: Expr, amount: Expr) -> Expr:
+    # OpenCL takes the amount modulo the width; NumPy shifts every bit out.
+    fits = (amount >= 0) & (amount < np.iinfo(x.dtype).bits)
+    rest = -expr.cast(x < 0, x.dtype) if direction == "shr" else expr.const(0, x.dtype)
+    return select(fits, expr.operate(direction, x, amount), rest)
+
+
+def _bitwise(name: str, reference: Callable[..., ArrayLike]) -> Formula:
+    return Formula(2, reference, functools.partial(expr.operate, name), "iub")
+
+
+def _power_reference(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, whole)
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """By squaring. Past 127, an exponent overflows every base that its parity does not settle."""
+    parity = expr.operate("bit_and", exponent, 1)
+    bits = select(exponent < 0, parity, select(exponent > 127, parity + 126, exponent))
+    result, square = expr.const(1, base.dtype), base
+    for bit in range(7):
+        is_clear = expr.operate("bit_and", bits, 1 << bit).equals(0)
+        result, square = select(is_clear, result, result * square), square * square
+    return select((exponent < 0) & ~(base.equals(1) | (base + 1).equals(0)), 0, result)
+
+
 def _power(base: Expr, exponent: Expr) -> Expr:
     if exponent.is_const and exponent.value in (1, 2, 3):
         return functools.reduce(operator.mul, [base] * int(exponent.value))
-    return call("pow", base, exponent)
+    return (
+        call("pow", base, exponent) if base.dtype == "float32" else _integer_power(base, exponent)
+    )
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -81,16 +137,29 @@ FORMULAS: dict[str, Formula] = {
     "subtract": _operator(operator.sub, "fiu"),
     "multiply": _operator(operator.mul, "fiu"),
     "divide": Formula(2, _divide_reference, _divide, "fiu"),
-    "power": Formula(2, np.power, _power),
+    "power": Formula(2, _power_reference, _power, "fiu"),
+    "floor_divide": Formula(2, np.floor_divide, _floor_divide, "fiu"),
+    "floor_mod": Formula(2, np.mod, _floor_remainder, "fiu"),
+    "fmod": Formula(2, np.fmod, _truncated_remainder, "fiu"),
+    "bitwise_and": _bitwise("bit_and", np.bitwise_and),
+    "bitwise_or": _bitwise("bit_or", np.bitwise_or),
+    "bitwise_xor": _bitwise("bit_xor", np.bitwise_xor),
+    "bitwise_not": Formula(1, np.invert, lambda x: -x - 1, "iu"),
+    "left_shift": Formula(2, np.left_shift, functools.partial(_shift, "shl"), "iu"),
+    "right_shift": Formula(2, np.right_shift, functools.partial(_shift, "shr"), "iu"),
     "maximum": Formula(2, np.maximum, maximum, "fiub"),
     "minimum": Formula(2, np.minimum, minimum, "fiub"),
     "equal": Formula(2, np.equal, Expr.equals, "fiub", gives_bool=True),
+    "not_equal": Formula(2, np.not_equal, lambda a, b: ~a.equals(b), "fiub", gives_bool=True),
+    "isnan": Formula(1, np.isnan, lambda x: ~x.equals(x), gives_bool=True),
+    "isinf": Formula(1, np.isinf, lambda x: call("fabs", x).equals(math.inf), gives_bool=True),
     "less": _operator(operator.lt, "fiu", gives_bool=True),
     "less_equal": _operator(operator.le, "fiu", gives_bool=True),
     "greater": _operator(operator.gt, "fiu", gives_bool=True),
     "greater_equal": _operator(operator.ge, "fiu", gives_bool=True),
     "logical_and": _operator(operator.and_, "b"),
     "logical_or": _operator(operator.or_, "b"),
+    "logical_xor": Formula(2, np.logical_xor, lambda a, b: ~a.equals(b), "b"),
     "logical_not": Formula(1, np.logical_not, operator.invert, "b"),
     "negative": Formula(1, np.negative, operator.neg, "fi"),
     "abs": Formula(
@@ -108,6 +177,19 @@ FORMULAS: dict[str, Formula] = {
     "rsqrt": _builtin("rsqrt", lambda x: 1 / np.sqrt(x)),
     "sin": _builtin("sin", np.sin),
     "cos": _builtin("cos", np.cos),
+    "tan": _builtin("tan", np.tan),
+    "asin": _builtin("asin", np.arcsin),
+    "acos": _builtin("acos", np.arccos),
+    "atan": _builtin("atan", np.arctan),
+    "atan2": _builtin("atan2", np.arctan2, arity=2),
+    "sinh": _builtin("sinh", np.sinh),
+    "cosh": _builtin("cosh", np.cosh),
+    "asinh": _builtin("asinh", np.arcsinh),
+    "acosh": _builtin("acosh", np.arccosh),
+    "atanh": _builtin("atanh", np.arctanh),
+    "log1p": _builtin("log1p", np.log1p),
+    "expm1": _builtin("expm1", np.expm1),
+    "trunc": _builtin("trunc", np.trunc),
     "tanh": _builtin("tanh", np.tanh),
     "erf": _builtin("erf", _erf),
     "floor": _builtin("floor", np.floor),
@@ -149,7 +231,7 @@ FORMULAS: dict[str, Formula] = {
 }
 
 
-class _Pointwise(Op):
+class Pointwise(Op):
     __slots__ = ()
 
     @property
@@ -167,7 +249,7 @@ class _Pointwise(Op):
 
 
 @frozen
-class Elementwise(_Pointwise):
+class Elementwise(Pointwise):
     function: str = field(repr=False)
     parameters: tuple[float, ...] = ()
 
@@ -191,7 +273,7 @@ class Elementwise(_Pointwise):
 
 
 @frozen
-class Where(_Pointwise):
+class Where(Pointwise):
     name = "where"
 
     def infer(self, *types: TensorType) -> TensorType:
@@ -207,7 +289,7 @@ class Where(_Pointwise):
 
 
 @frozen
-class Cast(_Pointwise):
+class Cast(Pointwise):
     name = "cast"
     dtype: str
 
@@ -222,7 +304,26 @@ class Cast(_Pointwise):
 
 
 @frozen
-class Copy(_Pointwise):
+class BitCast(Pointwise):
+    name = "bitcast"
+    dtype: str
+
+    def infer(self, *types: TensorType) -> TensorType:
+        dtypes = (types[0].dtype, self.dtype)
+        same_width = len({np.dtype(dtype).itemsize for dtype in dtypes}) == 1
+        check(self, same_width, f"{dtypes[0]} and {dtypes[1]} differ in width")
+        check(self, not {"float16", "bool"} & {*dtypes}, "float16 and bool are not supported")
+        return TensorType(types[0].shape, self.dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        return arrays[0].view(self.dtype)
+
+    def compute(self, *values: Expr) -> Expr:
+        return expr.reinterpret(values[0], self.dtype)
+
+
+@frozen
+class Copy(Pointwise):
     """The same values in another place. Only the compiler makes it.
 
     `purpose` is `pack` (into blocks of four), `output` or `copy` (into another scope).

@@ -344,3 +344,31 @@ def pad(x: Node, widths: Sequence[Sequence[int]], fill: Node, mode: str = "const
     cuts = {a: slice(max(-lo, 0), x.shape[a] - max(-hi, 0)) for a, (lo, hi) in enumerate(pairs)}
     cropped = slice_axes(x, cuts)
     return op(cropped, fill) if any(map(any, op.widths)) else cropped
+
+
+def move_axis(x: Node, source: int, target: int) -> Node:
+    order = list(range(x.type.rank))
+    order.insert(normalize_axis(target, len(order)), order.pop(normalize_axis(source, len(order))))
+    return transpose(x, order)
+
+
+def pick(x: Node, axis: int, position: int) -> Node:
+    """`x[position]` along an axis, which goes away."""
+    start = range(x.shape[axis])[position]
+    return squeeze(slice_axes(x, {axis: slice(start, start + 1)}), [axis])
+
+
+def stack(parts: Sequence[Node], axis: int) -> Node:
+    return concatenate([unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def flip(x: Node, axes: Sequence[int]) -> Node:
+    return slice_axes(x, dict.fromkeys(axes, slice(None, None, -1)))
+
+
+def tile(x: Node, repeats: Sequence[int]) -> Node:
+    if len(repeats) != x.type.rank or min(repeats, default=0) < 0:
+        raise ModelError(f"tile: {x.shape} cannot be repeated {list(repeats)} times.")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spread = broadcast_to(unsqueeze(x, range(0, 2 * len(pairs), 2)), [n for p in pairs for n in p])
+    return reshape(spread, [count * extent for count, extent in pairs])

@@ -128,6 +128,8 @@ class Emitter:
             return self._names[value]
         if value.op in ("reduce", "branch"):
             name = self._reduction(value) if value.op == "reduce" else self._branch(value)
+        elif value.op == "reduce_first":
+            name = self._partial_reduction(value)
         elif value.op in _WRITTEN_IN_PLACE:
             return self._text(value)
         else:
@@ -190,6 +192,8 @@ class Emitter:
                 return (
                     f"convert_int_sat({args[0]})" if value.dtype == INDEX else f"({kind}){args[0]}"
                 )
+            case "reinterpret":
+                return f"as_{kind}({args[0]})"
             case "call":
                 self.use(value.value)
                 return f"{value.value}({', '.join(args)})"
@@ -248,6 +252,18 @@ class Emitter:
             self.line(f"{total} = {step};")
         if self.team:
             self._combine_team(value, total, self.team)
+        return total
+
+    def _partial_reduction(self, value: Expr) -> str:
+        element, variable, count = value.args
+        self.hoist([element])
+        total, turn = self.fresh("total"), self.fresh(variable.value)
+        start = spelling.literal(expr.identity(value.value, value.dtype))
+        self.line(f"{spelling.type_name(value.dtype)} {total} = {start};")
+        with self.block(f"for (int {turn} = 0; {turn} < {self.code(count)}; {turn} += 1)"):
+            self._names[variable] = turn
+            step = spelling.combined(value.value, total, self.code(element), value.dtype)
+            self.line(f"{total} = {step};")
         return total
 
     def _combine_team(self, value: Expr, total: str, team: Team) -> None:

@@ -1,0 +1,66 @@
+"""Between floats and the integers that stand for them. Scales and zero points broadcast."""
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import ArrayLike
+
+from clmlc import expr
+from clmlc.expr import Expr
+from clmlc.graph import Array, Node, TensorType
+from clmlc.ops.checks import broadcast_shape, check, common_dtype
+from clmlc.ops.elementwise import Pointwise
+
+_QUANTIZED = ("int8", "uint8", "int16", "uint16")
+
+
+@frozen
+class Quantize(Pointwise):
+    """Rounds half to even, and saturates."""
+
+    name = "quantize"
+
+    def infer(self, *types: TensorType) -> TensorType:
+        dtype = types[2].dtype
+        check(self, types[0].is_float and types[1].is_float, "the data and scale must be floats")
+        check(self, dtype in _QUANTIZED, f"{dtype} is not supported; quantise to 8 or 16 bits")
+        return TensorType(broadcast_shape(self, *(type.shape for type in types)), dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        x, scale, zero_point = arrays
+        limits = np.iinfo(zero_point.dtype)
+        return np.fmin(np.fmax(np.rint(x / scale) + zero_point, limits.min), limits.max)
+
+    def compute(self, *values: Expr) -> Expr:
+        x, scale, zero_point = values
+        limits = np.iinfo(zero_point.dtype)
+        low, high = (expr.const(limit, "float32") for limit in (limits.min, limits.max))
+        steps = expr.call("rint", x / scale) + expr.cast(zero_point, "float32")
+        return expr.cast(expr.call("fmin", expr.call("fmax", steps, low), high), zero_point.dtype)
+
+
+@frozen
+class Dequantize(Pointwise):
+    name = "dequantize"
+
+    def infer(self, *types: TensorType) -> TensorType:
+        common_dtype(self, types[::2])
+        check(self, types[1].is_float, "the scale must be a float")
+        return TensorType(broadcast_shape(self, *(type.shape for type in types)), types[1].dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        x, scale, zero_point = arrays
+        return (x.astype(np.float32) - zero_point.astype(np.float32)) * scale
+
+    def compute(self, *values: Expr) -> Expr:
+        x, scale, zero_point = values
+        return (expr.cast(x, "float32") - expr.cast(zero_point, "float32")) * scale
+
+
+def quantize(x: Node, scale: Node, zero_point: Node) -> Node:
+    """The result has the zero point's dtype."""
+    return Quantize()(x, scale, zero_point)
+
+
+def dequantize(x: Node, scale: Node, zero_point: Node) -> Node:
+    """The result has the scale's dtype."""
+    return Dequantize()(x, scale, zero_point)

@@ -1,0 +1,104 @@
+"""Writing by tensors of indices.
+
+The updates are sorted by their targets, so each element of the result finds its own. That needs no
+atomics, and repeated indices act in order on every device. Constant indices sort at compile time.
+"""
+
+import math
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import ArrayLike
+
+from clmlc import expr
+from clmlc.errors import ModelError, unknown
+from clmlc.expr import INDEX, Expr
+from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, constant
+from clmlc.ops import gather, movement
+from clmlc.ops.checks import check, common_dtype, normalize_axis
+from clmlc.ops.sorting import CountBelow, argsort
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+REDUCTIONS = ("none", *_UFUNCS)
+
+
+@frozen
+class Scatter(Op):
+    """Row `r` of the data meets the rows `order[starts[r] : starts[r + 1]]` of the updates."""
+
+    name = "scatter"
+    kind = Kind.ANCHOR
+    reduction: str
+
+    def infer(self, *types: TensorType) -> TensorType:
+        known = self.reduction in REDUCTIONS
+        check(self, known, unknown("reduction", self.reduction, REDUCTIONS).rstrip("."))
+        return TensorType(types[0].shape, common_dtype(self, types[:2]))
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        data, updates, order, starts = arrays
+        result, counts = data.copy(), np.diff(starts)
+        if self.reduction == "none":
+            result[counts > 0] = updates[order[starts[1:][counts > 0] - 1]]
+        else:
+            _UFUNCS[self.reduction].at(result, np.arange(len(data)).repeat(counts), updates[order])
+        return result
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        data, updates, order, starts = operands
+        row, column = index
+        start, end = (
+            expr.clamp(expr.cast(starts[row + n,], INDEX), order.size + 1) for n in range(2)
+        )
+
+        def update(place: Expr) -> Expr:
+            return updates[expr.clamp(expr.cast(order[place,], INDEX), order.size), column]
+
+        if self.reduction == "none":
+            return expr.select(start < end, update(end - 1), data[index])
+        kind = self.reduction
+        if data.dtype == "bool":
+            kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+        total = expr.reduce_first(kind, "u", end - start, lambda n: update(start + n))
+        return expr.combine(kind, data[index], total)
+
+
+def scatter_nd(data: Node, indices: Node, updates: Node, reduction: str = "none") -> Node:
+    """The inverse of `gather_nd`. `reduction` is `none`, `sum`, `prod`, `max` or `min`."""
+    rows = gather.row_numbers(data.shape, indices)
+    slice_shape = data.shape[indices.shape[-1] :]
+    if updates.shape != rows.shape + slice_shape:
+        raise ModelError(
+            f"scatter: the updates have shape {updates.shape}, not {rows.shape + slice_shape}."
+        )
+    return _scatter_rows(data, rows, updates, math.prod(slice_shape), reduction)
+
+
+def scatter_elements(
+    data: Node, indices: Node, updates: Node, axis: int, reduction: str = "none"
+) -> Node:
+    """The inverse of `gather_elements`: PyTorch's `scatter`."""
+    axis = normalize_axis(axis, data.type.rank)
+    gather.GatherElements(axis).infer(data.type, indices.type)
+    if updates.shape != indices.shape:
+        raise ModelError(f"scatter: the updates have shape {updates.shape}, not {indices.shape}.")
+    rows = constant(0, "int32")
+    for number, extent in enumerate(data.shape):
+        own = gather.iota(indices.shape, number)
+        rows = rows * extent + (gather.Position(extent)(indices) if number == axis else own)
+    return _scatter_rows(data, rows, updates, 1, reduction)
+
+
+def _scatter_rows(data: Node, rows: Node, updates: Node, width: int, reduction: str) -> Node:
+    if not updates.type.size:
+        return data
+    targets, table = movement.reshape(rows, [-1]), movement.reshape(data, (-1, width))
+    order = argsort(targets, 0)
+    starts = CountBelow(table.shape[0] + 1)(gather.take(targets, order, 0))
+    result = Scatter(reduction)(table, movement.reshape(updates, (-1, width)), order, starts)
+    return movement.reshape(result, data.shape)
