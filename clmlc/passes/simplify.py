@@ -12,6 +12,9 @@ from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
 from clmlc.ops import movement
 from clmlc.ops.convolution import Conv, Filter
 from clmlc.ops.matmul import MatMul
+from clmlc.passes.attention import hoist_scales, merge_projections
+from clmlc.passes.matching import in_place_of
+from clmlc.passes.recognize import recognize
 
 _WIDEST_CONCATENATION = 32
 LARGEST_FOLDED_GROWTH = 2**22
@@ -22,9 +25,11 @@ def simplify(function: Function, opt_level: int) -> Function:
     function = rewrite(function, fold_constant)
     if opt_level == 0:
         return function
-    function = merge_common_subexpressions(function)
+    function = rewrite(function, take_as_slice)
+    function = recognize(merge_common_subexpressions(function))
     function = rewrite(function, merge_reshapes, merge_transposes, fold_pad, fold_scale, fold_shift)
-    return merge_common_subexpressions(function)
+    function = rewrite(merge_common_subexpressions(function), hoist_scales)
+    return merge_projections(function)
 
 
 def decompose(function: Function, max_arguments: int) -> Function:
@@ -53,7 +58,9 @@ def fold_constant(node: Node, uses: UseCount) -> Node | None:
     given = sum(arg.type.size for arg in node.args)
     if node.type.size > given + LARGEST_FOLDED_GROWTH and all(a.type.size for a in node.args):
         return None
-    return constant(apply(node, [arg.value for arg in node.args]))
+    folded = constant(apply(node, [arg.value for arg in node.args]))
+    # A pin on a node that computes a weight holds for that weight.
+    return folded if folded.is_literal else evolve(folded, origins=merged_origins(*node.args, node))
 
 
 def merge_common_subexpressions(function: Function) -> Function:
@@ -62,14 +69,32 @@ def merge_common_subexpressions(function: Function) -> Function:
     def merge(node: Node, uses: UseCount) -> Node | None:
         if node.is_literal:
             return seen.setdefault((node.type, node.value.tobytes()), node)
-        return None if node.op.kind is Kind.LEAF else seen.setdefault((node.op, node.args), node)
+        if node.op.kind is Kind.LEAF:
+            return None
+        # A copy, since the names of the caller's nodes must not change.
+        first = seen.setdefault((node.op, node.args), evolve(node))
+        first.origins = merged_origins(first, node)
+        return first
 
     return rewrite(function, merge)
 
 
+def take_as_slice(node: Node, uses: UseCount) -> Node | None:
+    """Taking one known position is a view, which a matrix product can read through."""
+    if not isinstance(node.op, movement.Take) or not node.args[1].is_literal:
+        return None
+    x, axis, position = node.args[0], node.op.axis, node.args[1].value.item()
+    if not -x.shape[axis] <= position < x.shape[axis]:
+        return None
+    position %= x.shape[axis]
+    picked = movement.slice_axes(x, {axis: slice(position, position + 1)})
+    return movement.reshape(picked, node.shape)
+
+
 def merge_reshapes(node: Node, uses: UseCount) -> Node | None:
     if isinstance(node.op, movement.Reshape) and isinstance(node.args[0].op, movement.Reshape):
-        return movement.reshape(node.args[0].args[0], node.shape)
+        (source,) = node.args[0].args
+        return in_place_of(movement.reshape(source, node.shape), node, source)
     return None
 
 
@@ -79,7 +104,8 @@ def merge_transposes(node: Node, uses: UseCount) -> Node | None:
     (inner,) = node.args
     if not isinstance(inner.op, movement.Transpose):
         return None
-    return movement.transpose(inner.args[0], [inner.op.axes[axis] for axis in node.op.axes])
+    axes = [inner.op.axes[axis] for axis in node.op.axes]
+    return in_place_of(movement.transpose(inner.args[0], axes), node, *inner.args)
 
 
 def fold_pad(node: Node, uses: UseCount) -> Node | None:
@@ -111,10 +137,10 @@ def fold_scale(node: Node, uses: UseCount) -> Node | None:
         return None
     if isinstance(product.op, Filter):
         factors = factors.reshape(-1, *(1,) * (weight.type.rank - 1))
-    folded = product.with_args(data, _named_like(weight, weight.value * factors))
+    folded = product.with_args(data, _folded(weight.value * factors, weight, scale))
     if bias is None:
         return evolve(folded, name=node.name, origins=merged_origins(product, node))
-    shifted = folded + _named_like(bias, bias.value * scale.value)
+    shifted = folded + _folded(bias.value * scale.value, bias, scale)
     return evolve(shifted, origins=merged_origins(operand, node))
 
 
@@ -130,9 +156,9 @@ def fold_shift(node: Node, uses: UseCount) -> Node | None:
     # Elsewhere the order of additions may be deliberate, as in rounding by adding 2**23.
     if grows or not isinstance(product.op, Filter | MatMul):
         return None
-    shifted = product + _named_like(first, first.value + second.value)
+    shifted = product + _folded(first.value + second.value, first, second)
     return evolve(shifted, origins=merged_origins(outer[0], node))
 
 
-def _named_like(original: Node, value: Array) -> Node:
-    return evolve(constant(value), name=original.name)
+def _folded(value: Array, first: Node, second: Node) -> Node:
+    return evolve(constant(value), name=first.name, origins=merged_origins(first, second))
