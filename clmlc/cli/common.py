@@ -29,6 +29,12 @@ Precision = Annotated[
     str | None,
     typer.Option("--precision", help="float32 (default), float16_acc32 or float16."),
 ]
+KeepFloat32 = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--keep-float32", metavar="NODE", help="A node that stays float32. Repeat it for more."
+    ),
+]
 Device = Annotated[
     str | None, typer.Option("--device", help="adreno, gpu, cpu, an index or part of a name.")
 ]

@@ -17,12 +17,15 @@ def compile_model(
     target: common.Target = None,
     shape: common.Shapes = None,
     precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
     opt_level: Annotated[int | None, typer.Option(help="0 fuses nothing. Default: 3.")] = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Compile a model to a .clmlc file."""
-    module = common.open_module(model, target, shape, precision, device, opt_level=opt_level)
+    module = common.open_module(
+        model, target, shape, precision, device, opt_level=opt_level, keep_float32=keep_float32
+    )
     output = output or model.with_suffix(".clmlc")
     _protect(model, output)
     module.save(output)
@@ -50,13 +53,14 @@ def run(
     target: common.Target = None,
     shape: common.Shapes = None,
     precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Run a model once."""
     from clmlc.cli import arrays
 
-    module = common.open_module(model, target, shape, precision, device)
+    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32)
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Running"):
         outputs = module.run(inputs)
@@ -83,6 +87,7 @@ def bench(
     target: common.Target = None,
     shape: common.Shapes = None,
     precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
@@ -92,7 +97,7 @@ def bench(
     from clmlc.cli import arrays
     from clmlc.tools.timing import time_calls
 
-    module = common.open_module(model, target, shape, precision, device)
+    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32)
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)

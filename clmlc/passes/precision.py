@@ -1,53 +1,60 @@
 """Chooses the type in which each tensor is stored."""
 
+import difflib
 from collections.abc import Collection, Iterable
 
-import numpy as np
-
-from clmlc.errors import OptionError, unknown
-from clmlc.graph import Function, Node
+from clmlc.errors import OptionError
+from clmlc.graph import Function, Group, Node
+from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy
+from clmlc.ops.matmul import MatMul
+from clmlc.passes.ranges import beyond_half
 
 PRECISIONS = ("float32", "float16_acc32", "float16")
-_HALF_MAX = float(np.finfo(np.float16).max)
-_GROWING_OPS = {"sum", "prod", "exp", "power"}
+_MOST_SUGGESTIONS = 3
 
 
 def check_pins(function: Function, pins: Collection[str]) -> None:
     names = dict.fromkeys(name for node in function.nodes() for name in node.origins)
     for pin in pins:
-        if pin not in names:
-            raise OptionError(unknown("node in keep_float32", pin, names))
+        if pin in names:
+            continue
+        makers = [n.origins[-1] for n in function.nodes() if n.name == pin and n.origins]
+        close = makers or difflib.get_close_matches(str(pin), names, _MOST_SUGGESTIONS)
+        hint = (
+            f" Did you mean {' or '.join(map(repr, close[:_MOST_SUGGESTIONS]))}?" if close else ""
+        )
+        raise OptionError(
+            f"keep_float32 names {pin!r}, but no node that computes anything has that name.{hint} "
+            "The names are in the `nodes` of a module's steps."
+        )
 
 
 def storage_types(
-    function: Function, precision: str, pins: Collection[str] = ()
+    function: Function, precision: str, pins: Collection[str] = (), groups: Iterable[Group] = ()
 ) -> dict[Node, str]:
-    """Inputs and outputs keep the model's types, and so do values that would overflow a half."""
-    nodes = [*function.params, *function.nodes()]
+    """Inputs and outputs keep the model's types, and so do values that a half cannot hold."""
+    nodes = list(dict.fromkeys([*function.params, *function.nodes()]))
     if precision == "float32":
         return {node: node.dtype for node in nodes}
-    kept = _beyond_half(nodes) | {*function.params, *function.outputs.values()}
+    wide = beyond_half(nodes)
+    pinned = {node for node in nodes if any(name in pins for name in node.origins)}
+    kept = wide | pinned | {*function.params, *function.outputs.values()}
+    read = {arg for node in pinned for arg in node.args}
+    for group in groups:
+        if not pinned.isdisjoint(group.nodes):
+            read.update(group.inputs)
+            kept.add(group.root)
+    if precision == "float16":
+        # Sums are half only where the operands are.
+        products = (node for node in wide if isinstance(node.op, Filter | MatMul))
+        read.update(arg for node in products for arg in node.args)
+    for node in reversed(nodes):
+        is_moved = node.op.is_view or isinstance(node.op, Copy)
+        if is_moved and node in read:
+            read.update(node.args)
+    kept |= read
     for node in nodes:
-        if any(name in pins for name in node.origins):
-            kept |= {node, *node.args}
+        if isinstance(node.op, Copy) and node.op.purpose == "copy" and node.args[0] in kept:
+            kept.add(node)
     return {n: "float16" if n.dtype == "float32" and n not in kept else n.dtype for n in nodes}
-
-
-def _beyond_half(nodes: Iterable[Node]) -> set[Node]:
-    wide: set[Node] = set()
-    for node in nodes:
-        if node.dtype != "float32":
-            continue
-        if node.is_constant:
-            if node.type.size and max(node.value.max(), -node.value.min()) > _HALF_MAX:
-                wide.add(node)
-            continue
-        is_square = node.op.name == "multiply" and node.args[0] is node.args[1]
-        keeps_range = (
-            node.op.is_view or isinstance(node.op, Copy) or node.op.name in ("mean", "add")
-        )
-        inherits = keeps_range and not wide.isdisjoint(node.args)
-        if node.op.name in _GROWING_OPS or is_square or inherits:
-            wide.add(node)
-    return wide

@@ -1,0 +1,263 @@
+"""What stays float32 in the half precisions, by estimate and by pin."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import clmlc
+from clmlc.frontends import import_model
+from clmlc.graph.interpreter import apply
+from clmlc.passes.precision import storage_types
+from clmlc.passes.simplify import decompose, simplify
+from clmlc.testing import assert_close
+from tests.support import Model, onnxruntime_outputs, residual_block, run_cli
+from tests.test_transformers import dense, encoder, mean, number, square
+
+
+def float32_tensors(module):
+    inner = (t for t in module.tensors if t not in (*module.inputs, *module.outputs))
+    return {t.name for t in inner if t.storage == "float32"}
+
+
+def on_a_flushing_device(model, feeds, opt_level, all_half=False):
+    """In NumPy: stores every node, and turns denormal halves into zero as Adreno does."""
+    function = decompose(simplify(import_model(model), opt_level), 128)
+    storage = storage_types(function, "float16_acc32")
+    values = {param: feeds[param.name] for param in function.params}
+    for node in function.nodes():
+        if node in values:
+            continue
+        value = apply(node, [values[arg] for arg in node.args])
+        is_half = storage[node] == "float16" or (all_half and node.dtype == "float32")
+        if is_half and not node.is_literal:
+            with np.errstate(over="ignore"):
+                value = value.astype(np.float16).astype(np.float32)
+            value = np.where(np.abs(value) < 2.0**-14, np.float32(0), value)
+        values[node] = value
+    return [values[node] for node in function.outputs.values()]
+
+
+def sum_then_scale(m):
+    total = m.ReduceSum(m.input(3, 9000, low=8, high=12), m.ints(1))
+    return m.Mul(m.Relu(m.Sub(total, m.input(3, 1))), number(m, 1e-4))
+
+
+def sum_through_layers(m):
+    total = m.ReduceSum(m.input(2, 6, 9000, low=80, high=120), m.ints(2), keepdims=0)
+    return dense(m, m.Relu(dense(m, total, 6, 5)), 5, 3)
+
+
+def variance(m):
+    x = m.input(4, 33, low=-900, high=900)
+    return m.Sqrt(mean(m, square(m, m.Sub(x, mean(m, x)))))
+
+
+def tiny_variance(m):
+    x = m.input(4, 33, low=-0.005, high=0.005)
+    return m.Div(x, m.Sqrt(m.ReduceSum(m.Mul(x, x), m.ints(1))))
+
+
+def exponentials(m):
+    powers = m.Exp(m.input(5, 9, low=5, high=30))
+    return m.Div(m.MatMul(powers, m.input(9, 3)), m.ReduceSum(powers, m.ints(1)))
+
+
+def masked(m, fill, select):
+    # A row that is masked throughout is NaN if the mask becomes infinite.
+    visible = m.input(value=np.arange(6) < np.reshape([6, 3, 0, 1], (4, 1)))
+    scores = m.MatMul(m.input(4, 5), m.input(5, 6))
+    if select:
+        return m.Softmax(m.Where(visible, scores, number(m, fill)))
+    mask = m.Mul(m.Sub(number(m, 1), m.Cast(visible, to=1)), number(m, fill))
+    return m.Softmax(m.Add(scores, mask))
+
+
+def large_constants(m):
+    scaled = m.Mul(m.input(5, 7), m.weight(7, low=1e5, high=1e6))
+    return m.Div(dense(m, m.Abs(scaled), 7, 3), number(m, 1e5))
+
+
+def large_constant_beside_nan(m):
+    return m.Add(m.input(3), m.const([np.nan, 1e6, -np.inf], np.float32))
+
+
+def large_weights(m):
+    y = m.Relu(m.Conv(m.input(1, 3, 5, 5), m.weight(5, 3, 1, 1, low=-1e6, high=1e6)))
+    return m.Conv(y, m.weight(3, 5, 1, 1, low=-1e-6, high=1e-6))
+
+
+def tiny_weights(m):
+    y = m.Relu(m.MatMul(m.input(3, 7), m.weight(7, 5, low=-1e-5, high=1e-5)))
+    return m.MatMul(y, m.weight(5, 3, low=-1e3, high=1e3))
+
+
+def tiny_scale_among_others(m):
+    return m.Mul(m.input(value=np.float32([1e-3, 1000])), m.const([1, 2e-5], np.float32))
+
+
+def epsilon(m):
+    x = m.Relu(m.input(5, 7))
+    return m.Div(x, m.Add(x, m.const(np.full(7, 1e-12), np.float32)))
+
+
+def floor_under_a_norm(m):
+    x = m.input(value=np.float32([[0, 0, 0], [1, 2, 3]]))
+    norm = m.Sqrt(m.ReduceSum(square(m, x), m.ints(1)))
+    return m.Div(x, m.Expand(m.Clip(norm, number(m, 1e-12)), m.ints(2, 3)))
+
+
+def log_of_probabilities(m):
+    return m.Log(m.Softmax(m.input(3, 9, low=-9, high=9)))
+
+
+def long_softmax(m):
+    return m.MatMul(m.Softmax(m.input(2, 9000, low=-2, high=2)), m.weight(9000, 3, low=0))
+
+
+def gram_matrix(m):
+    x = m.input(3, 2000, low=5, high=9)
+    return m.Div(m.MatMul(x, m.Transpose(x)), number(m, 2000))
+
+
+def angles(m):
+    positions = m.Cast(m.input(value=np.arange(3001, 3008).reshape(7, 1)), to=1)
+    return m.Sin(m.Mul(positions, m.weight(5)))
+
+
+HAZARDS = {
+    **{
+        build.__name__: build
+        for build in (
+            *(sum_then_scale, sum_through_layers, variance, tiny_variance, exponentials),
+            *(large_constants, large_constant_beside_nan, large_weights, tiny_weights),
+            *(tiny_scale_among_others, epsilon, floor_under_a_norm, log_of_probabilities),
+            *(long_softmax, gram_matrix, angles),
+        )
+    },
+    "lowest_mask": lambda m: masked(m, np.finfo(np.float32).min, select=False),
+    "selected_mask": lambda m: masked(m, -1e9, select=True),
+    "mask_of_10000": lambda m: masked(m, -1e4, select=False),
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hazards_survive_a_device_without_denormals(name):
+    m = Model()
+    model = m.proto(HAZARDS[name](m))
+    (expected,) = onnxruntime_outputs(model, m.feeds).values()
+    for opt_level in (0, 3):
+        assert_close(*on_a_flushing_device(model, m.feeds, opt_level), expected, 3e-3)
+    with pytest.raises(AssertionError):
+        assert_close(*on_a_flushing_device(model, m.feeds, 0, all_half=True), expected, 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("precision", "opt_level"),
+    [
+        ("float16", 3),
+        pytest.param("float16_acc32", 3, marks=pytest.mark.slow),
+        pytest.param("float16_acc32", 0, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hazards_in_kernels(name, precision, opt_level):
+    m = Model()
+    m.check(HAZARDS[name](m), precision=precision, opt_level=opt_level, tolerance=5e-3)
+
+
+def test_an_infinite_mask_needs_no_float32():
+    m = Model()
+    causal = m.const(np.triu(np.full((5, 5), -np.inf), 1), np.float32)
+    y = m.Softmax(m.Add(m.MatMul(m.input(5, 3), m.input(3, 5)), causal))
+    assert not float32_tensors(m.check(y, precision="float16_acc32"))
+
+
+def test_ordinary_activations_stay_half():
+    m, y = residual_block()
+    pooled = m.Mul(m.ReduceSum(y, m.ints(2, 3)), number(m, 1 / 63))
+    gated = m.Mul(y, m.Div(number(m, 1), m.Add(number(m, 1), m.Exp(m.conv(pooled, 5, 5, 1)))))
+    mish = m.Mul(gated, m.Tanh(m.Log(m.Add(m.Exp(gated), number(m, 1)))))
+    y = m.conv(m.conv(m.Min(mish, number(m, 3e38)), 5, 5), 5, 5)
+    module = clmlc.compile(m.proto(y), precision="float16_acc32")
+    maps = {t.name for t in module.tensors if t.shape[-2:] in ((9, 7), (3, 3))}
+    assert len(maps) > 8
+    assert not maps & float32_tensors(module)
+
+
+def test_only_the_mask_and_the_scores_of_an_encoder_stay_float32():
+    m, y = encoder("eager", layers=2)
+    module = clmlc.compile(m.proto(y), precision="float16_acc32")
+    shapes = [t.shape for t in module.tensors if t.name in float32_tensors(module)]
+    assert sorted(shapes) == [(2, 1, 1, 7), (2, 3, 7, 7), (2, 3, 7, 7)]
+
+
+def overflowing_layers():
+    """Only the data makes these overflow, so no estimate can know."""
+    m = Model()
+    x = m.Relu(
+        m.Conv(m.input(1, 8, 5, 5, low=2e4, high=3e4), m.const(np.eye(8)[..., None, None], "f"))
+    )
+    y = m.Conv(x, m.weight(6, 8, 1, 1, low=0.5), m.weight(6), name="conv")
+    y = m.BatchNormalization(y, *(m.weight(6, low=0.9) for _ in range(4)), name="norm")
+    y = m.Relu(y, name="relu")
+    return m, m.ReduceMax(y, axes=[1])
+
+
+def test_layers_overflow_without_a_pin():
+    m, y = overflowing_layers()
+    assert np.isinf(clmlc.compile(m.proto(y), precision="float16_acc32")(*m.feeds.values())).all()
+
+
+@pytest.mark.parametrize("precision", ["float16_acc32", "float16"])
+def test_pins_hold_for_nodes_that_folding_merged(precision):
+    m, y = overflowing_layers()
+    m.check(y, precision=precision, keep_float32=["conv", "relu"])
+
+
+def test_a_pin_holds_for_a_repeated_node_and_for_a_folded_weight():
+    m = Model()
+    x = m.input(3, 7)
+    weight = m.Transpose(m.weight(5, 7), name="weight")
+    first, second = (m.MatMul(x, weight, name=name) for name in ("first", "second"))
+    model = m.proto(m.Softmax(first), m.Softmax(second, axis=0))
+
+    def kept(*pins):
+        return float32_tensors(clmlc.compile(model, precision="float16", keep_float32=pins))
+
+    assert (kept(), kept("weight"), kept("second")) == (set(), {weight}, {weight, first})
+
+
+def test_a_pin_holds_for_a_node_of_a_recognised_norm():
+    m = Model()
+    x = m.MatMul(m.input(3, 7), m.weight(7, 9))
+    y = m.Div(x, m.Sqrt(mean(m, square(m, x)), name="root"))
+    module = m.check(m.MatMul(y, m.weight(9, 2)), precision="float16_acc32", keep_float32="root")
+    assert float32_tensors(module) == {x, y}
+
+
+def test_an_unknown_pin_gets_a_short_message():
+    m = Model()
+    y = m.input(3)
+    for n in range(500):
+        y = m.Sin(y, name=f"/layer.{n}/Sin")
+    with pytest.raises(clmlc.OptionError, match=r"Did you mean '/layer\.17/Sin'") as raised:
+        clmlc.compile(m.proto(y), keep_float32=["layer.17/Sin"])
+    assert len(str(raised.value)) < 300
+    with pytest.raises(clmlc.OptionError, match=r"Did you mean '/layer\.499/Sin'\?"):
+        clmlc.compile(m.proto(y), keep_float32=[y])
+
+
+def test_the_command_line_takes_pins(tmp_path):
+    m, y = overflowing_layers()
+    onnx.save(m.proto(y), tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", **m.feeds)
+    flags = ["--precision", "float16", "--keep-float32", "conv", "--keep-float32", "relu"]
+    result = run_cli("run", tmp_path / "m.onnx", "-i", tmp_path / "in.npz", "--json", *flags)
+    summary = json.loads(result.stdout)["outputs"][y]
+    assert summary["min"] > 65504
+    assert not summary["not_finite"]
+    for command in ("compile", "bench"):
+        refused = run_cli(command, tmp_path / "m.onnx", "--keep-float32", "cnov")
+        assert "Did you mean 'conv'" in refused.stderr
