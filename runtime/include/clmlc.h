@@ -1,0 +1,166 @@
+/* clmlc's C runtime: runs a .clmlc file with OpenCL, which it finds at run time.
+ *
+ *     clmlc_workspace *workspace = NULL;
+ *     clmlc_model *model = NULL;
+ *     clmlc_module *module = NULL;
+ *     if (clmlc_workspace_create(NULL, &workspace) ||
+ *         clmlc_model_open("resnet18.clmlc", &model) ||
+ *         clmlc_module_load(workspace, model, &module) ||
+ *         clmlc_set_input(module, 0, image, sizeof image) ||
+ *         clmlc_run(module) ||
+ *         clmlc_get_output(module, 0, scores, sizeof scores))
+ *         fprintf(stderr, "%s\n", clmlc_last_error());
+ *     clmlc_module_release(module);
+ *     clmlc_model_release(model);
+ *     clmlc_workspace_release(workspace);
+ *
+ * Threads may share workspaces and models. A module serves one thread at a time. Release modules
+ * before their model and workspace; releasing NULL does nothing.
+ */
+#ifndef CLMLC_H
+#define CLMLC_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(_WIN32) && defined(CLMLC_EXPORTS)
+#define CLMLC_API __declspec(dllexport)
+#elif defined(__GNUC__) && !defined(_WIN32)
+#define CLMLC_API __attribute__((visibility("default")))
+#else
+#define CLMLC_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* What cl_context, cl_command_queue and cl_mem point to, so that no OpenCL header is needed. */
+struct _cl_context;
+struct _cl_command_queue;
+struct _cl_mem;
+
+typedef enum clmlc_status {
+    CLMLC_OK = 0,
+    CLMLC_ERROR_ARGUMENT = 1, /* The call is wrong: a null pointer, an index, a size. */
+    CLMLC_ERROR_ARTIFACT = 2, /* The file is unreadable, damaged or too new. */
+    CLMLC_ERROR_DEVICE = 3,   /* There is no usable device, or it refused the work. */
+    CLMLC_ERROR_MEMORY = 4    /* The host is out of memory. */
+} clmlc_status;
+
+/* The cause and the remedy of this thread's last failure. */
+CLMLC_API const char *clmlc_last_error(void);
+
+/* A workspace holds the device, the context, the queue and the program cache. Make one, and load
+ * every module on it. */
+typedef struct clmlc_workspace clmlc_workspace;
+
+typedef enum clmlc_hint {
+    CLMLC_HINT_DEFAULT = 0,
+    CLMLC_HINT_HIGH = 1,
+    CLMLC_HINT_NORMAL = 2,
+    CLMLC_HINT_LOW = 3
+} clmlc_hint;
+
+/* Zero is the default of every field but `size`. */
+typedef struct clmlc_options {
+    size_t size;                 /* sizeof(clmlc_options), so that later releases can add fields. */
+    const char *device;          /* adreno, gpu, cpu, an index or part of a name; CLMLC_DEVICE. */
+    const char *cache_directory; /* For built kernels; CLMLC_CACHE_DIR. An Android app needs it. */
+    struct _cl_command_queue *queue; /* Your own in-order queue, to adopt with its context. */
+    clmlc_hint performance;          /* Qualcomm's hints. Other drivers ignore them. */
+    clmlc_hint priority;
+} clmlc_options;
+
+typedef struct clmlc_device {
+    const char *name, *platform, *driver, *extensions;
+    const char *kind;      /* "adreno", "gpu" or "cpu". */
+    uint32_t adreno_model; /* 0 if unknown. */
+    uint32_t compute_units;
+    uint64_t max_work_group, local_bytes, max_image_side, max_allocation, memory_bytes;
+} clmlc_device;
+
+/* `options` may be NULL. */
+CLMLC_API clmlc_status clmlc_workspace_create(const clmlc_options *options, clmlc_workspace **out);
+CLMLC_API void clmlc_workspace_release(clmlc_workspace *workspace);
+CLMLC_API const clmlc_device *clmlc_workspace_device(const clmlc_workspace *workspace);
+CLMLC_API struct _cl_context *clmlc_workspace_context(const clmlc_workspace *workspace);
+CLMLC_API struct _cl_command_queue *clmlc_workspace_queue(const clmlc_workspace *workspace);
+
+/* A model is a validated file. It needs no device. */
+typedef struct clmlc_model clmlc_model;
+
+/* A dense array in the model's own axis order. */
+typedef struct clmlc_tensor {
+    const char *name;
+    const char *dtype; /* NumPy's name, such as "float32". */
+    const uint32_t *shape;
+    size_t rank;
+    size_t bytes;
+} clmlc_tensor;
+
+/* Maps the file. */
+CLMLC_API clmlc_status clmlc_model_open(const char *path, clmlc_model **out);
+/* Copies nothing: `data` must stay as it is until the model is released. */
+CLMLC_API clmlc_status clmlc_model_from_memory(const void *data, size_t bytes, clmlc_model **out);
+CLMLC_API void clmlc_model_release(clmlc_model *model);
+
+/* Each gives NULL past the last one. */
+CLMLC_API const clmlc_tensor *clmlc_model_input(const clmlc_model *model, size_t index);
+CLMLC_API const clmlc_tensor *clmlc_model_output(const clmlc_model *model, size_t index);
+
+/* The bytes of tensors that a module will hold on this workspace, or with NULL, the most on any.
+ * An estimate where the model uses CLML, whose layouts are the driver's. */
+CLMLC_API uint64_t clmlc_model_peak_memory(const clmlc_model *model,
+                                           const clmlc_workspace *workspace);
+
+/* A module is a model on a device. Loading allocates, builds and binds; running only enqueues. */
+typedef struct clmlc_module clmlc_module;
+
+CLMLC_API clmlc_status clmlc_module_load(clmlc_workspace *workspace, const clmlc_model *model,
+                                         clmlc_module **out);
+CLMLC_API void clmlc_module_release(clmlc_module *module);
+/* Such as "CLML V4", or NULL if the module runs on OpenCL kernels alone. */
+CLMLC_API const char *clmlc_module_clml(const clmlc_module *module);
+/* Why the module does not run as it was compiled, or NULL. Loading logs it too. */
+CLMLC_API const char *clmlc_module_warning(const clmlc_module *module);
+
+/* Waits for a run that was started, and copies `data`. It serves until it is set again. */
+CLMLC_API clmlc_status clmlc_set_input(clmlc_module *module, size_t index, const void *data,
+                                       size_t bytes);
+/* Runs once and waits. With CLML_PROFILING=1, prints each step's device time. */
+CLMLC_API clmlc_status clmlc_run(clmlc_module *module);
+/* Waits for a run that was started, and copies the result. */
+CLMLC_API clmlc_status clmlc_get_output(clmlc_module *module, size_t index, void *data,
+                                        size_t bytes);
+
+/* Enqueues one run and returns. */
+CLMLC_API clmlc_status clmlc_start(clmlc_module *module);
+CLMLC_API clmlc_status clmlc_poll(clmlc_module *module, bool *done);
+CLMLC_API clmlc_status clmlc_wait(clmlc_module *module);
+
+typedef struct clmlc_step_time {
+    const char *name;
+    const char *backend; /* "opencl" or "clml". */
+    double milliseconds;
+} clmlc_step_time;
+
+/* Runs once, and gives the device time of each kernel and CLML call. The module owns the rows. */
+CLMLC_API clmlc_status clmlc_profile(clmlc_module *module, const clmlc_step_time **rows,
+                                     size_t *count);
+
+/* Kernels use your buffer of the workspace's context, with no copy. NULL undoes that. */
+CLMLC_API clmlc_status clmlc_bind_input(clmlc_module *module, size_t index, struct _cl_mem *buffer);
+CLMLC_API clmlc_status clmlc_bind_output(clmlc_module *module, size_t index,
+                                         struct _cl_mem *buffer);
+
+/* Flushes the queue after every so many steps; 0 never. The default is 10 on an Adreno, else 0. */
+CLMLC_API clmlc_status clmlc_set_flush_interval(clmlc_module *module, uint32_t steps);
+/* Replays recorded launches where the driver can. `active`, if not NULL, says whether it does. */
+CLMLC_API clmlc_status clmlc_set_recording(clmlc_module *module, bool wanted, bool *active);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

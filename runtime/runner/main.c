@@ -1,0 +1,200 @@
+/* The runner's command line. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runner.h"
+
+static const char usage[] =
+    "Usage: clmlc-runner COMMAND [OPTION]... [FILE]...\n"
+    "  describe                  the device\n"
+    "  check MODEL...            validate files; needs no device\n"
+    "  run MODEL [INPUT]...      run once\n"
+    "  bench MODEL [INPUT]...    time from input on the host to output on the host\n"
+    "  profile MODEL [INPUT]...  device time of each step\n"
+    "  serve                     answer `clmlc --device` on stdin and stdout\n"
+    "Each INPUT holds the raw bytes of one input, in order. Without any, inputs are zeros.\n"
+    "  --output PREFIX           write output N to PREFIX followed by N.bin\n"
+    "  --runs N                  default: as many as fit in 1 s\n"
+    "  --device NAME             adreno, gpu, cpu, an index or part of a name\n"
+    "  --flush STEPS             flush the queue at this interval; 0 never\n"
+    "  --record                  replay recorded launches where the driver can\n"
+    "  --performance LEVEL, --priority LEVEL   Qualcomm's hints: high, normal or low\n";
+
+typedef struct arguments {
+    const char *command, *output;
+    char **files;
+    size_t file_count;
+    clmlc_options options;
+    uint32_t runs, flush_interval;
+    bool sets_flush, record;
+} arguments;
+
+static bool parse_number(const char *text, uint32_t *number) {
+    *number = (uint32_t)strtoul(text, NULL, 10);
+    return *text && strlen(text) < 10 && !text[strspn(text, "0123456789")];
+}
+
+static bool parse_hint(const char *text, clmlc_hint *hint) {
+    if (!strcmp(text, "high")) *hint = CLMLC_HINT_HIGH;
+    if (!strcmp(text, "normal")) *hint = CLMLC_HINT_NORMAL;
+    if (!strcmp(text, "low")) *hint = CLMLC_HINT_LOW;
+    return *hint != CLMLC_HINT_DEFAULT;
+}
+
+static bool parse_option(arguments *given, const char *name, const char *value) {
+    if (!strcmp(name, "--runs")) return parse_number(value, &given->runs) && given->runs;
+    if (!strcmp(name, "--flush"))
+        return given->sets_flush = parse_number(value, &given->flush_interval);
+    if (!strcmp(name, "--performance")) return parse_hint(value, &given->options.performance);
+    if (!strcmp(name, "--priority")) return parse_hint(value, &given->options.priority);
+    if (!strcmp(name, "--device")) return (given->options.device = value) != NULL;
+    return !strcmp(name, "--output") && (given->output = value) != NULL;
+}
+
+static bool parse(int count, char **words, arguments *given) {
+    if (count < 2) return false;
+    *given = (arguments){.command = words[1], .files = words + 2};
+    given->options.size = sizeof given->options;
+    for (int i = 2; i < count; i++) {
+        if (strncmp(words[i], "--", 2))
+            given->files[given->file_count++] = words[i];
+        else if (!strcmp(words[i], "--record"))
+            given->record = true;
+        else if (++i == count || !parse_option(given, words[i - 1], words[i]))
+            return false;
+    }
+    return true;
+}
+
+static int report(clmlc_status status) {
+    if (status) fprintf(stderr, "error: %s\n", clmlc_last_error());
+    return status ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+static void print_line(const char *line) { puts(line); }
+
+static void print_tensor(const char *role, const clmlc_tensor *tensor) {
+    char name[200];
+    snprintf(name, sizeof name, "%s", tensor->name);
+    clm_make_printable(name);
+    printf("  %s %s: %s (", role, name, tensor->dtype);
+    for (size_t i = 0; i < tensor->rank; i++) printf("%s%" PRIu32, i ? ", " : "", tensor->shape[i]);
+    puts(")");
+}
+
+static clmlc_status check(const char *path) {
+    clmlc_model *model;
+    const clmlc_tensor *tensor;
+    TRY(clmlc_model_open(path, &model));
+    printf("%s is valid, and needs at most %" PRIu64 " bytes on a device\n", path,
+           clmlc_model_peak_memory(model, NULL));
+    for (size_t i = 0; (tensor = clmlc_model_input(model, i)); i++) print_tensor("input", tensor);
+    for (size_t i = 0; (tensor = clmlc_model_output(model, i)); i++) print_tensor("output", tensor);
+    clmlc_model_release(model);
+    return CLMLC_OK;
+}
+
+static void describe(const clmlc_device *device) {
+    printf("name: %s\nplatform: %s\ndriver: %s\nkind: %s\ncompute units: %" PRIu32
+           "\nlargest work-group: %" PRIu64 "\nlocal memory: %" PRIu64
+           "\nlargest image side: %" PRIu64 "\nlargest allocation: %" PRIu64 "\nmemory: %" PRIu64
+           "\nextensions: %s\n",
+           device->name, device->platform, device->driver, device->kind, device->compute_units,
+           device->max_work_group, device->local_bytes, device->max_image_side,
+           device->max_allocation, device->memory_bytes, device->extensions);
+}
+
+static clmlc_status read_inputs(job *self, const arguments *given) {
+    size_t files = given->file_count - 1;
+    if (files && files != self->input_count)
+        return clm_fail(CLMLC_ERROR_ARGUMENT, "Got %zu input files. Pass %zu, or none for zeros.",
+                        files, self->input_count);
+    for (size_t i = 0; i < self->input_count; i++) {
+        size_t bytes = clmlc_model_input(self->model, i)->bytes;
+        if (files && !clm_map_file(given->files[i + 1], &self->inputs[i]))
+            return clm_fail(CLMLC_ERROR_ARGUMENT, "Cannot read %s: %s. Check the path.",
+                            given->files[i + 1], strerror(errno));
+        if (!files) self->inputs[i] = (clm_bytes){calloc(MAX(bytes, 1), 1), bytes};
+        if (!files && !self->inputs[i].data) return clm_out_of_memory();
+    }
+    return CLMLC_OK;
+}
+
+static void release_inputs(job *self, const arguments *given) {
+    for (size_t i = 0; self->inputs && i < self->input_count; i++)
+        if (given->file_count > 1)
+            clm_unmap_file(self->inputs[i]);
+        else
+            free((void *)self->inputs[i].data);
+}
+
+static clmlc_status write_outputs(const job *self, const char *prefix) {
+    for (size_t i = 0; i < self->output_count; i++) {
+        char path[CLM_PATH_BYTES];
+        clm_bytes bytes = {self->outputs[i], job_output_bytes(self, i)};
+        snprintf(path, sizeof path, "%s%zu.bin", prefix, i);
+        if (!clm_replace_file(path, &bytes, 1))
+            return clm_fail(CLMLC_ERROR_ARGUMENT,
+                            "Cannot write %s. Check the folder and its free space.", path);
+    }
+    return CLMLC_OK;
+}
+
+static clmlc_status execute(job *self, clmlc_workspace *workspace, const arguments *given) {
+    bool replays;
+    TRY(clmlc_model_open(given->files[0], &self->model));
+    TRY(job_load(self, workspace));
+    if (given->sets_flush) TRY(clmlc_set_flush_interval(self->module, given->flush_interval));
+    TRY(clmlc_set_recording(self->module, given->record, &replays));
+    if (given->record && !replays) clm_log("This driver does not record launches.");
+    TRY(read_inputs(self, given));
+    TRY(job_run(self));
+    if (!strcmp(given->command, "profile")) {
+        const clmlc_step_time *rows;
+        size_t count;
+        TRY(clmlc_profile(self->module, &rows, &count));
+        clm_print_profile(self->module, print_line);
+    } else {
+        timing time = {0};
+        if (!strcmp(given->command, "bench")) {
+            TRY(job_time(self, given->runs, &time));
+            printf("%.3f ms median, %.3f ms best, over %" PRIu32 " runs\n", time.median_ms,
+                   time.min_ms, time.runs);
+        }
+        const char *clml = clmlc_module_clml(self->module);
+        printf("Ran on %s%s%s\n", workspace->device.label, clml ? " with " : "", clml ? clml : "");
+    }
+    return given->output ? write_outputs(self, given->output) : CLMLC_OK;
+}
+
+static clmlc_status use_device(const arguments *given) {
+    clmlc_workspace *workspace;
+    job self = {0};
+    TRY(clmlc_workspace_create(&given->options, &workspace));
+    clmlc_status status = given->file_count ? execute(&self, workspace, given) : CLMLC_OK;
+    if (!given->file_count) describe(clmlc_workspace_device(workspace));
+    release_inputs(&self, given);
+    job_release(&self);
+    clmlc_workspace_release(workspace);
+    return status;
+}
+
+int main(int count, char **words) {
+    arguments given;
+    const char *command = parse(count, words, &given) ? given.command : "";
+    bool runs = !strcmp(command, "run") || !strcmp(command, "bench") || !strcmp(command, "profile");
+    if ((runs && given.file_count) || (!strcmp(command, "describe") && !given.file_count))
+        return report(use_device(&given));
+    if (!strcmp(command, "serve") && !given.file_count) return serve(&given.options);
+    if (!strcmp(command, "check") && given.file_count) {
+        int failed = EXIT_SUCCESS;
+        for (size_t i = 0; i < given.file_count; i++) failed |= report(check(given.files[i]));
+        return failed;
+    }
+    bool asked = !strcmp(command, "--help") || !strcmp(command, "-h");
+    fputs(usage, asked ? stdout : stderr);
+    return asked ? EXIT_SUCCESS : 2;
+}

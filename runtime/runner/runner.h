@@ -1,0 +1,40 @@
+/* clmlc-runner: runs, times and profiles models on the device, by hand or for `clmlc --device`. */
+#ifndef CLM_RUNNER_H
+#define CLM_RUNNER_H
+
+#include "../src/hash.h"
+#include "../src/module.h"
+#include "../src/reader.h"
+
+/* A model, its module, and arrays on the host for its inputs and outputs. */
+typedef struct job {
+    clmlc_model *model;
+    clmlc_module *module;
+    size_t input_count, output_count;
+    clm_bytes *inputs; /* The job does not own their bytes. */
+    unsigned char **outputs;
+} job;
+
+typedef struct timing {
+    uint32_t runs;
+    double median_ms, min_ms, max_ms;
+} timing;
+
+/* job.c. Loading needs `self->model`, which the job then owns. */
+clmlc_status job_load(job *self, clmlc_workspace *workspace);
+void job_release(job *self);
+size_t job_output_bytes(const job *self, size_t index);
+clmlc_status job_set_inputs(job *self);
+clmlc_status job_get_outputs(job *self);
+clmlc_status job_run(job *self);
+/* From input on the host to output on the host. 0 runs means as many as fit in a second. */
+clmlc_status job_time(job *self, uint32_t runs, timing *result);
+
+/* store.c. Pieces of models that a client sent before, by name. */
+bool store_read(const char *name, uint32_t checksum, unsigned char *piece, size_t size);
+void store_write(const char *name, clm_bytes piece);
+
+/* serve.c. Returns the exit status. */
+int serve(const clmlc_options *options);
+
+#endif

@@ -1,0 +1,15 @@
+/* The checksum of a file, and the keys of the program cache. */
+#ifndef CLM_HASH_H
+#define CLM_HASH_H
+
+#include <stdint.h>
+
+#include "system.h"
+
+enum { CLM_DIGEST_BYTES = 32, CLM_HEX_BYTES = 2 * CLM_DIGEST_BYTES + 1 };
+
+uint32_t clm_crc32(clm_bytes bytes);
+void clm_sha256(const clm_bytes *pieces, size_t count, unsigned char digest[CLM_DIGEST_BYTES]);
+void clm_hex(const unsigned char digest[CLM_DIGEST_BYTES], char text[CLM_HEX_BYTES]);
+
+#endif

@@ -1,0 +1,129 @@
+/* Builds the kernel of each step, fits its work-group to the device and binds its arguments. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "module.h"
+
+static size_t largest_proper_divisor(size_t number) {
+    for (size_t factor = 2; factor <= number / factor; factor++)
+        if (number % factor == 0) return number / factor;
+    return 1;
+}
+
+/* Shrinks sides to divisors of themselves, which still divide the global size. True if it did. */
+static bool fit_work_group(size_t *sizes, size_t axes, size_t limit, const size_t *longest) {
+    for (bool shrunk = false;; shrunk = true) {
+        size_t too_long = axes, largest = 0;
+        double items = 1;
+        for (size_t axis = 0; axis < axes; axis++) {
+            if (too_long == axes && sizes[axis] > longest[axis]) too_long = axis;
+            if (sizes[axis] > sizes[largest]) largest = axis;
+            items *= (double)sizes[axis];
+        }
+        if (too_long == axes && items <= (double)MAX(limit, 1)) return shrunk;
+        size_t axis = too_long < axes ? too_long : largest;
+        sizes[axis] = largest_proper_divisor(sizes[axis]);
+    }
+}
+
+static clmlc_status try_launch(clmlc_workspace *workspace, const clm_step *step,
+                               const clm_launch *launch, clm_kernel *kernel) {
+    const clm_device *device = &workspace->device;
+    cl_program program;
+    cl_int code;
+    TRY(clm_get_program(workspace, launch->source, &program));
+    kernel->launch = launch;
+    kernel->handle = cl.CreateKernel(program, launch->kernel, &code);
+    cl.ReleaseProgram(program);
+    TRY(clm_check(code, "make a kernel"));
+
+    size_t limit = 0, axes = launch->global_size.count;
+    cl_ulong local_bytes = 0;
+    TRY(clm_check(cl.GetKernelWorkGroupInfo(kernel->handle, device->id, CL_KERNEL_WORK_GROUP_SIZE,
+                                            sizeof limit, &limit, NULL),
+                  "describe a kernel"));
+    cl.GetKernelWorkGroupInfo(kernel->handle, device->id, CL_KERNEL_LOCAL_MEM_SIZE,
+                              sizeof local_bytes, &local_bytes, NULL);
+    for (size_t axis = 0; axis < axes; axis++) {
+        kernel->global_size[axis] = launch->global_size.at[axis];
+        kernel->local_size[axis] = launch->local_size.at[axis];
+    }
+    bool shrunk = fit_work_group(kernel->local_size, axes, limit, device->max_item_sizes);
+    if (launch->cooperative && (shrunk || local_bytes > device->facts.local_bytes))
+        return clm_fail(CLMLC_ERROR_DEVICE,
+                        "Step '%.200s' needs a larger work-group than %s allows it. Compile with "
+                        "a lower -max_num_threads.",
+                        step->name, device->label);
+    return CLMLC_OK;
+}
+
+/* Some drivers refuse a required work-group size while they build, so any failure moves on. */
+static clmlc_status first_that_fits(clmlc_module *module, const clm_step *step, clm_kernel *kernel) {
+    clmlc_status status = CLMLC_OK;
+    for (size_t i = 0; i < step->launch_count; i++) {
+        if (!(status = try_launch(module->workspace, step, &step->launches[i], kernel))) break;
+        if (kernel->handle) cl.ReleaseKernel(kernel->handle);
+        kernel->handle = NULL;
+    }
+    return status;
+}
+
+static clmlc_status bind_arguments(const clmlc_module *module, const clm_kernel *kernel) {
+    clm_numbers arguments = kernel->launch->arguments;
+    for (cl_uint i = 0; i < arguments.count; i++) {
+        const cl_mem *object = &module->objects[arguments.at[i]];
+        TRY(clm_check(cl.SetKernelArg(kernel->handle, i, sizeof *object, object), "bind a tensor"));
+    }
+    return CLMLC_OK;
+}
+
+/* Warms the cache. A failure shows again when the step's kernel is made. */
+static void prebuild(void *context, size_t index) {
+    clmlc_module *module = context;
+    const clm_step *steps = module->plan->steps;
+    if (steps[index].is_clml) return;
+    clm_bytes source = steps[index].launches->source;
+    /* A file holds equal sources once. */
+    for (size_t i = 0; i < index; i++)
+        if (!steps[i].is_clml && steps[i].launches->source.data == source.data) return;
+    cl_program program;
+    if (!clm_get_program(module->workspace, source, &program)) cl.ReleaseProgram(program);
+}
+
+clmlc_status clm_build_kernels(clmlc_module *module) {
+    const clm_plan *plan = module->plan;
+    if (!(module->kernels = calloc(plan->step_count + 1, sizeof *module->kernels)))
+        return clm_out_of_memory();
+    if (plan->step_count > 1) clm_parallel_for(plan->step_count, prebuild, module);
+    for (size_t i = 0; i < plan->step_count; i++) {
+        if (plan->steps[i].is_clml) continue;
+        TRY(first_that_fits(module, &plan->steps[i], &module->kernels[i]));
+        TRY(bind_arguments(module, &module->kernels[i]));
+    }
+    return CLMLC_OK;
+}
+
+void clm_release_kernels(clmlc_module *module) {
+    for (size_t i = 0; module->kernels && i < module->plan->step_count; i++)
+        if (module->kernels[i].handle) cl.ReleaseKernel(module->kernels[i].handle);
+    free(module->kernels);
+}
+
+clmlc_status clm_bind_tensor(clmlc_module *module, uint32_t tensor, cl_mem buffer) {
+    cl.RetainMemObject(buffer);
+    cl.ReleaseMemObject(module->objects[tensor]);
+    module->objects[tensor] = buffer;
+    for (size_t i = 0; i < module->plan->step_count; i++) {
+        const clm_kernel *kernel = &module->kernels[i];
+        for (size_t j = 0; kernel->handle && j < kernel->launch->arguments.count; j++)
+            if (kernel->launch->arguments.at[j] == tensor) TRY(bind_arguments(module, kernel));
+    }
+    return CLMLC_OK;
+}
+
+clmlc_status clm_launch_kernel(const clm_kernel *kernel, cl_command_queue queue, cl_event *event) {
+    cl_uint axes = (cl_uint)kernel->launch->global_size.count;
+    return clm_check(cl.EnqueueNDRangeKernel(queue, kernel->handle, axes, NULL, kernel->global_size,
+                                             kernel->local_size, 0, NULL, event),
+                     "launch a kernel");
+}

@@ -1,0 +1,149 @@
+/* Loads a module and runs it. */
+#include "module.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Lets the GPU start while the host still enqueues. MNN uses this interval on Adreno. */
+enum { ADRENO_FLUSH_INTERVAL = 10 };
+
+static clmlc_status load(clmlc_module *module) {
+    TRY(clm_load_clml(module));
+    if (*module->warning) clm_log(module->warning);
+    TRY(clm_allocate_tensors(module));
+    TRY(clm_build_kernels(module));
+    return clm_create_ports(module);
+}
+
+clmlc_status clmlc_module_load(clmlc_workspace *workspace, const clmlc_model *model,
+                               clmlc_module **out) {
+    NEED(out);
+    *out = NULL;
+    NEED(workspace);
+    NEED(model);
+    clmlc_module *module = calloc(1, sizeof *module);
+    if (!module) return clm_out_of_memory();
+    module->workspace = workspace;
+    module->plan = &model->plan;
+    module->poisons = !strcmp(clm_environment("CLMLC_POISON"), "1");
+    if (!strcmp(workspace->device.facts.kind, "adreno"))
+        module->flush_interval = ADRENO_FLUSH_INTERVAL;
+    clmlc_status status = load(module);
+    /* The device has the weights now. */
+    clm_drop_pages(model->mapping);
+    if (status)
+        clmlc_module_release(module);
+    else
+        *out = module;
+    return status;
+}
+
+void clmlc_module_release(clmlc_module *module) {
+    if (!module) return;
+    cl.Finish(module->workspace->queue);
+    if (module->started) cl.ReleaseEvent(module->started);
+    clm_stop_recording(module);
+    clm_release_clml(module);
+    clm_release_kernels(module);
+    clm_release_ports(module);
+    clm_release_tensors(module);
+    free(module->rows);
+    free(module);
+}
+
+const char *clmlc_module_warning(const clmlc_module *module) {
+    return module && *module->warning ? module->warning : NULL;
+}
+
+static clmlc_status enqueue_steps(clmlc_module *module, cl_command_queue queue, cl_event *events) {
+    const clm_plan *plan = module->plan;
+    uint32_t programs = 0;
+    for (size_t i = 0, flushed = 0; i < plan->step_count;) {
+        const clm_step *step = &plan->steps[i];
+        const clm_kernel *kernel = &module->kernels[i];
+        bool replays = kernel->recording && !events;
+        if (step->is_clml)
+            TRY(clm_enqueue_clml(module, step, programs++, queue, events));
+        else
+            TRY(replays ? clm_replay(module, kernel) : clm_launch_kernel(kernel, queue, events));
+        if (events) events += step->is_clml ? step->label_count : 1;
+        i += replays ? kernel->recorded_steps : 1;
+        if (module->flush_interval && i - flushed >= module->flush_interval) {
+            cl.Flush(queue);
+            flushed = i;
+        }
+    }
+    return CLMLC_OK;
+}
+
+clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_event *events) {
+    if (module->recorder.queue && module->recorder.is_stale) clm_record(module);
+    clmlc_status status = clm_upload(module, queue);
+    if (!status && module->poisons) status = clm_poison(module, queue);
+    if (!status) status = enqueue_steps(module, queue, events);
+    if (!status) status = clm_download(module, queue);
+    /* Transfers that were enqueued must not outlive the call that failed. */
+    if (status) cl.Finish(queue);
+    module->has_run = !status;
+    return status;
+}
+
+static void forget_start(clmlc_module *module) {
+    if (module->started) cl.ReleaseEvent(module->started);
+    module->started = NULL;
+}
+
+static clmlc_status conclude(clmlc_module *module, cl_int code) {
+    forget_start(module);
+    if (code) module->has_run = false;
+    return clm_check(code, "run the model");
+}
+
+clmlc_status clmlc_run(clmlc_module *module) {
+    NEED(module);
+    if (clm_profiling_requested()) {
+        const clmlc_step_time *rows;
+        size_t count;
+        TRY(clmlc_profile(module, &rows, &count));
+        clm_print_profile(module, clm_log);
+        return CLMLC_OK;
+    }
+    TRY(clm_enqueue_run(module, module->workspace->queue, NULL));
+    return conclude(module, cl.Finish(module->workspace->queue));
+}
+
+clmlc_status clmlc_start(clmlc_module *module) {
+    NEED(module);
+    if (clm_profiling_requested()) return clmlc_run(module);
+    cl_command_queue queue = module->workspace->queue;
+    TRY(clm_enqueue_run(module, queue, NULL));
+    forget_start(module);
+    /* Without an event to wait for later, wait now. */
+    if (clm_fence(module, &module->started)) return conclude(module, cl.Finish(queue));
+    return clm_check(cl.Flush(queue), "start the model");
+}
+
+clmlc_status clmlc_poll(clmlc_module *module, bool *done) {
+    NEED(module);
+    NEED(done);
+    cl_int state = CL_COMPLETE;
+    if (module->started)
+        TRY(clm_check(cl.GetEventInfo(module->started, CL_EVENT_COMMAND_EXECUTION_STATUS,
+                                      sizeof state, &state, NULL),
+                      "look at the run"));
+    /* A negative state is an error, which waiting reports. */
+    *done = state <= CL_COMPLETE;
+    return *done ? clmlc_wait(module) : CLMLC_OK;
+}
+
+clmlc_status clmlc_wait(clmlc_module *module) {
+    NEED(module);
+    return module->started ? conclude(module, cl.WaitForEvents(1, &module->started)) : CLMLC_OK;
+}
+
+clmlc_status clmlc_set_flush_interval(clmlc_module *module, uint32_t steps) {
+    NEED(module);
+    module->recorder.is_stale |= steps != module->flush_interval;
+    module->flush_interval = steps;
+    return CLMLC_OK;
+}

@@ -1,0 +1,104 @@
+/* A plan on a device. Each release function accepts what a failed load left behind. */
+#ifndef CLM_MODULE_H
+#define CLM_MODULE_H
+
+#include "../clml/clmlc_clml.h"
+#include "plan.h"
+#include "workspace.h"
+
+typedef struct clm_kernel {
+    const clm_launch *launch;
+    cl_kernel handle;
+    size_t global_size[3], local_size[3];
+    struct _cl_recording_qcom *recording; /* Of `recorded_steps` steps, from this one on. */
+    size_t recorded_steps;
+} clm_kernel;
+
+/* An input or an output. */
+typedef struct clm_port {
+    uint32_t tensor;
+    size_t bytes;
+    cl_mem own, bound;
+    unsigned char *staged; /* Its place in pinned memory; NULL if it is large or empty. */
+    bool has_value;
+    bool is_staged; /* The pinned copy is the current one. */
+} clm_port;
+
+typedef struct clm_shim {
+    clmlc_clml_model *model;
+    clmlc_clml_model *(*load)(uint32_t, clmlc_clml_find, void *, void *, void *, void *,
+                              const clmlc_clml_program *, uint32_t, char *);
+    int (*enqueue)(clmlc_clml_model *, uint32_t, void *, void *const *, uint32_t, void **, char *);
+    const char *(*describe)(const clmlc_clml_model *);
+    int (*release)(clmlc_clml_model *, char *);
+    void **borders;
+} clm_shim;
+
+typedef struct clm_recorder {
+    cl_command_queue queue; /* NULL unless the module replays recordings. */
+    bool is_stale;
+    size_t most_launches;
+    struct _cl_recording_qcom *(CL_CALL *begin)(cl_command_queue, cl_int *);
+    cl_int(CL_CALL *end)(struct _cl_recording_qcom *);
+    cl_int(CL_CALL *release)(struct _cl_recording_qcom *);
+    cl_int(CL_CALL *replay)(cl_command_queue, struct _cl_recording_qcom *, size_t, const void *,
+                            size_t, const void *, size_t, const void *, size_t, const void *,
+                            CL_EVENTS);
+} clm_recorder;
+
+struct clmlc_module {
+    clmlc_workspace *workspace;
+    const clm_plan *plan; /* The model's plan, or its fallback. */
+    cl_mem arena, *regions, *objects;
+    clm_kernel *kernels; /* One for each step; unused for a CLML step. */
+    clm_port *inputs, *outputs;
+    cl_mem pinned, fence;
+    unsigned char *staging;
+    cl_event started; /* Ends the run that is in flight. */
+    uint32_t flush_interval;
+    bool poisons, has_run;
+    clm_shim shim;
+    clm_recorder recorder;
+    clmlc_step_time *rows;
+    size_t row_count;
+    char warning[CLMLC_CLML_MESSAGE + 256];
+};
+
+/* memory.c */
+clmlc_status clm_allocate_tensors(clmlc_module *module);
+void clm_release_tensors(clmlc_module *module);
+clmlc_status clm_poison(clmlc_module *module, cl_command_queue queue);
+
+/* kernels.c */
+clmlc_status clm_build_kernels(clmlc_module *module);
+void clm_release_kernels(clmlc_module *module);
+clmlc_status clm_bind_tensor(clmlc_module *module, uint32_t tensor, cl_mem buffer);
+clmlc_status clm_launch_kernel(const clm_kernel *kernel, cl_command_queue queue, cl_event *event);
+
+/* transfers.c */
+clmlc_status clm_create_ports(clmlc_module *module);
+void clm_release_ports(clmlc_module *module);
+clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue);
+clmlc_status clm_download(clmlc_module *module, cl_command_queue queue);
+/* An event that completes after all that is on the queue. */
+clmlc_status clm_fence(clmlc_module *module, cl_event *event);
+
+/* shim.c. Loading turns `module->plan` to the fallback if CLML cannot be used. */
+clmlc_status clm_load_clml(clmlc_module *module);
+void clm_release_clml(clmlc_module *module);
+clmlc_status clm_enqueue_clml(clmlc_module *module, const clm_step *step, uint32_t program,
+                              cl_command_queue queue, cl_event *events);
+
+/* recording.c */
+void clm_record(clmlc_module *module);
+void clm_stop_recording(clmlc_module *module);
+clmlc_status clm_replay(const clmlc_module *module, const clm_kernel *first);
+
+/* module.c. One whole run. `events` is NULL, or has room for one for each row of a profile. */
+clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_event *events);
+
+/* profile.c */
+bool clm_profiling_requested(void);
+void clm_print_profile(const clmlc_module *module, void (*print_line)(const char *));
+
+#endif

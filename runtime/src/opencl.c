@@ -1,0 +1,112 @@
+/* Finds the system's OpenCL library. */
+#include "opencl.h"
+
+#include "system.h"
+
+clm_opencl clm_cl;
+
+static const char *const library_names[] = {
+#if defined(_WIN32)
+    "OpenCL.dll",
+#elif defined(__APPLE__)
+    "/System/Library/Frameworks/OpenCL.framework/OpenCL",
+#elif defined(__ANDROID__)
+#ifdef __LP64__
+#define LIB "lib64"
+#else
+#define LIB "lib"
+#endif
+    "libOpenCL.so",
+    "libOpenCL-pixel.so",
+    "libOpenCL-car.so",
+    "/vendor/" LIB "/libOpenCL.so",
+    "/system/vendor/" LIB "/libOpenCL.so",
+    "/system/" LIB "/libOpenCL.so",
+    "/vendor/" LIB "/libOpenCL_adreno.so",
+#else
+    "libOpenCL.so.1",
+    "libOpenCL.so",
+#endif
+};
+
+static clm_mutex lock = CLM_MUTEX_INITIALIZER;
+static bool is_loaded;
+/* Never closed: drivers leave threads and exit handlers behind. */
+static void *library;
+static void *(*pixel_symbol)(const char *);
+
+void *clm_opencl_symbol(const char *name) {
+    return pixel_symbol ? pixel_symbol(name) : clm_symbol(library, name);
+}
+
+static void *open_vendor_library(const char *name) {
+    void *opened = clm_open_library(name);
+#ifdef __ANDROID__
+    /* The linker hides a vendor's libraries, unless they are loaded in the vendor's namespace. */
+    enum { NOW = 2 };
+    void *(*load)(const char *, int);
+    void *support = opened ? NULL : clm_open_library("libvndksupport.so");
+    if (support && clm_set_function(&load, clm_symbol(support, "android_load_sphal_library")))
+        opened = load(name, NOW);
+#endif
+    return opened;
+}
+
+/* Why the library is of no use, or NULL. */
+static const char *try_library(const char *name) {
+    if (!(library = open_vendor_library(name))) return "cannot be loaded";
+    /* Older Pixels must be told to enable OpenCL, and export its functions through a look-up. */
+    void (*enable)(void);
+    pixel_symbol = NULL;
+    if (clm_set_function(&enable, clm_symbol(library, "enableOpenCL"))) {
+        enable();
+        clm_set_function(&pixel_symbol, clm_symbol(library, "loadOpenCLPointer"));
+    }
+    bool whole = true;
+#define RESOLVE(result, name, ...)                                                                 \
+    whole &= clm_set_function(&cl.name, clm_opencl_symbol("cl" #name));
+    CL_FUNCTIONS(RESOLVE)
+#undef RESOLVE
+    if (!whole) return "is not OpenCL 1.2";
+    cl_uint platforms = 0;
+    return cl.GetPlatformIDs(0, NULL, &platforms) || !platforms ? "has no platform" : NULL;
+}
+
+static clmlc_status load(void) {
+    const char *chosen = clm_environment("CLMLC_OPENCL_LIBRARY");
+    const char *const *names = *chosen ? &chosen : library_names;
+    size_t count = *chosen ? 1 : COUNT(library_names);
+    const char *faults[COUNT(library_names)];
+    for (size_t i = 0; i < count; i++)
+        if (!(faults[i] = try_library(names[i]))) return CLMLC_OK;
+    clm_fail(CLMLC_ERROR_DEVICE, "No OpenCL device was found:");
+    for (size_t i = 0; i < count; i++) clm_explain("\n  %s %s", names[i], faults[i]);
+#ifdef __ANDROID__
+    clm_explain("\nAn app must name libOpenCL.so in a <uses-native-library> of its manifest, and "
+                "must not package a copy of it.");
+#else
+    clm_explain("\nInstall the GPU's OpenCL driver, or set CLMLC_OPENCL_LIBRARY to its library.");
+#endif
+    return CLMLC_ERROR_DEVICE;
+}
+
+clmlc_status clm_load_opencl(void) {
+    clm_lock(&lock);
+    clmlc_status status = is_loaded ? CLMLC_OK : load();
+    is_loaded = !status;
+    clm_unlock(&lock);
+    return status;
+}
+
+void *clm_extension_function(cl_platform_id platform, const char *name) {
+    void *address = cl.GetExtensionFunctionAddressForPlatform(platform, name);
+    return address ? address : clm_opencl_symbol(name);
+}
+
+clmlc_status clm_check(cl_int code, const char *action) {
+    if (!code) return CLMLC_OK;
+    return clm_fail(CLMLC_ERROR_DEVICE,
+                    "OpenCL failed to %s: error %d. Free device memory, update the driver, or "
+                    "choose another device with CLMLC_DEVICE.",
+                    action, (int)code);
+}

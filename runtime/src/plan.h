@@ -1,0 +1,78 @@
+/* A .clmlc file in memory. docs/file-format.md specifies it. Texts and blobs stay in the file. */
+#ifndef CLM_PLAN_H
+#define CLM_PLAN_H
+
+#include "error.h"
+#include "system.h"
+
+enum { CLM_ARENA_ALIGNMENT = 1024, CLM_PITCH_ALIGNMENT = 64 };
+
+typedef enum clm_role { CLM_INPUT, CLM_OUTPUT, CLM_CONSTANT, CLM_ACTIVATION, CLM_SCRATCH } clm_role;
+
+typedef struct clm_numbers {
+    const uint32_t *at;
+    size_t count;
+} clm_numbers;
+
+typedef struct clm_tensor {
+    clmlc_tensor facts;
+    clm_role role;
+    const char *storage, *scope;
+    uint32_t elements, width, height, slot;
+    uint64_t offset;
+    clm_bytes data;
+    /* Validation derives the rest. */
+    bool is_image;
+    uint64_t bytes, row_pitch, arena_bytes;
+    size_t largest_of_slot;
+} clm_tensor;
+
+typedef struct clm_launch {
+    const char *kernel;
+    clm_bytes source;
+    clm_numbers arguments, global_size, local_size;
+    bool cooperative;
+} clm_launch;
+
+typedef struct clm_step {
+    const char *name;
+    clm_numbers reads, writes;
+    clm_launch *launches;
+    size_t launch_count;
+    bool is_clml;
+    clm_bytes program;
+    const char **labels;
+    size_t label_count;
+} clm_step;
+
+typedef struct clm_plan {
+    clm_tensor *tensors;
+    size_t tensor_count;
+    clm_numbers inputs, outputs;
+    clm_step *steps;
+    size_t step_count;
+    struct clm_plan *fallback;
+    /* Validation derives the rest. */
+    uint64_t arena_bytes, pool_bytes, fixed_bytes;
+    size_t clml_steps;
+    uint64_t clml_bytes; /* What the shim allocates, if the driver's layouts were dense. */
+} clm_plan;
+
+struct clmlc_model {
+    clm_plan plan;
+    clm_bytes mapping; /* Empty if the bytes are the caller's. */
+    union clm_block *blocks;
+};
+
+static inline bool clm_is_temporary(const clm_tensor *tensor) {
+    return tensor->role == CLM_ACTIVATION || tensor->role == CLM_SCRATCH;
+}
+
+static inline uint64_t clm_round_up(uint64_t value, uint64_t multiple) {
+    return (value + multiple - 1) / multiple * multiple;
+}
+
+/* After this, every index and size in the plan is safe to act on. */
+clmlc_status clm_validate(clm_plan *plan);
+
+#endif

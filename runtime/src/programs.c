@@ -1,0 +1,140 @@
+/* Builds OpenCL programs. The cache on disk has the Python runtime's keys and entries. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "workspace.h"
+
+static const char build_options[] = "-cl-mad-enable";
+
+static clm_bytes with_terminator(const char *text) {
+    return (clm_bytes){(const unsigned char *)text, strlen(text) + 1};
+}
+
+static void make_key(const clm_device *device, clm_bytes source, char key[CLM_HEX_BYTES]) {
+    clm_bytes parts[] = {with_terminator(device->name), with_terminator(device->driver),
+                         with_terminator(build_options), source};
+    unsigned char digest[CLM_DIGEST_BYTES];
+    clm_sha256(parts, COUNT(parts), digest);
+    clm_hex(digest, key);
+}
+
+static void seal(const char *key, clm_bytes binary, unsigned char digest[CLM_DIGEST_BYTES]) {
+    clm_bytes parts[] = {{(const unsigned char *)key, strlen(key)}, binary};
+    clm_sha256(parts, COUNT(parts), digest);
+}
+
+static bool entry_path(const clmlc_workspace *workspace, const char *key, char *path) {
+    const char *folder = workspace->cache_directory;
+    return *folder && snprintf(path, CLM_PATH_BYTES, "%s/programs/%s", folder, key) < CLM_PATH_BYTES;
+}
+
+static cl_int build(const clmlc_workspace *workspace, cl_program program) {
+    return cl.BuildProgram(program, 1, &workspace->device.id, build_options, NULL, NULL);
+}
+
+static cl_program recall(clmlc_workspace *workspace, const char *key) {
+    cl_program program = NULL;
+    clm_lock(&workspace->lock);
+    for (size_t i = 0; i < CLM_PROGRAMS_IN_MEMORY && !program; i++)
+        if (!strcmp(workspace->recent[i].key, key))
+            cl.RetainProgram(program = workspace->recent[i].program);
+    clm_unlock(&workspace->lock);
+    return program;
+}
+
+static void remember(clmlc_workspace *workspace, const char *key, cl_program program) {
+    clm_lock(&workspace->lock);
+    size_t oldest = workspace->programs_kept++ % CLM_PROGRAMS_IN_MEMORY;
+    if (workspace->recent[oldest].program) cl.ReleaseProgram(workspace->recent[oldest].program);
+    memcpy(workspace->recent[oldest].key, key, CLM_HEX_BYTES);
+    cl.RetainProgram(workspace->recent[oldest].program = program);
+    clm_unlock(&workspace->lock);
+}
+
+static cl_program load(const clmlc_workspace *workspace, const char *key) {
+    char path[CLM_PATH_BYTES];
+    clm_bytes entry;
+    if (!entry_path(workspace, key, path) || !clm_map_file(path, &entry)) return NULL;
+    cl_program program = NULL;
+    if (entry.size > CLM_DIGEST_BYTES) {
+        clm_bytes binary = {entry.data + CLM_DIGEST_BYTES, entry.size - CLM_DIGEST_BYTES};
+        unsigned char digest[CLM_DIGEST_BYTES];
+        seal(key, binary, digest);
+        /* Drivers crash on damaged binaries, so they must never see one. */
+        if (!memcmp(digest, entry.data, sizeof digest))
+            program = cl.CreateProgramWithBinary(workspace->context, 1, &workspace->device.id,
+                                                 &binary.size, &binary.data, NULL, NULL);
+    }
+    if (program && build(workspace, program)) {
+        cl.ReleaseProgram(program);
+        program = NULL;
+    }
+    clm_unmap_file(entry);
+    return program;
+}
+
+/* A cache that cannot be written costs time, and nothing else. */
+static void store(const clmlc_workspace *workspace, const char *key, cl_program program) {
+    /* An adopted context may have several devices. Only ours has a binary. */
+    enum { MOST_DEVICES = 16 };
+    size_t sizes[MOST_DEVICES] = {0}, ours = 0;
+    unsigned char *binaries[MOST_DEVICES] = {0}, digest[CLM_DIGEST_BYTES];
+    char path[CLM_PATH_BYTES];
+    if (!entry_path(workspace, key, path) ||
+        cl.GetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof sizes, sizes, NULL))
+        return;
+    while (ours < MOST_DEVICES && !sizes[ours]) ours++;
+    if (ours == MOST_DEVICES || !(binaries[ours] = malloc(sizes[ours]))) return;
+    if (!cl.GetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binaries, binaries, NULL)) {
+        clm_bytes entry[] = {{digest, sizeof digest}, {binaries[ours], sizes[ours]}};
+        seal(key, entry[1], digest);
+        clm_replace_file(path, entry, COUNT(entry));
+    }
+    free(binaries[ours]);
+}
+
+static clmlc_status explain_build(const clmlc_workspace *workspace, cl_program program,
+                                  cl_int code) {
+    cl_device_id id = workspace->device.id;
+    size_t size = 0;
+    cl.GetProgramBuildInfo(program, id, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
+    char *log = calloc(size + 1, 1);
+    if (log) cl.GetProgramBuildInfo(program, id, CL_PROGRAM_BUILD_LOG, size, log, NULL);
+    clm_fail(CLMLC_ERROR_DEVICE,
+             "%s could not build a kernel (error %d):\n%.3000s\nUpdate the driver, or choose "
+             "another device with CLMLC_DEVICE.",
+             workspace->device.label, (int)code, log ? log : "");
+    free(log);
+    return CLMLC_ERROR_DEVICE;
+}
+
+static clmlc_status compile(const clmlc_workspace *workspace, clm_bytes source, cl_program *out) {
+    /* Some drivers ignore the length, and read to a terminator that the file does not have. */
+    char *copy = calloc(source.size + 1, 1);
+    if (!copy) return clm_out_of_memory();
+    const char *text = memcpy(copy, source.data, source.size);
+    cl_int code;
+    cl_program program = cl.CreateProgramWithSource(workspace->context, 1, &text, NULL, &code);
+    free(copy);
+    TRY(clm_check(code, "make a program"));
+    if ((code = build(workspace, program)) != 0) {
+        clmlc_status status = explain_build(workspace, program, code);
+        cl.ReleaseProgram(program);
+        return status;
+    }
+    *out = program;
+    return CLMLC_OK;
+}
+
+clmlc_status clm_get_program(clmlc_workspace *workspace, clm_bytes source, cl_program *program) {
+    char key[CLM_HEX_BYTES];
+    make_key(&workspace->device, source, key);
+    if ((*program = recall(workspace, key)) != NULL) return CLMLC_OK;
+    if (!(*program = load(workspace, key))) {
+        TRY(compile(workspace, source, program));
+        store(workspace, key, *program);
+    }
+    remember(workspace, key, *program);
+    return CLMLC_OK;
+}

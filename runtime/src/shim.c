@@ -1,0 +1,88 @@
+/* Hands CLML steps to the shim, a separate library because it is built against Qualcomm's SDK. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "module.h"
+
+#ifdef _WIN32
+#define SHIM_NAME "clmlc_clml.dll"
+#else
+#define SHIM_NAME "libclmlc_clml.so"
+#endif
+
+static void *find_in_opencl(void *library, const char *name) {
+    (void)library;
+    return clm_opencl_symbol(name);
+}
+
+static bool open_shim(clm_shim *shim, char message[CLMLC_CLML_MESSAGE]) {
+    const char *chosen = clm_environment("CLMLC_CLML_SHIM"), *name = *chosen ? chosen : SHIM_NAME;
+    void *library = clm_open_library(name);
+    if (library && clm_set_function(&shim->load, clm_symbol(library, "clmlc_clml_load")) &&
+        clm_set_function(&shim->enqueue, clm_symbol(library, "clmlc_clml_enqueue")) &&
+        clm_set_function(&shim->describe, clm_symbol(library, "clmlc_clml_describe")) &&
+        clm_set_function(&shim->release, clm_symbol(library, "clmlc_clml_release")))
+        return true;
+    snprintf(message, CLMLC_CLML_MESSAGE,
+             "the shim %.300s cannot be loaded; ship it with the program, or set CLMLC_CLML_SHIM",
+             name);
+    return false;
+}
+
+clmlc_status clm_load_clml(clmlc_module *module) {
+    const clm_plan *plan = module->plan;
+    const clmlc_workspace *workspace = module->workspace;
+    clm_shim *shim = &module->shim;
+    if (!plan->clml_steps) return CLMLC_OK;
+    clmlc_clml_program *programs = calloc(plan->clml_steps, sizeof *programs);
+    if (!programs) return clm_out_of_memory();
+    uint32_t count = 0;
+    size_t most_borders = 1;
+    for (const clm_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        if (!step->is_clml) continue;
+        programs[count++] = (clmlc_clml_program){step->program.data, step->program.size};
+        most_borders = MAX(most_borders, step->reads.count + step->writes.count);
+    }
+    char message[CLMLC_CLML_MESSAGE] = "";
+    if (open_shim(shim, message))
+        shim->model = shim->load(CLMLC_CLML_ABI, find_in_opencl, NULL, workspace->context,
+                                 workspace->device.id, workspace->queue, programs, count, message);
+    free(programs);
+    clm_make_printable(message);
+    if (shim->model) {
+        snprintf(module->warning, sizeof module->warning, "%s", message);
+    } else {
+        snprintf(module->warning, sizeof module->warning,
+                 "CLML is not used, and the model runs on OpenCL kernels: %s", message);
+        module->plan = plan->fallback;
+    }
+    shim->borders = calloc(most_borders, sizeof *shim->borders);
+    return shim->borders ? CLMLC_OK : clm_out_of_memory();
+}
+
+void clm_release_clml(clmlc_module *module) {
+    char message[CLMLC_CLML_MESSAGE] = "";
+    if (module->shim.model && module->shim.release(module->shim.model, message)) clm_log(message);
+    free(module->shim.borders);
+}
+
+clmlc_status clm_enqueue_clml(clmlc_module *module, const clm_step *step, uint32_t program,
+                              cl_command_queue queue, cl_event *events) {
+    const clm_shim *shim = &module->shim;
+    uint32_t count = 0;
+    for (size_t i = 0; i < step->reads.count; i++)
+        shim->borders[count++] = module->objects[step->reads.at[i]];
+    for (size_t i = 0; i < step->writes.count; i++)
+        shim->borders[count++] = module->objects[step->writes.at[i]];
+    char message[CLMLC_CLML_MESSAGE];
+    message[0] = '\0';
+    if (!shim->enqueue(shim->model, program, queue, shim->borders, count, (void **)events, message))
+        return CLMLC_OK;
+    return clm_fail(CLMLC_ERROR_DEVICE,
+                    "CLML failed in step '%.200s': %s. Compile without -libs=clml to avoid it.",
+                    step->name, message);
+}
+
+const char *clmlc_module_clml(const clmlc_module *module) {
+    return module && module->shim.model ? module->shim.describe(module->shim.model) : NULL;
+}

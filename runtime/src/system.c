@@ -1,0 +1,214 @@
+#define _DEFAULT_SOURCE
+#define _DARWIN_C_SOURCE
+#include "system.h"
+
+#include <errno.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef _WIN32
+#include <direct.h>
+#include <windows.h>
+
+void clm_lock(clm_mutex *mutex) { AcquireSRWLockExclusive((PSRWLOCK)mutex); }
+void clm_unlock(clm_mutex *mutex) { ReleaseSRWLockExclusive((PSRWLOCK)mutex); }
+
+void clm_parallel_for(size_t count, void (*work)(void *, size_t), void *context) {
+    for (size_t index = 0; index < count; index++) work(context, index);
+}
+
+void *clm_open_library(const char *name) { return LoadLibraryA(name); }
+
+void *clm_symbol(void *library, const char *name) {
+    return (void *)(uintptr_t)GetProcAddress(library, name);
+}
+
+bool clm_map_file(const char *path, clm_bytes *mapping) {
+    HANDLE file = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL,
+                              OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
+    if (file == INVALID_HANDLE_VALUE) {
+        errno = GetLastError() == ERROR_ACCESS_DENIED ? EACCES : ENOENT;
+        return false;
+    }
+    LARGE_INTEGER size = {0};
+    GetFileSizeEx(file, &size);
+    HANDLE section = CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL);
+    mapping->data = section ? MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0) : NULL;
+    mapping->size = mapping->data ? (size_t)size.QuadPart : 0;
+    if (section) CloseHandle(section);
+    CloseHandle(file);
+    errno = ENOMEM;
+    return mapping->data || !size.QuadPart;
+}
+
+void clm_unmap_file(clm_bytes mapping) {
+    if (mapping.size) UnmapViewOfFile(mapping.data);
+}
+
+void clm_drop_pages(clm_bytes mapping) {
+    /* Unlocking pages that are not locked takes them out of the working set. */
+    if (mapping.size) VirtualUnlock((void *)mapping.data, mapping.size);
+}
+
+static void make_directory(const char *path) { _mkdir(path); }
+
+static FILE *create_beside(const char *path, char temporary[CLM_PATH_BYTES]) {
+    int length = snprintf(temporary, CLM_PATH_BYTES, "%s.%lu.tmp", path, GetCurrentThreadId());
+    return length < CLM_PATH_BYTES ? fopen(temporary, "wb") : NULL;
+}
+
+static bool rename_over(const char *from, const char *to) {
+    return MoveFileExA(from, to, MOVEFILE_REPLACE_EXISTING);
+}
+
+#else
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MOST_THREADS = 16, COMPILER_STACK_BYTES = 8 << 20 };
+
+void clm_lock(clm_mutex *mutex) { pthread_mutex_lock(mutex); }
+void clm_unlock(clm_mutex *mutex) { pthread_mutex_unlock(mutex); }
+
+typedef struct jobs {
+    clm_mutex lock;
+    size_t next, count;
+    void (*work)(void *, size_t);
+    void *context;
+} jobs;
+
+static void *take_jobs(void *argument) {
+    for (jobs *shared = argument;;) {
+        clm_lock(&shared->lock);
+        size_t index = shared->next++;
+        clm_unlock(&shared->lock);
+        if (index >= shared->count) return NULL;
+        shared->work(shared->context, index);
+    }
+}
+
+void clm_parallel_for(size_t count, void (*work)(void *, size_t), void *context) {
+    jobs shared = {CLM_MUTEX_INITIALIZER, 0, count, work, context};
+    pthread_t threads[MOST_THREADS];
+    pthread_attr_t attributes;
+    long cores = sysconf(_SC_NPROCESSORS_ONLN), started = 0;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, COMPILER_STACK_BYTES);
+    while (started + 1 < cores && started < MOST_THREADS && (size_t)started + 1 < count &&
+           !pthread_create(&threads[started], &attributes, take_jobs, &shared))
+        started++;
+    pthread_attr_destroy(&attributes);
+    take_jobs(&shared);
+    while (started) pthread_join(threads[--started], NULL);
+}
+
+void *clm_open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
+void *clm_symbol(void *library, const char *name) { return dlsym(library, name); }
+
+static int map_descriptor(int file, clm_bytes *mapping) {
+    struct stat status;
+    if (fstat(file, &status)) return errno;
+    if (!S_ISREG(status.st_mode)) return S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
+    size_t size = (size_t)status.st_size;
+    if ((off_t)size != status.st_size) return EFBIG;
+    void *data = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : NULL;
+    if (data == MAP_FAILED) return errno;
+    *mapping = (clm_bytes){data, size};
+    return 0;
+}
+
+bool clm_map_file(const char *path, clm_bytes *mapping) {
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return false;
+    int error = map_descriptor(file, mapping);
+    close(file);
+    errno = error;
+    return !error;
+}
+
+void clm_unmap_file(clm_bytes mapping) {
+    if (mapping.size) munmap((void *)mapping.data, mapping.size);
+}
+
+void clm_drop_pages(clm_bytes mapping) {
+    if (mapping.size) madvise((void *)mapping.data, mapping.size, MADV_DONTNEED);
+}
+
+static void make_directory(const char *path) { mkdir(path, 0700); }
+
+static FILE *create_beside(const char *path, char temporary[CLM_PATH_BYTES]) {
+    if (snprintf(temporary, CLM_PATH_BYTES, "%s.XXXXXX", path) >= CLM_PATH_BYTES) return NULL;
+    int file = mkstemp(temporary);
+    FILE *stream = file < 0 ? NULL : fdopen(file, "wb");
+    if (file >= 0 && !stream) close(file);
+    return stream;
+}
+
+static bool rename_over(const char *from, const char *to) { return !rename(from, to); }
+#endif
+
+bool clm_set_function(void *function_pointer, void *address) {
+    memcpy(function_pointer, &address, sizeof address);
+    return address != NULL;
+}
+
+bool clm_replace_file(const char *path, const clm_bytes *pieces, size_t count) {
+    char other[CLM_PATH_BYTES];
+    for (size_t end = 0; path[end] && end < sizeof other; end++) {
+        other[end] = '\0';
+        if (end && (path[end] == '/' || path[end] == '\\')) make_directory(other);
+        other[end] = path[end];
+    }
+    FILE *stream = create_beside(path, other);
+    if (!stream) return false;
+    bool whole = true;
+    for (size_t i = 0; i < count; i++)
+        whole &= !pieces[i].size || fwrite(pieces[i].data, pieces[i].size, 1, stream) == 1;
+    whole &= !fclose(stream);
+    if (whole && rename_over(other, path)) return true;
+    remove(other);
+    return false;
+}
+
+const char *clm_environment(const char *name) {
+    const char *value = getenv(name);
+    return value ? value : "";
+}
+
+void clm_default_cache_directory(char path[CLM_PATH_BYTES]) {
+    /* The folders that the Python runtime uses, so that the two share built kernels. */
+    static const char *const places[][2] = {
+        {"CLMLC_CACHE_DIR", ""},
+#if defined(_WIN32)
+        {"LOCALAPPDATA", "/clmlc/clmlc/Cache"},
+#elif defined(__APPLE__)
+        {"HOME", "/Library/Caches/clmlc"},
+#else
+        {"XDG_CACHE_HOME", "/clmlc"},
+        {"HOME", "/.cache/clmlc"},
+#endif
+    };
+    for (size_t i = 0; i < sizeof places / sizeof *places; i++) {
+        const char *base = clm_environment(places[i][0]);
+        if (*base && snprintf(path, CLM_PATH_BYTES, "%s%s", base, places[i][1]) < CLM_PATH_BYTES)
+            return;
+    }
+    path[0] = '\0';
+}
+
+void clm_log(const char *line) {
+    fprintf(stderr, "%s\n", line);
+#ifdef __ANDROID__
+    /* An app's stderr goes nowhere. */
+    enum { INFO = 4 };
+    int (*write_log)(int, const char *, const char *);
+    void *library = clm_open_library("liblog.so");
+    if (library && clm_set_function(&write_log, clm_symbol(library, "__android_log_write")))
+        write_log(INFO, "clmlc", line);
+#endif
+}

@@ -1,0 +1,52 @@
+/* All that differs between POSIX and Windows. */
+#ifndef CLM_SYSTEM_H
+#define CLM_SYSTEM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#ifdef _WIN32
+typedef struct clm_mutex {
+    void *slim_lock;
+} clm_mutex;
+#define CLM_MUTEX_INITIALIZER {0}
+#else
+#include <pthread.h>
+typedef pthread_mutex_t clm_mutex;
+#define CLM_MUTEX_INITIALIZER PTHREAD_MUTEX_INITIALIZER
+#endif
+
+enum { CLM_PATH_BYTES = 4096 };
+
+typedef struct clm_bytes {
+    const unsigned char *data;
+    size_t size;
+} clm_bytes;
+
+void clm_lock(clm_mutex *mutex);
+void clm_unlock(clm_mutex *mutex);
+
+/* Calls `work(context, index)` for each index below `count`, on several threads. */
+void clm_parallel_for(size_t count, void (*work)(void *, size_t), void *context);
+
+void *clm_open_library(const char *name);
+void *clm_symbol(void *library, const char *name);
+/* ISO C has no cast from a data pointer to a function pointer. False if `address` is NULL. */
+bool clm_set_function(void *function_pointer, void *address);
+
+/* Sets errno on failure. */
+bool clm_map_file(const char *path, clm_bytes *mapping);
+void clm_unmap_file(clm_bytes mapping);
+/* Lets the pages of a mapping leave memory; they are read again if needed. */
+void clm_drop_pages(clm_bytes mapping);
+/* Makes the folders. A reader sees the old content or all of the new, never a part. */
+bool clm_replace_file(const char *path, const clm_bytes *pieces, size_t count);
+
+/* "" where there is none, as in an Android app. */
+void clm_default_cache_directory(char path[CLM_PATH_BYTES]);
+/* "" if it is not set. */
+const char *clm_environment(const char *name);
+/* One line to stderr, and on Android to logcat. */
+void clm_log(const char *line);
+
+#endif

@@ -1,0 +1,210 @@
+/* Moves inputs and outputs through pinned memory, so that a run needs to wait only once. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "module.h"
+
+/* Above this, the driver's own copy in pieces is faster than one copy into pinned memory. */
+enum { LARGEST_STAGED_BYTES = 1 << 22, STAGING_ALIGNMENT = 256, FENCE_BYTES = 4 };
+
+static size_t port_count(const clmlc_module *module) {
+    return module->plan->inputs.count + module->plan->outputs.count;
+}
+
+static size_t staged_bytes(const clm_port *port) {
+    bool staged = port->bytes <= LARGEST_STAGED_BYTES;
+    return staged ? (size_t)clm_round_up(port->bytes, STAGING_ALIGNMENT) : 0;
+}
+
+clmlc_status clm_create_ports(clmlc_module *module) {
+    const clm_plan *plan = module->plan;
+    size_t inputs = plan->inputs.count;
+    clm_port *ports = module->inputs = calloc(port_count(module) + 1, sizeof *ports);
+    if (!ports) return clm_out_of_memory();
+    module->outputs = ports + inputs;
+    uint64_t total = STAGING_ALIGNMENT; /* The first bytes receive the fence. */
+    for (size_t i = 0; i < port_count(module); i++) {
+        ports[i].tensor = i < inputs ? plan->inputs.at[i] : plan->outputs.at[i - inputs];
+        ports[i].bytes = plan->tensors[ports[i].tensor].facts.bytes;
+        ports[i].has_value = !ports[i].bytes;
+        cl.RetainMemObject(ports[i].own = module->objects[ports[i].tensor]);
+        total += staged_bytes(&ports[i]);
+    }
+    size_t size = (size_t)total;
+    if (size != total) return clm_out_of_memory();
+    cl_context context = module->workspace->context;
+    cl_int code;
+    module->pinned =
+        cl.CreateBuffer(context, CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, size, NULL, &code);
+    TRY(clm_check(code, "allocate pinned memory"));
+    module->staging =
+        cl.EnqueueMapBuffer(module->workspace->queue, module->pinned, true,
+                            CL_MAP_READ | CL_MAP_WRITE, 0, size, 0, NULL, NULL, &code);
+    TRY(clm_check(code, "map pinned memory"));
+    unsigned char *next = module->staging + STAGING_ALIGNMENT;
+    for (size_t i = 0; i < port_count(module); next += staged_bytes(&ports[i++]))
+        if (staged_bytes(&ports[i])) ports[i].staged = next;
+    return CLMLC_OK;
+}
+
+void clm_release_ports(clmlc_module *module) {
+    cl_command_queue queue = module->workspace->queue;
+    if (module->staging) {
+        cl.EnqueueUnmapMemObject(queue, module->pinned, module->staging, 0, NULL, NULL);
+        cl.Finish(queue);
+    }
+    if (module->pinned) cl.ReleaseMemObject(module->pinned);
+    if (module->fence) cl.ReleaseMemObject(module->fence);
+    for (size_t i = 0; module->inputs && i < port_count(module); i++)
+        cl.ReleaseMemObject(module->inputs[i].own);
+    free(module->inputs);
+}
+
+static const char *name_of(const clmlc_module *module, const clm_port *port) {
+    return module->plan->tensors[port->tensor].facts.name;
+}
+
+clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue) {
+    for (clm_port *port = module->inputs; port < module->outputs; port++) {
+        if (!port->has_value && !port->bound)
+            return clm_fail(CLMLC_ERROR_ARGUMENT,
+                            "Input '%.200s' is missing. Call clmlc_set_input or clmlc_bind_input.",
+                            name_of(module, port));
+        if (port->is_staged)
+            TRY(clm_check(cl.EnqueueWriteBuffer(queue, port->own, false, 0, port->bytes,
+                                                port->staged, 0, NULL, NULL),
+                          "write an input"));
+        port->is_staged = false;
+    }
+    return CLMLC_OK;
+}
+
+clmlc_status clm_download(clmlc_module *module, cl_command_queue queue) {
+    for (size_t i = 0; i < module->plan->outputs.count; i++) {
+        clm_port *port = &module->outputs[i];
+        port->has_value = true;
+        port->is_staged = port->staged && !port->bound;
+        if (port->is_staged)
+            TRY(clm_check(cl.EnqueueReadBuffer(queue, port->own, false, 0, port->bytes,
+                                               port->staged, 0, NULL, NULL),
+                          "read an output"));
+    }
+    return CLMLC_OK;
+}
+
+/* A read, since LiteRT found the events of markers unreliable on Adreno. */
+clmlc_status clm_fence(clmlc_module *module, cl_event *event) {
+    cl_int code = 0;
+    if (!module->fence)
+        module->fence = cl.CreateBuffer(module->workspace->context, CL_MEM_READ_WRITE, FENCE_BYTES,
+                                        NULL, &code);
+    if (!code)
+        code = cl.EnqueueReadBuffer(module->workspace->queue, module->fence, false, 0, FENCE_BYTES,
+                                    module->staging, 0, NULL, event);
+    return clm_check(code, "start the model");
+}
+
+static clmlc_status find_port(clmlc_module *module, bool is_input, size_t index, clm_port **port) {
+    NEED(module);
+    size_t count = (is_input ? module->plan->inputs : module->plan->outputs).count;
+    *port = (is_input ? module->inputs : module->outputs) + MIN(index, count);
+    if (index < count) return CLMLC_OK;
+    return clm_fail(CLMLC_ERROR_ARGUMENT, "There is no %s %zu: the model has %zu.",
+                    is_input ? "input" : "output", index, count);
+}
+
+static clmlc_status check_transfer(clmlc_module *module, const clm_port *port, const void *data,
+                                   size_t bytes) {
+    if (bytes != port->bytes)
+        return clm_fail(CLMLC_ERROR_ARGUMENT,
+                        "'%.200s' has %zu bytes of %s, not %zu. Check its shape and dtype.",
+                        name_of(module, port), port->bytes,
+                        module->plan->tensors[port->tensor].facts.dtype, bytes);
+    if (bytes) NEED(data);
+    return clmlc_wait(module);
+}
+
+clmlc_status clmlc_set_input(clmlc_module *module, size_t index, const void *data, size_t bytes) {
+    clm_port *port = NULL;
+    TRY(find_port(module, true, index, &port));
+    TRY(check_transfer(module, port, data, bytes));
+    if (port->bound)
+        return clm_fail(CLMLC_ERROR_ARGUMENT,
+                        "Input '%.200s' is bound to a buffer. Write to that, or bind NULL first.",
+                        name_of(module, port));
+    if (port->staged)
+        memcpy(port->staged, data, bytes);
+    else if (bytes)
+        TRY(clm_check(cl.EnqueueWriteBuffer(module->workspace->queue, port->own, true, 0, bytes,
+                                            data, 0, NULL, NULL),
+                      "write an input"));
+    port->is_staged = port->staged != NULL;
+    port->has_value = true;
+    return CLMLC_OK;
+}
+
+clmlc_status clmlc_get_output(clmlc_module *module, size_t index, void *data, size_t bytes) {
+    clm_port *port = NULL;
+    TRY(find_port(module, false, index, &port));
+    TRY(check_transfer(module, port, data, bytes));
+    if (!module->has_run || !port->has_value)
+        return clm_fail(CLMLC_ERROR_ARGUMENT, "Output '%.200s' has no value yet. Run the module.",
+                        name_of(module, port));
+    if (port->is_staged)
+        memcpy(data, port->staged, bytes);
+    else if (bytes)
+        return clm_check(cl.EnqueueReadBuffer(module->workspace->queue,
+                                              module->objects[port->tensor], true, 0, bytes, data,
+                                              0, NULL, NULL),
+                         "read an output");
+    return CLMLC_OK;
+}
+
+/* Why the buffer cannot serve, or NULL. */
+static const char *misfit(const clmlc_module *module, const clm_port *port, cl_mem buffer) {
+    bool is_input = port < module->outputs;
+    cl_uint type;
+    cl_ulong flags;
+    size_t size;
+    cl_context context;
+    if (cl.GetMemObjectInfo(buffer, CL_MEM_TYPE, sizeof type, &type, NULL) ||
+        cl.GetMemObjectInfo(buffer, CL_MEM_FLAGS, sizeof flags, &flags, NULL) ||
+        cl.GetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof size, &size, NULL) ||
+        cl.GetMemObjectInfo(buffer, CL_MEM_CONTEXT, sizeof context, &context, NULL) ||
+        type != CL_MEM_OBJECT_BUFFER)
+        return "is not a buffer";
+    if (context != module->workspace->context) return "belongs to another context";
+    if (size < port->bytes) return "is too small";
+    if (flags & (is_input ? CL_MEM_WRITE_ONLY : CL_MEM_READ_ONLY))
+        return is_input ? "is write-only" : "is read-only";
+    for (const clm_port *other = module->inputs; other < module->inputs + port_count(module); other++)
+        if (other != port && other->bound == buffer && (!is_input || other >= module->outputs))
+            return "would be both an output and another tensor";
+    return NULL;
+}
+
+static clmlc_status bind_port(clmlc_module *module, bool is_input, size_t index, cl_mem buffer) {
+    clm_port *port = NULL;
+    TRY(find_port(module, is_input, index, &port));
+    if (buffer == port->bound) return CLMLC_OK;
+    const char *fault = buffer ? misfit(module, port, buffer) : NULL;
+    if (fault)
+        return clm_fail(CLMLC_ERROR_ARGUMENT,
+                        "The memory for '%.200s' %s. Pass a buffer of its own, from the "
+                        "workspace's context, of %zu bytes or more.",
+                        name_of(module, port), fault, port->bytes);
+    /* A recording holds no reference to the buffers that it uses. */
+    if (module->recorder.queue) TRY(clmlc_wait(module));
+    module->recorder.is_stale = true;
+    port->bound = buffer;
+    if (!is_input) port->has_value = false;
+    return clm_bind_tensor(module, port->tensor, buffer ? buffer : port->own);
+}
+
+clmlc_status clmlc_bind_input(clmlc_module *module, size_t index, cl_mem buffer) {
+    return bind_port(module, true, index, buffer);
+}
+
+clmlc_status clmlc_bind_output(clmlc_module *module, size_t index, cl_mem buffer) {
+    return bind_port(module, false, index, buffer);
+}
