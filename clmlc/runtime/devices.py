@@ -11,6 +11,7 @@ import pyopencl as cl
 from attrs import field, frozen
 
 from clmlc.errors import DeviceError
+from clmlc.runtime.remote import remote_address
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or a CPU runtime: `pip install intel-opencl-rt "
@@ -38,9 +39,12 @@ class Device:
     memory_bytes: int
     extensions: frozenset[str]
     handle: cl.Device = field(repr=False)
+    link: str = ""
+    """How the C runtime is reached, such as `native` or `adb:SERIAL`. Then there is no handle."""
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.platform})"
+        runtime = f"; C runtime, {self.link}" if self.link else ""
+        return f"{self.name} ({self.platform}{runtime})"
 
 
 @functools.cache
@@ -58,7 +62,11 @@ def list_devices() -> tuple[Device, ...]:
 
 
 def choose_device(request: str | int | None = None) -> Device:
-    """`request` is an index, a kind, or part of a device's or platform's name."""
+    """`request` is an index, a kind, part of a device's or platform's name, or an address."""
+    if address := remote_address(request):
+        from clmlc.runtime.remote.session import session
+
+        return session(address).device
     devices = list_devices()
     if not devices:
         raise DeviceError(f"No OpenCL device was found. {INSTALL_ADVICE}")
@@ -71,7 +79,7 @@ def choose_device(request: str | int | None = None) -> Device:
     listing = "".join(f"\n  {index}: {device}" for index, device in enumerate(devices))
     raise DeviceError(
         f"No OpenCL device matches {wanted!r}. Set device= or CLMLC_DEVICE to adreno, gpu, cpu, "
-        f"an index, or part of one of these names:{listing}"
+        f"native, adb, ssh://HOST, an index, or part of one of these names:{listing}"
     )
 
 
@@ -93,11 +101,19 @@ def _rank(device: Device) -> tuple[int, bool, bool, int]:
     )
 
 
+def opencl_environment() -> dict[str, str]:
+    """The variables with which the C runtime finds the devices that this process does."""
+    package = Path(cl.__file__).parent
+    loaders = (*package.glob(".libs/libOpenCL*"), *package.parent.glob("pyopencl.libs/libOpenCL*"))
+    environment = {"CLMLC_OPENCL_LIBRARY": str(loaders[0])} if loaders else {}
+    if library := _intel_cpu_library():
+        environment["OCL_ICD_FILENAMES"] = str(library)
+    return environment
+
+
 def _platforms() -> list[cl.Platform]:
-    # The .icd file in Intel's wheel names a path that does not exist, so name the library itself.
-    # The loader reads the variable once, at its first call. A user's own settings win.
-    configured = os.environ.keys() & {"OCL_ICD_FILENAMES", "OCL_ICD_VENDORS"}
-    library = None if configured else _intel_cpu_library()
+    # The loader reads the variable once, at its first call.
+    library = _intel_cpu_library()
     if library:
         os.environ["OCL_ICD_FILENAMES"] = str(library)
     try:
@@ -110,6 +126,10 @@ def _platforms() -> list[cl.Platform]:
 
 
 def _intel_cpu_library() -> Path | None:
+    # The .icd file in Intel's wheel names a path that does not exist, so name the library itself.
+    # A user's own settings win.
+    if os.environ.keys() & {"OCL_ICD_FILENAMES", "OCL_ICD_VENDORS"}:
+        return None
     candidates = (
         Path(prefix, name)
         for prefix in (sys.prefix, site.getuserbase(), sys.base_prefix)

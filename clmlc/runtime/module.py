@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from clmlc.errors import InputError
+from clmlc.errors import DeviceError, InputError, OptionError
 from clmlc.files import PathLike
 from clmlc.plan import Plan, Role, Step, Tensor, artifact
 from clmlc.runtime.inputs import prepare_inputs
 from clmlc.runtime.profile import Profile, profiling_requested
+from clmlc.runtime.remote import remote_address
+from clmlc.runtime.timing import Timing, time_calls
 
 if TYPE_CHECKING:
     from clmlc.runtime.devices import Device
     from clmlc.runtime.executor import Executor
+    from clmlc.runtime.remote.executor import RemoteExecutor
     from clmlc.runtime.workspace import Workspace
 
 
@@ -31,6 +34,7 @@ class Module:
         self._plan = plan
         self._device = device
         self._loaded: Executor | None = None
+        self._remote: RemoteExecutor | None = None
         self._load_lock = threading.Lock()
         self.inputs: tuple[Tensor, ...] = tuple(plan.tensors[index] for index in plan.inputs)
         self.outputs: tuple[Tensor, ...] = tuple(plan.tensors[index] for index in plan.outputs)
@@ -71,16 +75,18 @@ class Module:
     @property
     def device(self) -> "Device":
         """The device that this module runs on, with `.name` and `.kind`. Loads the module."""
-        return self.workspace.device
+        runner = self._runner
+        return runner.device if runner else self.workspace.device
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Runs once, and returns new arrays by name, in the model's output order."""
         arrays = prepare_inputs(self.inputs, inputs)
+        executor = self._runner or self._executor
         if profiling_requested():
-            results, profile = self._executor.run_profiled(arrays)
+            results, profile = executor.run_profiled(arrays)
             print(profile, file=sys.stderr)
         else:
-            results = self._executor.run(arrays)
+            results = executor.run(arrays)
         return {tensor.name: result for tensor, result in zip(self.outputs, results, strict=True)}
 
     def __call__(self, *inputs: ArrayLike) -> NDArray[Any] | tuple[NDArray[Any], ...]:
@@ -92,7 +98,18 @@ class Module:
 
     def profile(self, inputs: Mapping[str, ArrayLike]) -> Profile:
         """Runs once, and returns the device time of each step."""
-        return self._executor.run_profiled(prepare_inputs(self.inputs, inputs))[1]
+        arrays, runner = prepare_inputs(self.inputs, inputs), self._runner
+        return runner.profile(arrays) if runner else self._executor.run_profiled(arrays)[1]
+
+    def benchmark(self, inputs: Mapping[str, ArrayLike], runs: int | None = None) -> Timing:
+        """Times `runs` runs, or a second's worth, from input to output on the device's own host."""
+        if runs is not None and not (isinstance(runs, int) and 0 < runs < 2**31):
+            raise OptionError(f"runs must be a whole number from 1, or None, not {runs!r}.")
+        arrays = prepare_inputs(self.inputs, inputs)
+        if runner := self._runner:
+            return runner.benchmark(arrays, runs)
+        executor = self._executor
+        return time_calls(lambda: executor.run(arrays), runs)
 
     def save(self, path: PathLike) -> None:
         artifact.save(self._plan, path)
@@ -101,7 +118,22 @@ class Module:
         return f"<clmlc.Module: {len(self._plan.steps)} steps, {self.precision}, {self.target!r}>"
 
     @property
+    def _runner(self) -> "RemoteExecutor | None":
+        """The executor in the C runtime, if that is where this module runs."""
+        with self._load_lock:
+            if not (self._loaded or self._remote) and (address := remote_address(self._device)):
+                from clmlc.runtime.remote.executor import RemoteExecutor
+
+                self._remote = RemoteExecutor(self._plan, address)
+            return self._remote
+
+    @property
     def _executor(self) -> "Executor":
+        if runner := self._runner:
+            raise DeviceError(
+                f"This module runs in another process, on {runner.device}. For its workspace or "
+                "its buffers, choose a local device such as 'gpu'."
+            )
         with self._load_lock:
             if self._loaded is None:
                 # Compiling and saving must work where there is no OpenCL at all.

@@ -10,6 +10,7 @@ import pyopencl as cl
 from clmlc.errors import DeviceError, Error
 from clmlc.runtime.devices import Device, choose_device
 from clmlc.runtime.programs import ProgramCache
+from clmlc.runtime.remote import remote_address
 
 _workspaces: dict[Device, "Workspace"] = {}
 _workspaces_lock = threading.Lock()
@@ -17,6 +18,11 @@ _workspaces_lock = threading.Lock()
 
 def workspace(device: str | int | None = None) -> "Workspace":
     """The shared workspace of a device, made on first use."""
+    if address := remote_address(device):
+        raise DeviceError(
+            f"The workspace of {address!r} is in another process. Use module.profile for device "
+            "times, or choose a local device such as 'gpu'."
+        )
     with _workspaces_lock:
         chosen = choose_device(device)
         if chosen not in _workspaces:

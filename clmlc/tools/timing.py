@@ -1,32 +1,5 @@
-"""Times a model from input on the host to output on the host."""
+"""The timer of `clmlc.runtime.timing`, for the tools."""
 
-import statistics
-import time
-from collections.abc import Callable
+from clmlc.runtime.timing import Timing, time_calls
 
-from attrs import frozen
-
-_WARM_UP_SECONDS = 0.2
-
-
-@frozen
-class Timing:
-    runs: int
-    median_ms: float
-    min_ms: float
-    max_ms: float
-
-
-def time_calls(call: Callable[[], object], runs: int | None = None, seconds: float = 1) -> Timing:
-    """Times `runs` calls, or as many as fit in `seconds` but at least three, after a warm-up."""
-    call()
-    warm = time.perf_counter() + _WARM_UP_SECONDS
-    while runs is None and time.perf_counter() < warm:
-        call()
-    samples: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(samples) < (runs or 3) or (runs is None and time.perf_counter() < deadline):
-        start = time.perf_counter()
-        call()
-        samples.append((time.perf_counter() - start) * 1e3)
-    return Timing(len(samples), statistics.median(samples), min(samples), max(samples))
+__all__ = ["Timing", "time_calls"]

@@ -1,0 +1,131 @@
+"""Runs one plan in a runner, and sends only what the runner does not have."""
+
+import hashlib
+import itertools
+import struct
+import warnings
+import weakref
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clmlc.errors import ClmlcWarning
+from clmlc.plan import Plan, artifact
+from clmlc.plan.clml import ClmlStep
+from clmlc.plan.wire import Reader, Writer
+from clmlc.runtime.profile import Profile, StepTime
+from clmlc.runtime.remote.session import Command, Session, read_text, session
+from clmlc.runtime.timing import Timing
+
+Array = NDArray[Any]
+Piece = bytes | bytearray | memoryview
+_SMALLEST_STORED_BYTES = 1 << 15
+_identifiers = itertools.count()
+
+
+class RemoteExecutor:
+    """After a crash or a lost connection, the next call connects and loads again."""
+
+    def __init__(self, plan: Plan, address: str) -> None:
+        self._whole_plan, self._address = plan, address
+        self._identifier = next(_identifiers)
+        self._load(session(address))
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._outputs(self._request(Command.RUN, 0, inputs))
+
+    def run_profiled(self, inputs: Sequence[Array]) -> tuple[list[Array], Profile]:
+        reply = self._request(Command.PROFILE, True, inputs)
+        profile = self._profile(reply)
+        return self._outputs(reply), profile
+
+    def profile(self, inputs: Sequence[Array]) -> Profile:
+        """Leaves the outputs on the device."""
+        return self._profile(self._request(Command.PROFILE, False, inputs))
+
+    def benchmark(self, inputs: Sequence[Array], runs: int | None) -> Timing:
+        reply = self._request(Command.BENCHMARK, runs or 0, inputs)
+        return Timing(reply.u32(), reply.u64() / 1e6, reply.u64() / 1e6, reply.u64() / 1e6)
+
+    def _load(self, runner: Session) -> None:
+        pieces = artifact.encode(self._whole_plan)
+        is_far = runner.link.environment is None
+        names = {
+            index: (hashlib.sha256(piece).hexdigest(), zlib.crc32(piece))
+            for index, piece in enumerate(pieces)
+            if is_far and memoryview(piece).nbytes >= _SMALLEST_STORED_BYTES
+        }
+        withheld = set(names)
+        while True:
+            with runner.lock:
+                reply = runner.request(Command.LOAD, *self._listing(pieces, names, withheld))
+            missing = {index for index in range(len(pieces)) if reply.u32()}
+            if not missing:
+                break
+            withheld -= missing
+        weakref.finalize(self, runner.dropped.append, self._identifier)
+        self.clml, warning = read_text(reply), read_text(reply)
+        self.plan = self._whole_plan
+        if not self.clml and any(isinstance(step, ClmlStep) for step in self.plan.steps):
+            self.plan = self.plan.fallback or self.plan
+        self._session, self.device = runner, runner.device
+        if warning:
+            warnings.warn(warning, ClmlcWarning, stacklevel=1)
+
+    def _listing(
+        self, pieces: Sequence[Piece], names: dict[int, tuple[str, int]], withheld: Collection[int]
+    ) -> Iterator[Piece]:
+        sizes = [memoryview(piece).nbytes for piece in pieces]
+        yield struct.pack("<IQI", self._identifier, sum(sizes), len(pieces))
+        for index, piece in enumerate(pieces):
+            name, checksum = names.get(index, ("", 0))
+            head = Writer()
+            head.u64(sizes[index])
+            head.text(name)
+            head.u32(checksum)
+            head.u32(index not in withheld)
+            yield head.content
+            if index not in withheld:
+                yield piece
+
+    def _request(self, command: Command, argument: int, inputs: Sequence[Array]) -> Reader:
+        while True:
+            runner = self._session
+            with runner.lock:
+                if runner.is_open:
+                    head = struct.pack("<II", self._identifier, argument)
+                    return runner.request(command, head, *_changes(runner, inputs))
+                if runner is self._session:
+                    self._load(session(self._address))
+
+    def _outputs(self, reply: Reader) -> list[Array]:
+        tensors = (self.plan.tensors[index] for index in self.plan.outputs)
+        return [
+            np.frombuffer(reply.take(t.nbytes), t.dtype).reshape(t.shape).copy() for t in tensors
+        ]
+
+    def _profile(self, reply: Reader) -> Profile:
+        times = iter([nanoseconds / 1e6 for nanoseconds in reply.each(reply.u64)])
+        rows = []
+        for step in self.plan.steps:
+            if isinstance(step, ClmlStep):
+                rows += [
+                    StepTime(label.name, "clml", label.ops, label.nodes, "global", next(times))
+                    for label in step.labels
+                ]
+            else:
+                rows.append(StepTime.of(self.plan, step, next(times)))
+        return Profile(f"{self.device}{f' with {self.clml}' if self.clml else ''}", tuple(rows))
+
+
+def _changes(runner: Session, inputs: Sequence[Array]) -> Iterator[Piece]:
+    for position, array in enumerate(inputs):
+        content = array.tobytes()
+        if runner.inputs.get(position) == content:
+            yield struct.pack("<I", False)
+        else:
+            runner.inputs[position] = content
+            yield from (struct.pack("<IQ", True, len(content)), content)

@@ -1,0 +1,184 @@
+"""One long-lived runner for each device. runtime/runner/serve.c describes the messages."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import IO
+
+from clmlc.errors import ArtifactError, DeviceError, Error
+from clmlc.plan.wire import Reader, Writer
+from clmlc.runtime.devices import Device
+from clmlc.runtime.remote import UnreachableError
+from clmlc.runtime.remote.links import EXIT_NOTICE, Link, open_link, printable_tail
+
+_GREETING = b"clmlc-runner is ready\n"
+_ARTIFACT_STATUS = 2
+_SETTINGS = ("CLML", "OCL_", "OPENCL_", "ANDROID_")
+_EXIT_SECONDS = 5
+
+_sessions: dict[tuple[int, str], tuple[dict[str, str], "Session"]] = {}
+_sessions_lock = threading.Lock()
+
+
+class Command(IntEnum):
+    DESCRIBE = 0
+    LOAD = 1
+    RUN = 2
+    PROFILE = 3
+    BENCHMARK = 4
+
+
+def session(address: str) -> "Session":
+    """The shared session; a new one if that has ended, or if the runner's settings changed."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+    settings.pop("CLML_PROFILING", None)
+    key = (os.getpid(), address)
+    with _sessions_lock:
+        known = _sessions.get(key)
+        if known is None or known[0] != settings or not known[1].is_open:
+            _sessions[key] = (settings, _connect(open_link(address)))
+        return _sessions[key][1]
+
+
+def _connect(link: Link) -> "Session":
+    for command in link.commands[:-1]:
+        with contextlib.suppress(DeviceError):
+            return Session(link, command)
+    return Session(link, link.commands[-1])
+
+
+class Session:
+    """Hold `lock` around each request, and around what it assumes about `inputs`."""
+
+    def __init__(self, link: Link, command: Sequence[str]) -> None:
+        self.link = link
+        self.lock = threading.RLock()
+        self.inputs: dict[int, bytes] = {}
+        """What the runner holds for each position."""
+        self.dropped: deque[int] = deque()
+        """Modules to release with the next request. Finalizers cannot take the lock."""
+        self.sent_bytes = 0
+        self._is_ready = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        pipe = subprocess.PIPE
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=self._log, env=link.environment
+            )
+        except OSError as error:
+            self._log.close()
+            raise UnreachableError(f"Cannot start {command[0]}: {error.strerror}.") from error
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self.close = weakref.finalize(self, _stop, self._process, self._log, os.getpid())
+        try:
+            if not any(line == _GREETING for line in self._replies):
+                raise self._ended()
+            self.device = self._describe()
+        except BaseException:
+            self.close()
+            raise
+        self._is_ready = True
+
+    @property
+    def is_open(self) -> bool:
+        return self.close.alive
+
+    def request(self, command: Command, *parts: bytes | bytearray | memoryview) -> Reader:
+        head = Writer()
+        head.u32(command)
+        head.each([self.dropped.popleft() for _ in range(len(self.dropped))], head.u32)
+        try:
+            reply = Reader(memoryview(self._exchange([head.content, *parts])))
+        except BaseException:
+            # Half a message has crossed, as after Ctrl-C.
+            self._process.kill()
+            self.close()
+            raise
+        if status := reply.u32():
+            self.inputs.clear()
+            raise (ArtifactError if status == _ARTIFACT_STATUS else DeviceError)(read_text(reply))
+        return reply
+
+    def _exchange(self, parts: Sequence[bytes | bytearray | memoryview]) -> bytes:
+        size = sum(memoryview(part).nbytes for part in parts)
+        self.sent_bytes += size
+        with contextlib.suppress(OSError):
+            self._requests.writelines([size.to_bytes(8, "little"), *parts])
+            self._requests.flush()
+        return self._receive(int.from_bytes(self._receive(8), "little"))
+
+    def _receive(self, size: int) -> bytes:
+        content = self._replies.read(size)
+        if len(content) < size:
+            raise self._ended()
+        return content
+
+    def _ended(self) -> Error:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        self._log.seek(0)
+        log, name = printable_tail(self._log.read()), self.link.name
+        status = self._process.returncode
+        if self.link.environment is None:
+            notice = re.search(rf"{EXIT_NOTICE}(\d+)", log)
+            if not notice:
+                return UnreachableError(
+                    f"The connection to {name} was lost. Connect it again, and repeat the "
+                    f"command.\n{log}".strip()
+                )
+            status, log = int(notice[1]), log.replace(notice[0], "")
+        if not self._is_ready:
+            return UnreachableError(
+                f"The runner did not start on {name} ({_fate(status)}). Check that the compiler "
+                f"suits the device, and that its OpenCL driver works.\n{log}".strip()
+            )
+        return DeviceError(
+            f"The runner died on {name} ({_fate(status)}), probably in the OpenCL driver. Try "
+            f"another precision or a smaller model, or update the driver.\n{log}".strip()
+        )
+
+    def _describe(self) -> Device:
+        reply = self.request(Command.DESCRIBE)
+        name, platform, driver, kind, extensions = (read_text(reply) for _ in range(5))
+        model, units, group, local, side, allocation, memory = (reply.u64() for _ in range(7))
+        return Device(
+            name, platform, driver, kind, model or None, units, group, local, side,
+            allocation, memory, frozenset(extensions.split()), None, self.link.name,
+        )  # fmt: skip
+
+
+def read_text(reply: Reader) -> str:
+    """A driver's words need not be UTF-8."""
+    return str(reply.take(reply.u32() + 1)[:-1], "utf-8", "replace")
+
+
+def _fate(status: int | None) -> str:
+    # A shell adds 128 to the number of a signal, and Python negates it.
+    with contextlib.suppress(ValueError):
+        return signal.Signals(-status if status and status < 0 else (status or 0) - 128).name
+    return f"exit status {status}"
+
+
+def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes], owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    assert process.stdin and process.stdout
+    # The end of its input lets the runner release its modules, which saves CLML's tuning.
+    with contextlib.suppress(OSError):
+        process.stdin.close()
+    try:
+        process.wait(_EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    process.stdout.close()
+    log.close()
