@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from clmlc.compiler import compile
     from clmlc.runtime.module import Module, load
     from clmlc.runtime.workspace import workspace
+    from clmlc.tuning.tuner import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "ir",
     "load",
     "testing",
+    "tune",
     "workspace",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "Module": "clmlc.runtime.module",
     "compile": "clmlc.compiler",
     "load": "clmlc.runtime.module",
+    "tune": "clmlc.tuning.tuner",
     "workspace": "clmlc.runtime.workspace",
 }
 

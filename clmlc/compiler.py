@@ -2,23 +2,29 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from attrs import frozen
+from attrs import field, fields_dict, frozen
 from numpy.typing import ArrayLike
 
 from clmlc.backends.assembly import assemble
-from clmlc.backends.opencl.lowering import Schedule, default_schedule, lower
+from clmlc.backends.opencl.lowering import Schedule, lower
+from clmlc.backends.opencl.records import Record, read_records
+from clmlc.backends.opencl.scheduling import choose_schedules
 from clmlc.backends.opencl.site import Site
 from clmlc.errors import OptionError, unknown
+from clmlc.files import PathLike
 from clmlc.frontends import import_model
 from clmlc.graph import Function
 from clmlc.passes.fusion import fuse
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
 from clmlc.passes.memory import plan_memory
+from clmlc.passes.pairing import pair_with_producers
 from clmlc.passes.precision import PRECISIONS, check_pins, storage_types
 from clmlc.passes.scopes import assign_scopes, insert_copies
 from clmlc.passes.simplify import decompose, simplify
+from clmlc.passes.views import share_storage
 from clmlc.plan import Plan
 from clmlc.plan.validation import validate
 from clmlc.runtime.module import Module
@@ -30,12 +36,18 @@ _OPT_LEVELS = (0, 1, 2, 3)
 _STACK_FRAMES = 4000
 
 
+def _names(given: Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
 @frozen
 class Options:
     target: Target
     precision: str = "float32"
     opt_level: int = 3
-    keep_float32: tuple[str, ...] = ()
+    keep_float32: tuple[str, ...] = field(default=(), converter=_names)
+    disabled_templates: tuple[str, ...] = field(default=(), converter=_names)
+    records: Sequence[Record] | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -54,6 +66,7 @@ def compile(
     opt_level: int = 3,
     keep_float32: Sequence[str] = (),
     example_inputs: Sequence[object] | None = None,
+    tuning: PathLike | None = None,
     device: str | int | None = None,
 ) -> Module:
     """Compiles a model for a target.
@@ -67,18 +80,50 @@ def compile(
         opt_level: 0 fuses nothing.
         keep_float32: nodes whose operands and results stay float32 in the half precisions.
         example_inputs: the arguments with which to trace a `torch.nn.Module`.
+        tuning: a file of records from `clmlc.tune`.
         device: where the module runs; overrides `CLMLC_DEVICE`.
     """
-    pins = (keep_float32,) if isinstance(keep_float32, str) else tuple(keep_float32)
-    options = Options(parse_target(target, device), precision, opt_level, pins)
-    function = import_model(model, shapes, params, example_inputs)
-    check_pins(function, pins)
+    function, options = prepare(
+        model,
+        target,
+        shapes=shapes,
+        precision=precision,
+        params=params,
+        opt_level=opt_level,
+        keep_float32=keep_float32,
+        example_inputs=example_inputs,
+        tuning=tuning,
+        device=device,
+    )
     return Module(build_plan(function, options), device)
+
+
+def prepare(
+    model: object,
+    target: str,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    params: Mapping[str, ArrayLike] | None = None,
+    example_inputs: Sequence[object] | None = None,
+    tuning: PathLike | None = None,
+    device: str | int | None = None,
+    **settings: Any,
+) -> tuple[Function, Options]:
+    """Checks the arguments of `compile`, and reads the model. `settings` are `Options`."""
+    known = [name for name in fields_dict(Options) if name not in ("target", "records")]
+    for name in settings.keys() - known:
+        raise OptionError(unknown("option", name, known))
+    records = None if tuning is None else read_records(tuning)
+    options = Options(parse_target(target, device), records=records, **settings)
+    function = import_model(model, shapes, params, example_inputs)
+    check_pins(function, options.keep_float32)
+    return function, options
 
 
 def build_plan(function: Function, options: Options) -> Plan:
     function, sites = partition_into_kernels(function, options)
-    return generate(function, [(site, default_schedule(site)) for site in sites], options)
+    kernels = choose_schedules(sites, options.records, options.disabled_templates)
+    return generate(function, kernels, options)
 
 
 def partition_into_kernels(function: Function, options: Options) -> tuple[Function, list[Site]]:
@@ -88,9 +133,13 @@ def partition_into_kernels(function: Function, options: Options) -> tuple[Functi
     function = check_runnable(decompose(function, target.max_arguments))
     function, layouts = assign_layouts(function)
     groups = fuse(function, layouts, options.opt_level, target.max_arguments)
+    if options.opt_level:
+        groups = pair_with_producers(function, groups, layouts, target)
     function, groups, layouts = insert_copies(function, groups, layouts, target)
     storage = storage_types(function, options.precision, options.keep_float32)
     scoped = assign_scopes(groups, layouts, storage, target)
+    if options.opt_level:
+        scoped = share_storage(scoped)
     return function, [Site.of(group, target, options.precision) for group in scoped]
 
 

@@ -27,6 +27,8 @@ class Placement:
     order: tuple[int, ...] | None = None
     """The stored order of the axes, if it is not the logical one."""
     scope: str = "global"
+    start: int = 0
+    """For a part of a concatenation, where it starts along the blocked axis of `shape`."""
 
     @property
     def is_image(self) -> bool:
@@ -121,5 +123,6 @@ class Placement:
         return tuple(values) if self.order is None else tuple(values[axis] for axis in self.order)
 
     def _outer_index(self, index: Index) -> Index:
-        sliced = [i // 4 if axis == self.blocked_axis else i for axis, i in enumerate(index)]
+        blocked = self.blocked_axis
+        sliced = [(i + self.start) // 4 if a == blocked else i for a, i in enumerate(index)]
         return self._stored_order(sliced)

@@ -50,6 +50,9 @@ class Target:
     wave_size: int = 64
     max_arguments: int = 128
     compute_units: int = ADRENO_COMPUTE_UNITS["740"]
+    device_name: str = ""
+    driver: str = ""
+    """With `device_name`, the device at hand; both are empty for a profile."""
 
 
 def parse_target(text: str, device: str | int | None = None) -> Target:
@@ -135,4 +138,6 @@ def _profile_of_device(text: str, request: str | int | None) -> Target:
         local_bytes=min(device.local_bytes, 16384 if adreno else 32768),
         wave_size=64 if adreno else 32,
         compute_units=device.compute_units,
+        device_name=device.name,
+        driver=device.driver,
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from clmlc.graph import Function, Group, Input, Node
+from clmlc.graph import Function, Group, Node
 from clmlc.graph.printer import format_fused
 from clmlc.passes.scopes import Stored
 from clmlc.placement import Placement
@@ -42,9 +42,9 @@ def assemble(function: Function, lowered: Sequence[Lowered], target: str, precis
     def role(node: Node) -> Role:
         if node in given or node in results:
             return Role.INPUT if node in given else Role.OUTPUT
-        if isinstance(node.op, Input):
-            return Role.SCRATCH
-        return Role.CONSTANT if node.is_constant else Role.ACTIVATION
+        if node.is_constant:
+            return Role.CONSTANT
+        return Role.ACTIVATION if node in roots else Role.SCRATCH
 
     steps = (draft.finish(numbers) for draft in drafts)
     scopes = [(i.group, {n: s.placement.scope for n, s in i.stored.items()}) for i in lowered]
@@ -61,14 +61,14 @@ def assemble(function: Function, lowered: Sequence[Lowered], target: str, precis
 
 def _in_tvm_order(outputs: list[Stored], roots: Mapping[Node, Lowered]) -> Iterator[Stored]:
     """Depth first from the outputs: the inputs of a group from left to right, then its result."""
-    seen: set[Stored] = set()
+    seen: set[Node] = set()
     stack = [(stored, False) for stored in reversed(outputs)]
     while stack:
         stored, expanded = stack.pop()
         if expanded or stored.node not in roots:
-            yield stored
-        elif stored not in seen:
-            seen.add(stored)
+            yield stored.owner
+        elif stored.node not in seen:
+            seen.add(stored.node)
             item = roots[stored.node]
             stack.append((stored, True))
             stack.extend((item.stored[node], False) for node in reversed(item.group.inputs))

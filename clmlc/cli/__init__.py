@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import clmlc
-from clmlc.cli import demo, models
+from clmlc.cli import demo, inspection, models, tuning
 
 app = typer.Typer(
     help="Compile neural networks for Adreno GPUs, and run them with OpenCL.",
@@ -21,6 +21,9 @@ app.command("demo")(demo.demo)
 app.command("compile")(models.compile_model)
 app.command("run")(models.run)
 app.command("bench")(models.bench)
+app.command("tune")(tuning.tune)
+app.command("inspect")(inspection.inspect)
+app.command("adreno-setup")(inspection.adreno_setup)
 
 
 @app.callback(invoke_without_command=True)

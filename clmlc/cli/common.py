@@ -38,6 +38,9 @@ KeepFloat32 = Annotated[
 Device = Annotated[
     str | None, typer.Option("--device", help="adreno, gpu, cpu, an index or part of a name.")
 ]
+Tuning = Annotated[
+    Path | None, typer.Option("--tuning", metavar="FILE", help="Records from `clmlc tune`.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InputFile = Annotated[
     Path | None,

@@ -19,12 +19,13 @@ def compile_model(
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
     opt_level: Annotated[int | None, typer.Option(help="0 fuses nothing. Default: 3.")] = None,
+    tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Compile a model to a .clmlc file."""
     module = common.open_module(
-        model, target, shape, precision, device, opt_level=opt_level, keep_float32=keep_float32
+        model, target, shape, precision, device, opt_level=opt_level, keep_float32=keep_float32, tuning=tuning
     )
     output = output or model.with_suffix(".clmlc")
     _protect(model, output)
@@ -54,13 +55,14 @@ def run(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
+    tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Run a model once."""
     from clmlc.cli import arrays
 
-    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32)
+    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning)
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Running"):
         outputs = module.run(inputs)
@@ -88,6 +90,7 @@ def bench(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
+    tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
@@ -97,7 +100,7 @@ def bench(
     from clmlc.cli import arrays
     from clmlc.tools.timing import time_calls
 
-    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32)
+    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning)
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)

@@ -62,7 +62,7 @@ class Kind(Enum):
     INJECTIVE = auto()
     """Reads a few elements, and has no loop."""
     ANCHOR = auto()
-    """Has a loop. A kernel holds at most one anchor."""
+    """Has a loop, around which a kernel is built."""
     OPAQUE = auto()
     """Fuses with nothing."""
 
@@ -310,7 +310,9 @@ class Group:
 
     @property
     def anchor(self) -> Node | None:
-        return next((n for n in self.nodes if n.op.kind in (Kind.ANCHOR, Kind.OPAQUE)), None)
+        """The op that owns the kernel's loops. An anchor before it is computed as it is read."""
+        anchors = (n for n in reversed(self.nodes) if n.op.kind in (Kind.ANCHOR, Kind.OPAQUE))
+        return next(anchors, None)
 
     @property
     def origins(self) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from attrs import field, frozen
 
 from clmlc.graph import Function, Group, Kind, Node
+from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy
 from clmlc.passes.fusion import in_launch_order
 from clmlc.passes.layout import Layouts
@@ -23,6 +24,12 @@ class Stored:
     node: Node
     placement: Placement
     reason: str = field(default="", eq=False)
+    view_of: "Stored | None" = None
+
+    @property
+    def owner(self) -> "Stored":
+        """The tensor whose memory this is."""
+        return self.view_of or self
 
 
 @frozen
@@ -31,6 +38,8 @@ class ScopedGroup:
     uses_textures: bool
     stored: dict[Node, Stored]
     """The group's inputs and its root."""
+    is_view: bool = False
+    """The root is in place once the inputs are, so there is no kernel."""
 
 
 def uses_textures(group: Group, layouts: Layouts, target: Target) -> bool:
@@ -104,10 +113,12 @@ def _read_as_buffer(groups: list[Group], layouts: Layouts, target: Target) -> se
 
 
 def _constant_axes(group: Group, layouts: Layouts) -> dict[Node, int]:
-    """A constant is blocked like the elementwise ops that read it, if they all agree."""
+    """A constant is blocked like the ops that read it, if they all agree."""
     asked: dict[Node, set[int | None]] = defaultdict(set)
     for user in group.nodes:
         for arg in user.args:
+            if isinstance(user.op, Filter) and arg is user.args[1]:
+                asked[arg].add(0)
             axis = layouts[user] if user.op.kind is Kind.ELEMENTWISE else None
             if arg.is_constant and axis is not None:
                 axis -= user.type.rank - arg.type.rank

@@ -77,7 +77,8 @@ class ProgramCache:
             ) from error
         with self._lock:
             self.source_builds += 1
-        self._store(self.path(source), program)
+        if os.environ.get("CLMLC_PROGRAM_CACHE") != "0":
+            self._store(self.path(source), program)
         return program
 
     def _store(self, path: Path, program: Program) -> None:

@@ -18,14 +18,18 @@ class Schedule:
     config: Config
 
 
+def candidates(site: Site, disabled: Collection[str] = ()) -> list[Template]:
+    return [t for t in TEMPLATES if t.name not in disabled and t.accepts(site)]
+
+
 def default_schedule(site: Site, disabled: Collection[str] = ()) -> Schedule:
-    template = next(t for t in TEMPLATES if t.name not in disabled and t.accepts(site))
+    template = next(t for t in candidates(site, disabled) if t.is_preferred(site))
     return Schedule(template, template.default(site))
 
 
 def lower(site: Site, schedule: Schedule) -> Lowered:
-    site = evolve(site, stored=dict(site.stored))
-    if site.group.root.type.size == 0:
+    site = evolve(site, stored=dict(site.stored), memo={})
+    if not site.needs_kernel:
         return Lowered(site.group, site.stored, ())
     template, config = schedule.template, schedule.config
     variants = [[kernel.finish()] for kernel in template.generate(site, config)]

@@ -1,6 +1,8 @@
 """One fused group, as a template sees it."""
 
-from attrs import define, evolve
+from typing import Any
+
+from attrs import define, evolve, field
 
 from clmlc.graph import Group, Node
 from clmlc.passes.scopes import ScopedGroup, Stored, place
@@ -18,15 +20,29 @@ class Site:
     uses_textures: bool
     target: Target
     precision: str
+    is_view: bool = False
+    memo: dict[str, Any] = field(factory=dict)
+    """What a template keeps between its calls for one schedule."""
 
     @classmethod
     def of(cls, scoped: ScopedGroup, target: Target, precision: str) -> "Site":
-        return cls(scoped.group, dict(scoped.stored), scoped.uses_textures, target, precision)
+        return cls(
+            scoped.group,
+            dict(scoped.stored),
+            scoped.uses_textures,
+            target,
+            precision,
+            scoped.is_view,
+        )
 
     @property
     def anchor(self) -> Node:
         assert self.group.anchor is not None
         return self.group.anchor
+
+    @property
+    def needs_kernel(self) -> bool:
+        return not self.is_view and self.group.root.type.size > 0
 
     @property
     def items_to_fill(self) -> int:

@@ -1,4 +1,4 @@
-"""The kernel templates. A group gets the first that accepts it."""
+"""The kernel templates. A group gets the first that accepts it and is preferred."""
 
 from clmlc.backends.opencl.templates.base import Config, Template
 from clmlc.backends.opencl.templates.convolution import (
@@ -10,10 +10,12 @@ from clmlc.backends.opencl.templates.generic import Generic
 from clmlc.backends.opencl.templates.matmul import MatrixProduct
 from clmlc.backends.opencl.templates.rows import Rows
 from clmlc.backends.opencl.templates.windows import Depthwise, Pooling
+from clmlc.backends.opencl.templates.winograd import Winograd
 
 TEMPLATES: tuple[Template, ...] = (
     Depthwise(),
     PointwiseConvolution(),
+    Winograd(),
     Convolution(),
     TransposedConvolution(),
     MatrixProduct(),

@@ -34,6 +34,10 @@ class Template(ABC):
     def generate(self, site: Site, config: Config) -> list[Kernel]:
         """The kernels to launch, in order. It may change where the site's constants are stored."""
 
+    def is_preferred(self, site: Site) -> bool:
+        """False leaves a site that it accepts to the next template, unless tuning chooses this."""
+        return True
+
     def allows(self, site: Site, config: Config) -> bool:
         """Whether these values of the knobs go together."""
         return True

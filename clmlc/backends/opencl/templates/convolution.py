@@ -141,7 +141,12 @@ class PointwiseConvolution(Convolution):
         return {"tile_x": list(range(1, min(self._pixels(site), 8) + 1))}
 
     def default_tiles(self, site: Site) -> list[Config]:
-        return product.row_tiles(self._pixels(site), self._widest_tile(site))
+        tiles = product.row_tiles(self._pixels(site), self._widest_tile(site))
+        slices = ceil_div(site.anchor.args[1].shape[0], 4)
+        if site.anchor.args[0] in site.stored or slices > 8:
+            return tiles
+        # Each tile of outputs computes the fused input again, so there is only one.
+        return [{"tile_x": min(x, self._pixels(site)), "tile_c": slices} for x in (8 // slices, 1)]
 
     def tile(self, site: Site, config: Config) -> Shape:
         return self.taps(site)

@@ -38,7 +38,11 @@ class MatrixProduct(ProductTemplate):
         return Problem(ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches)
 
     def generate(self, site: Site, config: Config) -> list[Kernel]:
-        kernel, (left, right) = Kernel(site), site.anchor.args
+        return [self.fill(Kernel(site), config)]
+
+    def fill(self, kernel: Kernel, config: Config) -> Kernel:
+        site = kernel.site
+        left, right = site.anchor.args
         site.pack_constant(right, right.type.rank - 1, config["weights"] == "texture")
         batch_shape, row_shape = _axes(site)
         tile = Tile(kernel, self.problem(site, config), config)
@@ -69,7 +73,7 @@ class MatrixProduct(ProductTemplate):
             kernel.write((*row, column), len(row), value, valid & exists)
 
         tile.finish(write)
-        return [kernel]
+        return kernel
 
 
 def _axes(site: Site) -> tuple[Shape, Shape]:

@@ -60,7 +60,7 @@ class ProductTemplate(Template):
         threads = site.target.max_threads
         return {
             **tiles,
-            "tile_c": [n for n in (1, 2, 3, 4) if n <= finest.slices],
+            "tile_c": list(range(1, min(finest.slices, 8) + 1)),
             "split": base.powers_to(min(finest.depth // 4, threads)),
             "group_rows": base.powers_to(min(base.power_above(finest.row_tiles), threads)),
             "group_columns": base.powers_to(min(base.power_above(finest.slices), threads)),

@@ -1,0 +1,117 @@
+"""Each engine as a function from a network's name to rows that are ready to be timed."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+import clmlc
+from benchmarks.names import ADRENO_DEFAULTS, CNNS, CUDNN, DEVICE_DEFAULTS, SELFIE, TEXTURES, TUNED
+from benchmarks.networks import RECORDS, inputs_of, model_file, torch_network
+from clmlc.tools.timing import time_calls
+
+
+@dataclass
+class Row:
+    engine: str
+    run: Callable[[], np.ndarray]
+    """From arrays on the host to an array on the host."""
+    launches: int | None = None
+    device_bytes: int | None = None
+    timer: Callable[[], float] | None = None
+
+    def milliseconds(self) -> float:
+        return self.timer() if self.timer else time_calls(self.run, seconds=0.3).median_ms
+
+
+def reference(name: str, seed: int = 0) -> np.ndarray:
+    """onnxruntime's answer; for the TFLite file, that of clmlc's NumPy interpreter."""
+    if name == SELFIE:
+        from clmlc.frontends import import_model
+
+        function = import_model(model_file(name))
+        return next(iter(clmlc.ir.interpret(function, inputs_of(name, seed)).values()))
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    session = onnxruntime.InferenceSession(model_file(name), options, ["CPUExecutionProvider"])
+    return session.run(None, inputs_of(name, seed))[0]
+
+
+def clmlc_rows(name: str) -> Iterator[Row]:
+    inputs, records = inputs_of(name), RECORDS / f"{name}.jsonl"
+    on_gpu = clmlc.workspace().device.kind != "cpu"
+    variants = {DEVICE_DEFAULTS: {"target": "opencl"}}
+    if on_gpu:
+        variants[ADRENO_DEFAULTS] = {"target": "opencl -device=adreno"}
+        variants[TEXTURES] = {"target": "opencl -textures=1"}
+    if on_gpu and records.exists():
+        variants[TUNED] = {"target": "opencl", "tuning": records}
+    for engine, options in variants.items():
+        module = clmlc.compile(model_file(name), **options)
+        size = module._plan.device_bytes(module._executor.memory.uses_arena)
+        yield Row(engine, partial(module, *inputs.values()), len(module.steps), size)
+
+
+def cudnn_rows(name: str) -> Iterator[Row]:
+    """Batch norm folded, TF32 off, algorithms searched, one CUDA graph, pinned transfers."""
+    if name == SELFIE or not torch.cuda.is_available():
+        return
+    from torch.fx.experimental.optimization import fuse
+
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    torch.set_grad_enabled(False)
+    network, arrays = torch_network(name), list(inputs_of(name).values())
+    network = (fuse(network) if name.removesuffix("_batch16") in CNNS else network).cuda()
+    staged = [torch.from_numpy(array).pin_memory() for array in arrays]
+    on_device, graph = [tensor.cuda() for tensor in staged], torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            network(*on_device)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.cuda.graph(graph):
+        output = network(*on_device)
+    result = output.cpu().pin_memory()
+
+    # The graph reads the weights, so they must live as long as this function.
+    def run(weights: torch.nn.Module = network) -> np.ndarray:
+        for array, pinned, tensor in zip(arrays, staged, on_device, strict=True):
+            pinned.numpy()[...] = array
+            tensor.copy_(pinned, non_blocking=True)
+        graph.replay()
+        result.copy_(output, non_blocking=True)
+        torch.cuda.synchronize()
+        return result.numpy().copy()
+
+    yield Row(CUDNN, run, device_bytes=torch.cuda.max_memory_allocated())
+
+
+def tinygrad_rows(name: str) -> Iterator[Row]:
+    """Its ONNX runner under its JIT, on OpenCL, with no search."""
+    if name.removesuffix("_batch16") not in CNNS:
+        return
+    os.environ["DEV"] = "CL"
+    from tinygrad import Device, GlobalCounters, Tensor, TinyJit
+    from tinygrad.nn.onnx import OnnxRunner
+
+    if Device["CL"].device_name.strip() != clmlc.workspace().device.name:
+        raise RuntimeError(f"tinygrad chose another device: {Device['CL'].device_name}")
+    runner, array = OnnxRunner(model_file(name)), inputs_of(name)["input"]
+    compiled = TinyJit(lambda x: runner({"input": x})["output"].realize())
+
+    def run() -> np.ndarray:
+        return compiled(Tensor(array).realize()).numpy()
+
+    for _ in range(3):
+        GlobalCounters.reset()
+        run()
+    yield Row("tinygrad", run, GlobalCounters.kernel_count, GlobalCounters.mem_used)
+
+
+ENGINES = {"clmlc": clmlc_rows, "cudnn": cudnn_rows, "tinygrad": tinygrad_rows}

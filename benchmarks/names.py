@@ -1,0 +1,25 @@
+"""What the benchmark calls its networks and its rows."""
+
+TITLES = {
+    "mobilenet_v2": "MobileNetV2",
+    "mobilenet_v3_large": "MobileNetV3-Large",
+    "efficientnet_b0": "EfficientNet-B0",
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "densenet121": "DenseNet-121",
+    "inception_v3": "Inception v3",
+    "resnet50_batch16": "ResNet-50, batch 16",
+    "minilm": "MiniLM, 128 tokens",
+    "vit_b_16": "ViT-B/16",
+    "selfie_segmentation": "Selfie segmentation",
+}
+NETWORKS = tuple(TITLES)
+CNNS = NETWORKS[:7]
+SELFIE = NETWORKS[-1]
+
+ADRENO_DEFAULTS = "clmlc, Adreno defaults"
+DEVICE_DEFAULTS = "clmlc, device defaults"
+TEXTURES = "clmlc, device defaults on textures"
+TUNED = "clmlc, tuned"
+NATIVE = "clmlc, tuned, C runtime"
+CUDNN = "PyTorch + cuDNN"

@@ -1,0 +1,106 @@
+"""Times every engine on every network, in one run on one device.
+
+python -m benchmarks.run [--networks resnet18 ...] [--engines clmlc tinygrad] [--output FOLDER]
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import clmlc
+from benchmarks import report
+from benchmarks.ceilings import measure_ceilings, work_of
+from benchmarks.engines import ENGINES, reference
+from benchmarks.names import NETWORKS
+from benchmarks.networks import model_file
+from clmlc.testing import relative_error
+
+_TOLERANCE = 1e-3
+_PASSES = 3
+
+
+def _prepare_network(name: str) -> tuple[np.ndarray, dict[str, int] | None]:
+    model_file(name)
+    expected = reference(name)
+    if relative_error(reference(name, seed=1), expected) < 10 * _TOLERANCE:
+        raise RuntimeError(f"The output of {name} hardly depends on its input.")
+    return expected, work_of(name)
+
+
+def _serve(name: str, engine: str, expected: np.ndarray, parent: Connection) -> None:
+    """Gets ready beside the other engines, then times its rows whenever it is their turn."""
+    try:
+        rows = list(ENGINES[engine](name))
+        errors = [relative_error(row.run(), expected) for row in rows]
+    except Exception:
+        print(f"{engine} failed on {name}:\n{traceback.format_exc()}", file=sys.stderr)
+        rows, errors = [], []
+    parent.send(
+        [
+            {"engine": r.engine, "error": e, "launches": r.launches, "bytes": r.device_bytes}
+            for r, e in zip(rows, errors, strict=True)
+        ]
+    )
+    while parent.recv():
+        parent.send([row.milliseconds() for row in rows])
+
+
+def measure(networks: list[str], engines: list[str]) -> dict[str, Any]:
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "2"
+    processes = multiprocessing.get_context("spawn")
+    with processes.Pool(min(len(networks), os.cpu_count() or 1)) as pool:
+        prepared = dict(zip(networks, pool.map(_prepare_network, networks), strict=True))
+    servers = []
+    for name in networks:
+        for engine in engines:
+            ours, theirs = processes.Pipe()
+            arguments = (name, engine, prepared[name][0], theirs)
+            processes.Process(target=_serve, args=arguments, daemon=True).start()
+            theirs.close()
+            servers.append((name, ours))
+    ready = [(name, pipe, pipe.recv()) for name, pipe in servers]
+    for _ in range(_PASSES):
+        for _, pipe, rows in ready:
+            pipe.send(True)
+            for row, milliseconds in zip(rows, pipe.recv(), strict=True):
+                row.setdefault("passes", []).append(round(milliseconds, 4))
+    results = {name: {"work": prepared[name][1], "rows": {}} for name in networks}
+    for name, pipe, rows in ready:
+        pipe.send(False)
+        for row in rows:
+            row["ms"] = float(np.median(row["passes"])) if row["error"] < _TOLERANCE else None
+            results[name]["rows"][row.pop("engine")] = row
+    device = clmlc.workspace().device
+    return {
+        "device": str(device),
+        "driver": device.driver,
+        "ceilings": measure_ceilings(),
+        "networks": results,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--output", type=Path, default=Path("build/benchmark"))
+    arguments = parser.parse_args()
+    results = measure(arguments.networks, arguments.engines)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
+    report.publish(results, arguments.output)
+    rows = [row for network in results["networks"].values() for row in network["rows"].values()]
+    if any(row["ms"] is None for row in rows):
+        sys.exit("An engine gave a wrong result.")
+
+
+if __name__ == "__main__":
+    main()

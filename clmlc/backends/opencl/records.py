@@ -1,0 +1,79 @@
+"""Tuning records: one JSON object a line, only ever appended. docs/tuning.md has the format."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+from attrs import field, frozen
+from attrs.validators import instance_of
+
+from clmlc.errors import ClmlcWarning, OptionError
+from clmlc.files import PathLike
+
+RECORD_VERSION = 1
+
+
+@frozen(kw_only=True)
+class Record:
+    """The best schedule so far for a workload. A later record replaces an earlier one."""
+
+    workload: str = field(validator=instance_of(str))
+    precision: str = field(validator=instance_of(str))
+    device: str = field(validator=instance_of(str))
+    driver: str = field(validator=instance_of(str))
+    layer: str = field(validator=instance_of(str))
+    """A description, for people."""
+    template: str = field(validator=instance_of(str))
+    """Empty where nothing beat the default."""
+    config: dict[str, Any] = field(validator=instance_of(dict))
+    microseconds: float = field(validator=instance_of((int, float)))
+    trials: int = field(validator=instance_of(int))
+
+
+def read_records(path: PathLike) -> list[Record]:
+    """Passes over damaged lines with a warning, since a kill can cut the last one short."""
+    try:
+        text = Path(path).read_text("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise OptionError(
+            f"Cannot read the tuning records {path}: {error.strerror}. Make them with `clmlc tune`."
+        ) from error
+    records, damaged = [], []
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    for number, line in lines:
+        try:
+            fields = dict(json.loads(line))
+            if (version := fields.pop("version")) > RECORD_VERSION:
+                raise OptionError(
+                    f"{path} has records of version {version}, and this clmlc reads version "
+                    f"{RECORD_VERSION}. Upgrade clmlc, or tune again into a new file."
+                )
+            records.append(Record(**fields))
+        except (KeyError, RecursionError, TypeError, ValueError):
+            damaged.append(number)
+    if damaged and not records and not lines[0][1].startswith('{"version"'):
+        raise OptionError(f"{path} holds no tuning records. Give a file made by `clmlc tune`.")
+    if damaged:
+        message = f"Passing over {len(damaged)} damaged lines of {path}, from line {damaged[0]}."
+        warnings.warn(message, ClmlcWarning, stacklevel=2)
+    return records
+
+
+def append_records(path: PathLike, records: Iterable[Record]) -> None:
+    """One write in append mode, so that several tuners can share a file."""
+    lines = (json.dumps({"version": RECORD_VERSION, **attrs.asdict(r)}) + "\n" for r in records)
+    try:
+        with open(path, "ab+") as stream:
+            stream.seek(max(stream.tell() - 1, 0))
+            cut_short = stream.read(1) not in (b"", b"\n")
+            stream.write(b"\n" * cut_short + "".join(lines).encode())
+            stream.flush()
+            os.fsync(stream.fileno())
+    except OSError as error:
+        raise OptionError(
+            f"Cannot write the tuning records {path}: {error.strerror}. Check the folder."
+        ) from error

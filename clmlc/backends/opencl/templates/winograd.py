@@ -1,0 +1,190 @@
+"""Winograd's 3x3 convolution: transform the input, multiply matrices, transform back.
+
+The transforms amplify both range and rounding errors, so in the half precisions all that lies
+between them, the transformed weights included, is still stored and summed in float32.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from attrs import evolve, frozen
+
+from clmlc import expr
+from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.base import Config, Knobs, Template
+from clmlc.backends.opencl.templates.convolution import filter_of
+from clmlc.backends.opencl.templates.matmul import MatrixProduct
+from clmlc.expr import Expr
+from clmlc.expr.vectors import vectorize
+from clmlc.graph import Array, Group, Index, Input, Node, Shape, TensorType, constant
+from clmlc.ops.convolution import Conv
+from clmlc.ops.matmul import MatMul
+from clmlc.placement import Placement
+
+# Interpolation points by the side of an output tile. Those near 1 keep the factors small.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))}
+_FEWEST_CHANNELS = 16
+# TFLite's thresholds for Adreno.
+_PREFERRED_CHANNELS, _PREFERRED_TILES = 128, 128
+_PRODUCT = MatrixProduct()
+
+
+@frozen
+class _Transforms:
+    input: Array
+    weight: Array
+    output: Array
+
+
+@functools.cache
+def _transforms(side: int) -> _Transforms:
+    """The Toom-Cook matrices, with the last point at infinity."""
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(_POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(side + 2)).T
+    scale = np.abs(interpolation).max(1, keepdims=True)
+    return _Transforms((interpolation / scale).round(12), evaluation(3) * scale, evaluation(side).T)
+
+
+class Winograd(Template):
+    name = "winograd"
+
+    def accepts(self, site: Site) -> bool:
+        anchor = site.group.anchor
+        if anchor is None or not isinstance(anchor.op, Conv) or not anchor.type.is_float:
+            return False
+        op, weight = anchor.op, anchor.args[1]
+        plain = op.groups == 1 and op.strides == op.dilation == (1, 1) and weight.is_constant
+        fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
+        return fits and weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= _FEWEST_CHANNELS
+
+    def is_preferred(self, site: Site) -> bool:
+        """Only in float32: against half tensors, its float32 temporaries cost too much traffic."""
+        wide = min(site.anchor.args[1].shape[:2]) >= _PREFERRED_CHANNELS
+        large = math.prod(_tiles(site, 4)) >= _PREFERRED_TILES
+        return wide and large and site.precision == "float32"
+
+    def knobs(self, site: Site) -> Knobs:
+        return {"side": list(_POINTS), **_PRODUCT.knobs(_product_site(site, 4))}
+
+    def default(self, site: Site) -> Config:
+        product = _product_site(site, 4)
+        weights = "texture" if site.uses_textures else "buffer"
+        return {"side": 4, **_PRODUCT.default(product), "weights": weights}
+
+    def allows(self, site: Site, config: Config) -> bool:
+        return _PRODUCT.allows(_product_site(site, config["side"]), config)
+
+    def without_cooperation(self, config: Config) -> Config:
+        return _PRODUCT.without_cooperation(config)
+
+    def generate(self, site: Site, config: Config) -> list[Kernel]:
+        side = config["side"]
+        # A second call, for the variant without cooperation, must find the same tensors.
+        if "winograd" not in site.memo:
+            site.memo["winograd"] = _product_site(site, side, _transformed_weights(site, side))
+        product: Site = site.memo["winograd"]
+        spectrum, result = product.anchor.args[0], product.anchor
+        site.stored.update({node: product.stored[node] for node in (spectrum, result)})
+        return [
+            _transform_input(Kernel(site, "winograd_input"), side, spectrum),
+            _PRODUCT.fill(Kernel(product, "winograd_product"), config),
+            _transform_output(Kernel(site), side, result),
+        ]
+
+
+def _tiles(site: Site, side: int) -> Shape:
+    batch, _, space = filter_of(site).split(site.anchor.shape)
+    return batch, *base.tile_counts(space, (side, side))
+
+
+def _transformed_weights(site: Site, side: int) -> Array:
+    weight, matrix = site.anchor.args[1].value, _transforms(side).weight
+    both_axes = np.kron(matrix, matrix).astype(np.float32)
+    taps_first = weight.astype(np.float32).transpose(2, 3, 1, 0).reshape(9, -1)
+    return (both_axes @ taps_first).reshape(-1, weight.shape[1], weight.shape[0])
+
+
+def _product_site(site: Site, side: int, weights: Array | None = None) -> Site:
+    """(points, tiles, inputs) by (points, inputs, outputs), as a matrix product of its own."""
+    outputs, inputs = site.anchor.args[1].shape[:2]
+    points, name = (side + 2) ** 2, f"{site.anchor.name}/winograd"
+    shape = (points, math.prod(_tiles(site, side)), inputs)
+    left = Node(Input(), (), TensorType(shape, "float32"), f"{name}_input")
+    values = (
+        np.broadcast_to(np.float32(0), (points, inputs, outputs)) if weights is None else weights
+    )
+    right = evolve(constant(values), name=f"{name}_weights")
+    result = evolve(MatMul()(left, right), name=f"{name}_product")
+    stored = {
+        node: site.place(node, Placement(node.shape, "float32", 2), site.uses_textures)
+        for node in (left, right, result)
+    }
+    return evolve(site, group=Group((result,), (left, right)), stored=stored, memo={})
+
+
+def _locate(kernel: Kernel, side: int, channels: int) -> tuple[Expr, Expr, Expr, Index]:
+    """The item's tile and first channel, and the tile's batch and corner in the result."""
+    tiles, slices = _tiles(kernel.site, side), base.ceil_div(channels, 4)
+    items = math.prod(tiles) * slices
+    (item,) = kernel.grid({"item": items}, [min(base.default_group(kernel.site, items), 64)])
+    tile, position = expr.unravel(item, (math.prod(tiles), slices))
+    batch, row, column = expr.unravel(tile, tiles)
+    return tile, position * 4, batch, (row * side, column * side)
+
+
+def _mix(factors: Array, values: Sequence[Expr]) -> Expr:
+    terms = [v if f == 1 else v * float(f) for f, v in zip(factors, values, strict=True) if f]
+    return functools.reduce(operator.add, terms)
+
+
+def _element(matrix: Array, cells: list[list[Expr]], y: int, x: int) -> list[Expr]:
+    """Four lanes of element (y, x) of `matrix @ cells @ matrix.T`."""
+    return [
+        _mix(matrix[y], [_mix(matrix[x], [expr.lane(c, n) for c in row]) for row in cells])
+        for n in range(4)
+    ]
+
+
+def _transform_input(kernel: Kernel, side: int, spectrum: Node) -> Kernel:
+    op, data, size = filter_of(kernel.site), kernel.site.anchor.args[0], side + 2
+    tile, channel, batch, corner = _locate(kernel, side, spectrum.shape[2])
+    spatial_axes = op.split(range(4))[2]
+
+    def read(y: int, x: int) -> Expr:
+        source = op.source(corner, (expr.const(y), expr.const(x)))
+        return kernel.read4(data, op.join(batch, channel, source), op.channel_axis, spatial_axes)
+
+    cells = [[read(y, x) for x in range(size)] for y in range(size)]
+    # Column by column, so that only one column of half-transformed cells is live.
+    for x, y in itertools.product(range(size), repeat=2):
+        targets = four_lanes((expr.const(y * size + x), tile, channel), 2)
+        exists = [target[2] < spectrum.shape[2] for target in targets]
+        values = _element(_transforms(side).input, cells, y, x)
+        for store in kernel.raw_stores(spectrum, targets, values, exists, ALWAYS):
+            kernel.store(store)
+    return kernel
+
+
+def _transform_output(kernel: Kernel, side: int, product: Node) -> Kernel:
+    op, size = filter_of(kernel.site), side + 2
+    tile, channel, batch, corner = _locate(kernel, side, product.shape[2])
+    cells = [
+        [kernel.read4(product, (expr.const(y * size + x), tile, channel), 2) for x in range(size)]
+        for y in range(size)
+    ]
+    space = op.split(kernel.site.anchor.shape)[2]
+    for x, y in itertools.product(range(side), repeat=2):
+        position = (corner[0] + y, corner[1] + x)
+        value = vectorize(_element(_transforms(side).output, cells, y, x))
+        exists = expr.all_of(map(expr.inside, position, space))
+        kernel.write(op.join(batch, channel, position), op.channel_axis, value, exists)
+    return kernel

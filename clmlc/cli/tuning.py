@@ -1,0 +1,51 @@
+"""`tune`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import clmlc
+from clmlc.cli import common
+
+
+def tune(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Records to append to. Default: MODEL.tuning.jsonl."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="The time budget.")] = 120,
+    target: common.Target = None,
+    shape: common.Shapes = None,
+    precision: common.Precision = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Find the fastest kernels for a model on a device."""
+    from attrs import asdict
+
+    from clmlc.compiler import DEFAULT_TARGET
+
+    output = output or model.with_suffix(".tuning.jsonl")
+    try:
+        result = clmlc.tune(
+            model,
+            output,
+            target or DEFAULT_TARGET,
+            seconds=seconds,
+            shapes=common.parse_shapes(shape),
+            precision=precision or "float32",
+            device=device,
+        )
+    except KeyboardInterrupt:
+        print(f"Stopped. {output} has the results so far; run again to go on.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    common.report(
+        as_json,
+        asdict(result),
+        f"{result.untuned_ms:.3f} ms untuned, {result.tuned_ms:.3f} ms tuned, on {result.device}\n"
+        f"{result.trials} candidates for {result.layers} layers, {result.failures} skipped\n"
+        f"Use the records with --tuning {output}",
+    )

@@ -1,0 +1,106 @@
+"""Removes the kernels that would only move data, by making tensors views of others.
+
+The parts of a concatenation are written straight into their places in the result, and a reshape of
+a flat buffer is that buffer.
+"""
+
+import itertools
+from collections import defaultdict
+
+from attrs import evolve
+
+from clmlc.graph import Kind, Node
+from clmlc.ops.movement import Concatenate, Reshape
+from clmlc.passes.scopes import ScopedGroup, Stored
+
+
+def share_storage(groups: list[ScopedGroup]) -> list[ScopedGroup]:
+    views = _Views(groups)
+    for scoped in groups:
+        if _is_only(scoped, Reshape):
+            views.try_reshape(scoped)
+    joins = [scoped for scoped in groups if _is_only(scoped, Concatenate)]
+    # The largest first, so that a concatenation of fewer parts finds them in place already.
+    for scoped in sorted(joins, key=lambda scoped: -scoped.group.root.type.size):
+        views.try_concatenation(scoped)
+    return [
+        evolve(
+            scoped,
+            stored={node: views.of.get(node, stored) for node, stored in scoped.stored.items()},
+            is_view=scoped.group.root in views.without_kernel,
+        )
+        for scoped in groups
+    ]
+
+
+def _is_only(scoped: ScopedGroup, op: type) -> bool:
+    return len(scoped.group.nodes) == 1 and isinstance(scoped.group.root.op, op)
+
+
+class _Views:
+    def __init__(self, groups: list[ScopedGroup]) -> None:
+        self.of: dict[Node, Stored] = {}
+        self.without_kernel: set[Node] = set()
+        self._writers = {scoped.group.root: scoped for scoped in groups}
+        self._readers: dict[Node, list[ScopedGroup]] = defaultdict(list)
+        for scoped in groups:
+            for node in scoped.group.inputs:
+                self._readers[node].append(scoped)
+
+    def try_reshape(self, scoped: ScopedGroup) -> None:
+        root = scoped.group.root
+        (operand,) = root.args
+        if operand.is_constant or any(_is_opaque(reader) for reader in self._readers[root]):
+            return
+        source, result = self.of.get(operand, scoped.stored[operand]), scoped.stored[root]
+        if (
+            source.placement.blocked_axis is None
+            and source.placement.dtype == result.placement.dtype
+        ):
+            self.of[root] = evolve(result, view_of=source.owner)
+            self.without_kernel.add(root)
+
+    def try_concatenation(self, scoped: ScopedGroup) -> None:
+        root = scoped.group.root
+        whole = self.of.get(root, scoped.stored[root])
+        axis = whole.placement.blocked_axis
+        assert isinstance(root.op, Concatenate)
+        if axis != root.op.axis or any(part.shape[axis] % 4 for part in root.args[:-1]):
+            return
+        if len(set(root.args)) < len(root.args) or not all(p in self._writers for p in root.args):
+            return
+        offsets = [0, *itertools.accumulate(part.shape[axis] for part in root.args[:-1])]
+        first = self.of.get(root.args[0])
+        if first is not None and root not in self.of:
+            if not all(part in self.of for part in root.args):
+                return
+            whole = evolve(first, node=root)
+        wanted = {root: whole}
+        for part, offset in zip(root.args, offsets, strict=True):
+            placement = evolve(whole.placement, start=whole.placement.start + offset)
+            wanted[part] = Stored(part, placement, "a part of a concatenation", whole.owner)
+        if all(self._may_move(node, wanted, root) for node in wanted):
+            self.of.update(wanted)
+            self.without_kernel.add(root)
+
+    def _may_move(self, node: Node, wanted: dict[Node, Stored], join: Node) -> bool:
+        place, writer = wanted[node], self._writers[node]
+        if node in self.of:
+            return self.of[node] == place
+        own, new = writer.stored[node].placement, place.placement
+        if (own.blocked_axis, own.dtype) != (new.blocked_axis, new.dtype):
+            return False
+        # A kernel may not read the image that it writes.
+        neighbours = [] if node is join else list(writer.group.inputs)
+        neighbours += [
+            reader.group.root
+            for reader in self._readers[node]
+            if reader.group.root is not join and reader.group.root not in self.without_kernel
+        ]
+        places = (wanted.get(other) or self.of.get(other) for other in neighbours)
+        shared = any(other and other.owner == place.owner for other in places)
+        return own.is_image == new.is_image and not shared
+
+
+def _is_opaque(scoped: ScopedGroup) -> bool:
+    return any(node.op.kind is Kind.OPAQUE for node in scoped.group.nodes)

@@ -1,0 +1,108 @@
+"""One kernel of a model, cut out so that it can be run, checked and timed alone."""
+
+import statistics
+
+import numpy as np
+from attrs import evolve, frozen
+
+from clmlc.backends.assembly import assemble
+from clmlc.backends.opencl.lowering import Schedule, default_schedule, lower
+from clmlc.backends.opencl.scheduling import rescoped
+from clmlc.backends.opencl.site import Site
+from clmlc.graph import Array, Function, Group, Node, constant
+from clmlc.graph.interpreter import evaluate
+from clmlc.ops.elementwise import Copy
+from clmlc.passes.memory import plan_memory
+from clmlc.passes.scopes import Stored
+from clmlc.placement import Placement
+from clmlc.plan import Plan
+from clmlc.runtime.module import Module
+from clmlc.testing import relative_error
+
+_REPEATS = {"cpu": 2}
+_GPU_REPEATS = 6
+_LAUNCH_MICROSECONDS = 4
+"""What a further launch costs beyond its device time."""
+_TOLERANCES = {"float32": 5e-5, "float16_acc32": 2e-3, "float16": 2e-2}
+
+
+@frozen
+class Layer:
+    site: Site
+    """Its run-time inputs are constants here, in the placements that the model gives them."""
+    expected: Array
+    moved_input: dict[str, Stored]
+    """The first input in each scope that a schedule may ask for."""
+
+    @classmethod
+    def cut_from(cls, site: Site, scopes: list[str]) -> "Layer":
+        random, group = np.random.default_rng(0), site.group
+        copies = {node: _stand_in(node, site.stored[node], random) for node in group.inputs}
+        for node in group.nodes:
+            copies[node] = node.with_args(*(copies.get(arg, arg) for arg in node.args))
+        stored = {
+            copies[node]: Stored(copies[node], evolve(s.placement, shape=node.shape, start=0))
+            for node, s in site.stored.items()
+        }
+        alone = Group(
+            *(tuple(map(copies.__getitem__, nodes)) for nodes in (group.nodes, group.inputs))
+        )
+        moved = {
+            scope: Stored(copies[node], other.placement)
+            for scope in scopes
+            for node, other in rescoped(site, {"input_scope": scope}).items()
+        }
+        (expected,) = evaluate([alone.root], {})
+        return cls(evolve(site, group=alone, stored=stored), expected, moved)
+
+    def plan(self, schedule: Schedule) -> Plan:
+        """The candidate's steps several times over, then one that makes the result readable."""
+        site, root = self.site, self.site.group.root
+        if moved := self.moved_input.get(schedule.config.get("input_scope", "")):
+            site = evolve(site, stored={**site.stored, moved.node: moved})
+        output = Node(Copy("output"), (root,), root.type, "output")
+        stored = {
+            root: site.stored[root],
+            output: Stored(output, Placement(root.shape, root.dtype)),
+        }
+        reader = evolve(site, group=Group((output,), (root,)), stored=stored)
+        candidate = lower(site, schedule)
+        lowered = [
+            evolve(candidate, drafts=candidate.drafts * self._repeats),
+            lower(reader, default_schedule(reader)),
+        ]
+        return plan_memory(
+            assemble(Function([], output), lowered, site.target.text, site.precision)
+        )
+
+    def measure(self, plan: Plan, device: str | int | None) -> float | None:
+        """The candidate's microseconds, or None if its result is wrong."""
+        module = Module(plan, device)
+        if not self._is_right(module.run({})["output"]):
+            return None
+        times = [row.milliseconds * 1e3 for row in module.profile({})][: len(plan.steps) - 1]
+        launches = len(times) // self._repeats
+        totals = [sum(times[n : n + launches]) for n in range(0, len(times), launches)]
+        return statistics.median(totals[1:]) + _LAUNCH_MICROSECONDS * (launches - 1)
+
+    def _is_right(self, result: Array) -> bool:
+        if result.dtype.kind != "f":
+            return np.array_equal(result, self.expected)
+        tolerance = max(_TOLERANCES[self.site.precision], 2e-3 * (result.dtype == np.float16))
+        return relative_error(result, self.expected) <= tolerance
+
+    @property
+    def _repeats(self) -> int:
+        return _REPEATS.get(self.site.target.kind, _GPU_REPEATS)
+
+
+def _stand_in(node: Node, stored: Stored, random: np.random.Generator) -> Node:
+    if node.is_constant:
+        values = node.value
+    elif node.type.is_float:
+        values = random.standard_normal(node.shape, np.float32)
+    else:
+        values = random.integers(2, size=node.shape)
+    return evolve(
+        constant(np.asarray(values).astype(stored.placement.dtype), node.dtype), name=node.name
+    )

@@ -1,0 +1,102 @@
+"""The search for one workload: mostly small changes to the best schedules so far."""
+
+import random
+from collections.abc import Collection
+
+from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
+from clmlc.backends.opencl.records import Record
+from clmlc.backends.opencl.scheduling import knobs_of, schedule_from
+from clmlc.backends.opencl.site import Site
+
+_ATTEMPTS = 200
+_WORTHWHILE = 0.97
+"""A schedule must take at most this share of the default's time, or the gain may be noise."""
+
+
+class Search:
+    def __init__(
+        self, site: Site, uses: int, resumed: Record | None, disabled: Collection[str]
+    ) -> None:
+        self.site, self.uses = site, uses
+        self.default = default_schedule(site, disabled)
+        self.earlier_trials = resumed.trials if resumed else 0
+        self.trials = self.failures = 0
+        self.exhausted = False
+        self._random = random.Random(self.earlier_trials)
+        self._times: dict[str, tuple[float, Schedule]] = {}
+        self._seen: set[str] = set()
+        templates = candidates(site, disabled)
+        # The generic kernel is never a rival to a template.
+        rivals = [t for t in templates if t.name != "generic"] or templates
+        self._knobs = {template.name: knobs_of(site, template) for template in rivals}
+        earlier = resumed and schedule_from(site, resumed, disabled)
+        starts = (Schedule(template, template.default(site)) for template in rivals)
+        self._queue = [self.default, *([earlier] if earlier else []), *starts]
+        self._awaited = {_key(earlier)} if earlier else set()
+
+    @property
+    def default_microseconds(self) -> float | None:
+        found = self._times.get(_key(self.default))
+        return found[0] if found else None
+
+    @property
+    def best(self) -> tuple[float, Schedule] | None:
+        """None until the default, and the best of an earlier run, have been tried."""
+        default = self.default_microseconds
+        if default is None or self._awaited:
+            return None
+        fastest = min(self._times.values(), key=lambda entry: entry[0])
+        return fastest if fastest[0] <= default * _WORTHWHILE else (default, self.default)
+
+    def promise(self, floor: float) -> tuple[int, float]:
+        """Orders the searches: defaults, other starts, then by the time to win per trial."""
+        default = self.default_microseconds
+        if default is None:
+            return (0 if self.trials else 2), 0
+        spare = min(time for time, _ in self._times.values()) - 0.7 * floor
+        return bool(self._queue), self.uses * spare / (self.trials + 8) ** 1.5
+
+    def propose(self) -> Schedule | None:
+        for _ in range(_ATTEMPTS):
+            schedule = self._queue.pop(0) if self._queue else self._variation()
+            if _key(schedule) in self._seen:
+                continue
+            if schedule is self.default or schedule.template.allows(self.site, schedule.config):
+                self._seen.add(_key(schedule))
+                self.trials += 1
+                return schedule
+        self.exhausted = True
+        return None
+
+    def report(self, schedule: Schedule, microseconds: float | None) -> None:
+        self._awaited.discard(_key(schedule))
+        if microseconds is not None:
+            self._times[_key(schedule)] = (microseconds, schedule)
+            return
+        self.failures += 1
+        # If even the default fails the check, the layer cannot be checked on random data.
+        self.exhausted |= schedule is self.default
+
+    def _variation(self) -> Schedule:
+        ranked = [schedule for _, schedule in sorted(self._times.values(), key=lambda e: e[0])]
+        if self._random.random() < 0.15:
+            # The best of each template stays in the race.
+            ranked = list({s.template.name: s for s in ranked[::-1]}.values())
+            self._random.shuffle(ranked)
+        parents = ranked or [self.default]
+        parent = parents[min(int(self._random.expovariate(0.7)), len(parents) - 1)]
+        knobs = {n: v for n, v in self._knobs[parent.template.name].items() if len(v) > 1}
+        config = dict(parent.config)
+        count = min(self._random.choice((1, 1, 2, 2, 3, 4)), len(knobs))
+        for name in self._random.sample(sorted(knobs), count):
+            values = list(knobs[name])
+            if isinstance(values[0], int) and config.get(name) in values:
+                position = values.index(config[name]) + self._random.choice((-2, -1, -1, 1, 1, 2))
+                config[name] = values[min(max(position, 0), len(values) - 1)]
+            else:
+                config[name] = self._random.choice(values)
+        return Schedule(parent.template, {name: v for name, v in config.items() if v != ""})
+
+
+def _key(schedule: Schedule) -> str:
+    return repr((schedule.template.name, sorted(schedule.config.items())))

@@ -1,0 +1,83 @@
+"""Code quality under Mesa's Adreno compiler. `clmlc adreno-setup` installs it."""
+
+import functools
+import json
+import os
+import statistics
+
+import onnx
+import pytest
+
+import clmlc
+from clmlc.tools import zoo
+from clmlc.tools.adreno import mesa
+from clmlc.tools.adreno.report import compile_for_adreno, multiply_add_share
+from tests.support import residual_block, run_cli
+
+needs_mesa = pytest.mark.skipif(
+    not mesa.is_installed() and not os.environ.get("CI"), reason="run `clmlc adreno-setup`"
+)
+network = functools.cache(zoo.build_model)
+
+
+def test_the_share_counts_repeats_and_idle_slots_of_the_hottest_inner_loop():
+    assembly = """\
+l1:
+mad.f32 r0.x, r1.x, r2.x, r0.x
+l2:
+(rpt3)mad.f32 r0.x, r1.x, r2.x, r0.x
+(nop2) add.u r3.x, r3.x, 1
+br p0.x, #l2
+jump #l1
+l9:
+mad.f32 r0.x, r1.x, r2.x, r0.x
+jump #l9"""
+    assert multiply_add_share(assembly) == 4 / 8
+    assert multiply_add_share("mad.f32 r0.x, r1.x, r2.x, r0.x") is None
+
+
+@needs_mesa
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+@pytest.mark.parametrize(
+    ("gpu", "precision"),
+    [
+        ("630", "float16"),
+        ("740", "float32"),
+        *(
+            pytest.param(*setting, marks=pytest.mark.slow)
+            for setting in [
+                ("630", "float32"),
+                ("740", "float16"),
+                ("830", "float32"),
+                ("830", "float16"),
+            ]
+        ),
+    ],
+)
+def test_no_kernel_spills_or_passes_its_work_group_limit(name, gpu, precision):
+    module = clmlc.compile(
+        network(name), f"opencl -device=adreno -model={gpu}", precision=precision
+    )
+    reports = compile_for_adreno(module.steps, gpu)
+    assert len(reports) == len(module.steps)
+    assert [r.step for r in reports if r.spill_bytes or r.work_group > r.largest_work_group] == []
+    if (gpu, precision) == ("740", "float32"):
+        assert min(report.waves for report in reports) >= 4
+        shares = [r.multiply_add_share or 0 for r in reports if r.template.startswith("conv")]
+        assert statistics.median(shares) >= 0.7
+
+
+@needs_mesa
+def test_inspect_reports_and_prints_assembly(tmp_path):
+    m, y = residual_block()
+    onnx.save(m.proto(y), tmp_path / "m.onnx")
+    result = run_cli("inspect", tmp_path / "m.onnx", "--adreno", 740, "--assembly", "--json")
+    report = json.loads(result.stdout)["adreno"][1]
+    assert report["registers"] > 0
+    assert "mad.f32" in report["assembly"]
+
+
+def test_without_mesa_the_error_gives_the_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLMLC_MESA_DIR", str(tmp_path))
+    with pytest.raises(clmlc.Error, match="clmlc adreno-setup"):
+        compile_for_adreno([], "740")

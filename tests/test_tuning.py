@@ -1,0 +1,162 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import onnx
+import pytest
+from attrs import evolve
+
+import clmlc
+from clmlc.backends.opencl.lowering import default_schedule
+from clmlc.backends.opencl.records import Record, append_records, read_records
+from clmlc.backends.opencl.scheduling import workload_of
+from clmlc.compiler import partition_into_kernels, prepare
+from clmlc.tuning import tuner, verdict, worker
+from clmlc.tuning.layer import Layer
+from tests.support import TEXTURES, Model, run_cli
+
+CONFIG = {"tile_x": 3, "tile_y": 2, "tile_c": 1, "split": 2, "weights": "buffer-last"}
+
+
+@pytest.fixture
+def m():
+    model = Model()
+    model.output = model.Relu(model.conv(model.input(1, 16, 9, 10), 16, 18))
+    return model
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "records.jsonl"
+
+
+def convolution_site(m):
+    return partition_into_kernels(*prepare(m.proto(m.output), TEXTURES))[1][-1]
+
+
+def record_for(m, **changes):
+    fields = {"precision": "float32", "device": "phone", "driver": "1", "layer": "", "trials": 1}
+    workload = workload_of(convolution_site(m))
+    record = Record(workload=workload, template="conv", config=CONFIG, microseconds=1, **fields)
+    return evolve(record, **changes)
+
+
+def test_a_record_chooses_tile_scope_and_algorithm(m, path):
+    append_records(path, [record_for(m, config={**CONFIG, "input_scope": "global.texture-weight"})])
+    module = m.check(m.output, tuning=path)
+    assert module.memory_scopes[1:3] == ["global.texture-weight", "global"]
+    assert module.steps[1].local_size[2] == 2
+    append_records(path, [record_for(m, template="winograd", config={"side": 2})])
+    assert m.check(m.output, tuning=path).steps[1].template == "winograd"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"config": {"tile_x": 999}},
+        {"config": {"split": "2"}},
+        {"template": "gone"},
+        {"template": "pool"},
+    ],
+)
+def test_a_record_that_does_not_fit_gives_the_default(m, path, changes):
+    append_records(path, [record_for(m, **changes)])
+    assert m.check(m.output, tuning=path).steps == m.check(m.output).steps
+
+
+def test_records_of_another_precision_or_device_are_not_used(m, path):
+    append_records(path, [record_for(m)])
+    for options in ({"precision": "float16"}, {"target": "opencl -textures=1"}):
+        with pytest.warns(clmlc.ClmlcWarning, match="No tuning record fits"):
+            clmlc.compile(m.proto(m.output), tuning=path, **options)
+
+
+def test_a_line_cut_short_costs_only_itself(m, path):
+    append_records(path, [record_for(m)] * 2)
+    path.write_bytes(path.read_bytes()[:-20])
+    append_records(path, [record_for(m, trials=7)])
+    with pytest.warns(clmlc.ClmlcWarning, match="from line 2"):
+        assert [record.trials for record in read_records(path)] == [1, 7]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [('{"version": 2}', "Upgrade clmlc"), ("my notes", "no tuning records")]
+)
+def test_other_files_are_refused_and_left_alone(m, path, content, message):
+    path.write_text(content)
+    with pytest.raises(clmlc.OptionError, match=message):
+        clmlc.tune(m.proto(m.output), path)
+    assert path.read_text() == content
+
+
+def test_a_wrong_candidate_gets_no_time(m):
+    layer = Layer.cut_from(convolution_site(m), [])
+    plan = layer.plan(default_schedule(layer.site))
+    assert layer.measure(plan, None) > 0
+    assert evolve(layer, expected=layer.expected * 1.001).measure(plan, None) is None
+
+
+def stop_after(monkeypatch, trials):
+    """Ends the search by count, so that a slow machine makes the same trials as a fast one."""
+    propose = tuner._Trials._next
+
+    def limited(self):
+        return propose(self) if sum(s.trials for s in self._searches) < trials else None
+
+    monkeypatch.setattr(tuner._Trials, "_next", limited)
+
+
+FAULTY_WORKER = """
+import os, sys, time
+from clmlc.tuning import worker
+measure = worker._Server.measure
+def faulty(self):
+    with open(sys.argv[1], "ab") as calls:
+        calls.write(b".")
+        number = calls.tell()
+    {4: os.abort, 5: lambda: time.sleep(999), 6: lambda: 1 / 0}.get(number, int)()
+    return measure(self)
+worker._Server.measure = faulty
+worker.serve()
+"""
+
+
+def test_tuning_survives_bad_candidates_and_resumes(m, path, monkeypatch, device):
+    command = [sys.executable, "-c", FAULTY_WORKER, str(path.with_name("calls"))]
+    monkeypatch.setattr(worker.Worker, "command", lambda self: command)
+    monkeypatch.setattr(tuner, "_CANDIDATE_SECONDS", 8)
+    monkeypatch.setattr(tuner, "_MOST_WORKERS", 1)
+    stop_after(monkeypatch, 10)
+    report = clmlc.tune(m.proto(m.output), path, seconds=600)
+    assert (report.layers, report.trials, report.failures) == (2, 10, 3)
+    assert report.tuned_ms <= report.untuned_ms
+    m.check(m.output, tuning=path)
+
+    clmlc.tune(m.proto(m.output), path, seconds=600)
+    latest = {record.workload: record for record in read_records(path)}.values()
+    assert sum(record.trials for record in latest) == 20
+    assert {(record.device, record.driver) for record in latest} == {(device.name, device.driver)}
+
+
+def test_records_that_slow_the_whole_model_are_withdrawn(m, monkeypatch):
+    monkeypatch.setattr(verdict, "_race", lambda modules, inputs: [1.0, 1.1])
+    found = verdict.judge(*prepare(m.proto(m.output), TEXTURES), [record_for(m)], None)
+    assert found == verdict.Verdict([record_for(m).workload], 1.0, 1.0)
+
+
+@pytest.mark.slow
+def test_ctrl_c_keeps_the_results(m, path):
+    onnx.save(m.proto(m.output), model := path.with_name("m.onnx"))
+    command = [sys.executable, "-m", "clmlc", "tune", model, "-o", path, "--seconds", "600"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (path.exists() and path.stat().st_size):
+            time.sleep(0.2)
+        process.send_signal(signal.SIGINT)
+        assert "run again to go on" in process.communicate()[1]
+    assert process.returncode == 130
+    assert read_records(path)
+    resumed = run_cli("tune", model, "-o", path, "--seconds", 10, "--json")
+    assert json.loads(resumed.stdout)["layers"] == 2
+    assert run_cli("run", model, "--tuning", path).stderr == ""
