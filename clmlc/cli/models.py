@@ -25,7 +25,14 @@ def compile_model(
 ) -> None:
     """Compile a model to a .clmlc file."""
     module = common.open_module(
-        model, target, shape, precision, device, opt_level=opt_level, keep_float32=keep_float32, tuning=tuning
+        model,
+        target,
+        shape,
+        precision,
+        device,
+        opt_level=opt_level,
+        keep_float32=keep_float32,
+        tuning=tuning,
     )
     output = output or model.with_suffix(".clmlc")
     _protect(model, output)
@@ -62,7 +69,9 @@ def run(
     """Run a model once."""
     from clmlc.cli import arrays
 
-    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning)
+    module = common.open_module(
+        model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning
+    )
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Running"):
         outputs = module.run(inputs)
@@ -100,7 +109,9 @@ def bench(
     from clmlc.cli import arrays
     from clmlc.tools.timing import time_calls
 
-    module = common.open_module(model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning)
+    module = common.open_module(
+        model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning
+    )
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)
