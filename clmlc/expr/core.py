@@ -24,7 +24,7 @@ class Memory:
     name: str
     dtype: str
     elements: int
-    is_image: bool = False
+    image_size: tuple[int, int] | None = None
     in_constant_memory: bool = False
 
 

@@ -1,7 +1,5 @@
 """Writes expressions as OpenCL C statements, each common subexpression once."""
 
-import itertools
-from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -9,8 +7,10 @@ from attrs import frozen
 
 from clmlc import expr
 from clmlc.backends.opencl import spelling
+from clmlc.backends.opencl.statements import Statements
 from clmlc.expr import INDEX, Expr, Memory
 from clmlc.expr.core import make
+from clmlc.expr.index import linear, terms_of
 
 _WRITTEN_IN_PLACE = {"const", "var", "sum", "splat", "lane"}
 
@@ -36,34 +36,18 @@ class Store:
     valid: Expr
 
 
-class Emitter:
+class Emitter(Statements):
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        super().__init__()
         self.local_arrays: list[str] = []
         self.definitions: set[str] = set()
         self.loaded: set[Memory] = set()
         self.written: set[Memory] = set()
         self.team: Team | None = None
-        self._names: ChainMap[Expr, str] = ChainMap()
-        self._counter = itertools.count()
-
-    def line(self, text: str) -> None:
-        self.lines.append("  " * len(self._names.maps) + text)
 
     def use(self, name: str) -> None:
         """Puts the definition of a name before the kernel, unless OpenCL has the name built in."""
         self.definitions.add(name)
-
-    def fresh(self, prefix: str) -> str:
-        return f"{prefix}{next(self._counter)}"
-
-    @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(f"{header} {{".lstrip())
-        self._names = self._names.new_child()
-        yield
-        self._names = self._names.parents
-        self.line("}")
 
     @contextmanager
     def only_if(self, condition: Expr) -> Iterator[None]:
@@ -92,9 +76,8 @@ class Emitter:
             if extent == step:
                 yield counter
                 return
-        if unroll:
-            self.line(f"#pragma unroll {unroll}")
-        with self.block(f"for (int {name} = {{}}; {name} < {{}}; {name} += {{}})".format(*header)):
+        text = f"for (int {name} = {{}}; {name} < {{}}; {name} += {{}})".format(*header)
+        with self.loop_block(name, text, unroll):
             yield counter
 
     @contextmanager
@@ -130,11 +113,12 @@ class Emitter:
             name = self._reduction(value) if value.op == "reduce" else self._branch(value)
         elif value.op == "reduce_first":
             name = self._partial_reduction(value)
-        elif value.op in _WRITTEN_IN_PLACE:
-            return self._text(value)
         else:
-            text, name = self._text(value), self.fresh("t")
-            self.line(f"const {spelling.type_name(value.dtype, value.lanes)} {name} = {text};")
+            text = self._text(value)
+            leaves_loop = value.op == "sum" and self.home_depth(value) < self.depth
+            if value.op in _WRITTEN_IN_PLACE and not leaves_loop:
+                return text
+            return self.define(value, spelling.type_name(value.dtype, value.lanes), text)
         self._names[value] = name
         return name
 
@@ -157,7 +141,7 @@ class Emitter:
         with self.only_if(store.valid):
             where = ", ".join(map(self.code, store.where))
             four = "4" if store.value.lanes == 4 else ""
-            if memory.is_image:
+            if memory.image_size:
                 function = "write_half_image" if memory.dtype == "float16" else "write_imagef"
                 self.use(function)
                 self.line(f"{function}({memory.name}, (int2)({where}), {value});")
@@ -179,7 +163,7 @@ class Emitter:
             return f"{args[0]} {spelling.OPERATORS[op]} {args[1]}"
         match op:
             case "sum":
-                return spelling.weighted_sum(args, *value.value)
+                return self._sum(value)
             case "floordiv" | "mod":
                 return spelling.division(op, args[0], value.args[0].low, value.value)
             case "min" | "max":
@@ -207,14 +191,26 @@ class Emitter:
                 return f"({{1}} < 2 ? {pairs})".format(*args)
         raise NotImplementedError(f"No OpenCL for {op}")
 
+    def _sum(self, value: Expr) -> str:
+        """The terms that a loop does not change are added up before it."""
+        terms, offset = terms_of(value)
+        home = self.home_depth(value)
+        steady = {atom: factor for atom, factor in terms.items() if self.home_depth(atom) < home}
+        if steady and len(steady) < len(terms) and (part := linear(steady, 0)).op == "sum":
+            terms = {part: 1, **{atom: f for atom, f in terms.items() if atom not in steady}}
+        return spelling.weighted_sum(list(map(self.code, terms)), list(terms.values()), offset)
+
     def _read(self, value: Expr, real: bool = False) -> str:
         memory: Memory = value.value
         self.loaded.add(memory)
-        if memory.is_image:
-            self.use("zero_border")
-            where = ", ".join(map(self.code, value.args))
-            function = "read_real4" if real else "read_imagef"
-            return f"{function}({memory.name}, zero_border, (int2)({where}))"
+        if memory.image_size:
+            where = f"(int2)({', '.join(map(self.code, value.args))})"
+            # Without a sampler, the coordinates need not be turned into floats.
+            sides = zip(value.args, memory.image_size, strict=True)
+            if not all(at.low >= 0 and at.high < side for at, side in sides):
+                self.use("zero_border")
+                where = f"zero_border, {where}"
+            return f"{'read_real4' if real else 'read_imagef'}({memory.name}, {where})"
         position, *guard = value.args
         if not guard:
             position = expr.clamp(position, max(memory.elements // value.lanes, 1))

@@ -72,6 +72,7 @@ class Kernel(Emitter):
             positions.append(expr.variable(name, launched if cooperative else extent))
             if launched > 1:
                 self.line(f"const int {name} = get_global_id({axis});")
+                self.declare(name)
             if launched > extent and not cooperative:
                 self.line(f"if ({name} >= {extent}) return;")
         return positions
@@ -181,7 +182,7 @@ class Kernel(Emitter):
                 "result" if node is self.site.group.root else f"{role}{len(self._memories)}",
                 placement.dtype,
                 placement.elements,
-                placement.is_image,
+                placement.image_size if placement.is_image else None,
                 node in self.in_constant_memory,
             )
         return self._memories[node]

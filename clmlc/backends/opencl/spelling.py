@@ -76,7 +76,7 @@ def address_space(memory: Memory) -> str:
 
 
 def parameter(memory: Memory, written: bool) -> str:
-    if memory.is_image:
+    if memory.image_size:
         return f"{'__write_only' if written else '__read_only'} image2d_t {memory.name}"
     qualifier = "" if written else "const "
     return (

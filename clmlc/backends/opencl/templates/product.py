@@ -5,6 +5,7 @@ a tile of it in registers while it walks the depth (input channels), four at a t
 too few tiles to fill the device, several items split the depth and add their parts in local memory.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
@@ -64,6 +65,7 @@ class ProductTemplate(Template):
             "split": base.powers_to(min(finest.depth // 4, threads)),
             "group_rows": base.powers_to(min(base.power_above(finest.row_tiles), threads)),
             "group_columns": base.powers_to(min(base.power_above(finest.slices), threads)),
+            "rounds": [1, 2, 4],
             "unroll": [1, 2, 4],
             "weights": self.weight_choices(site),
         }
@@ -71,8 +73,11 @@ class ProductTemplate(Template):
     def allows(self, site: Site, config: Config) -> bool:
         sums = self.problem(site, config).rows_per_item * config["tile_c"]
         items = config["group_rows"] * config["group_columns"] * config["split"]
-        fits_locally = config["split"] == 1 or items * sums * 16 <= site.target.local_bytes
-        return sums <= _MOST_SUMS and items <= site.target.max_threads and fits_locally
+        if config["split"] > 1:
+            chunk, rest = divmod(sums, config["rounds"])
+            if rest or items * chunk * 16 > site.target.local_bytes:
+                return False
+        return sums <= _MOST_SUMS and items <= site.target.max_threads
 
     def default(self, site: Site) -> Config:
         """The largest tile that still fills the device once the depth is split."""
@@ -90,9 +95,11 @@ class ProductTemplate(Template):
         problem, target = self.problem(site, tile), site.target
         columns = problem.column_tiles(tile)
         tiles = problem.row_tiles * columns
-        shared = min(
-            target.max_threads, target.local_bytes // (16 * problem.rows_per_item * tile["tile_c"])
-        )
+        sums = problem.rows_per_item * tile["tile_c"]
+        # Local memory limits the waves of an Adreno, so there the parts are added in two rounds.
+        rounds = 2 if target.kind == "adreno" and sums >= 6 and sums % 2 == 0 else 1
+        shared = min(target.max_threads, target.local_bytes * rounds // (16 * sums))
+        shared = min(shared, 128) if target.kind == "adreno" else shared
         # A part must do enough work to pay for adding the parts.
         deepest = problem.depth // 4 // (1 if problem.taps > 1 else 4)
         split = min(base.power_above(site.items_to_fill / tiles), base.power_below(deepest))
@@ -106,6 +113,7 @@ class ProductTemplate(Template):
             "split": split,
             "group_rows": rows,
             "group_columns": min(base.power_above(columns), room // rows),
+            "rounds": rounds,
             "unroll": 1,
             "weights": self.weight_choices(site)[0],
         }
@@ -177,21 +185,25 @@ class Tile:
         if self._split == 1:
             yield from ((expr.const(n), self._sums.result(n)) for n in range(count))
             return
-        shape = (self._split, count, self._group[0] * self._group[1])
+        chunk = count // self._config["rounds"]
+        shape = (self._split, chunk, self._group[0] * self._group[1])
 
         def cell(part: Expr, number: Expr | int) -> str:
             return f"parts[{kernel.code(expr.ravel((part, number, self._position), shape))}]"
 
-        kernel.local_arrays.append(f"__local float4 parts[{shape[0] * shape[1] * shape[2]}];")
-        for n in range(count):
-            kernel.line(f"{cell(self._part, n)} = {kernel.code(self._sums.result(n))};")
-        kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
-        # The items that shared the depth now share the tile's sums.
-        with kernel.loop("share", count, self._part, self._split) as number:
-            kernel.line("float4 total = (float4)(0);")
-            with kernel.loop("other", self._split) as other:
-                kernel.line(f"total += {cell(other, number)};")
-            yield number, vector_named("total")
+        kernel.local_arrays.append(f"__local float4 parts[{math.prod(shape)}];")
+        for first in range(0, count, chunk):
+            if first:
+                kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            for n in range(chunk):
+                kernel.line(f"{cell(self._part, n)} = {kernel.code(self._sums.result(first + n))};")
+            kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            # The items that shared the depth now share the tile's sums.
+            with kernel.block(""), kernel.loop("share", chunk, self._part, self._split) as number:
+                kernel.line("float4 total = (float4)(0);")
+                with kernel.loop("other", self._split) as other:
+                    kernel.line(f"total += {cell(other, number)};")
+                yield number + first, vector_named("total")
 
 
 def row_tiles(rows: int, slices: int) -> list[Config]:
