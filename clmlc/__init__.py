@@ -18,7 +18,7 @@ from clmlc.errors import (
 
 if TYPE_CHECKING:
     from clmlc import ir, testing
-    from clmlc.compiler import compile
+    from clmlc.compiler import compile, partition_for_clml
     from clmlc.runtime.module import Module, load
     from clmlc.runtime.workspace import workspace
     from clmlc.tuning.tuner import tune
@@ -36,6 +36,7 @@ __all__ = [
     "compile",
     "ir",
     "load",
+    "partition_for_clml",
     "testing",
     "tune",
     "workspace",
@@ -46,6 +47,7 @@ _HOMES = {
     "Module": "clmlc.runtime.module",
     "compile": "clmlc.compiler",
     "load": "clmlc.runtime.module",
+    "partition_for_clml": "clmlc.compiler",
     "tune": "clmlc.tuning.tuner",
     "workspace": "clmlc.runtime.workspace",
 }

@@ -4,18 +4,23 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import field, fields_dict, frozen
+from attrs import evolve, field, fields_dict, frozen
 from numpy.typing import ArrayLike
 
-from clmlc.backends.assembly import assemble
+from clmlc.backends.assembly import Lowered, assemble
+from clmlc.backends.external import is_region, lower_regions
+from clmlc.backends.libraries import BACKENDS, Offloaded
 from clmlc.backends.opencl.lowering import Schedule, lower
 from clmlc.backends.opencl.records import Record, read_records
-from clmlc.backends.opencl.scheduling import choose_schedules
+from clmlc.backends.opencl.scheduling import choose_schedules, workload_of
 from clmlc.backends.opencl.site import Site
 from clmlc.errors import OptionError, unknown
 from clmlc.files import PathLike
 from clmlc.frontends import import_model
 from clmlc.graph import Function
+from clmlc.graph.printer import format_reasons
+from clmlc.graph.regions import regions_of
+from clmlc.passes.borders import border_storage, convert_inputs
 from clmlc.passes.fusion import fuse
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
@@ -48,6 +53,7 @@ class Options:
     keep_float32: tuple[str, ...] = field(default=(), converter=_names)
     disabled_templates: tuple[str, ...] = field(default=(), converter=_names)
     records: Sequence[Record] | None = None
+    keep_small_regions: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -67,6 +73,7 @@ def compile(
     keep_float32: Sequence[str] = (),
     example_inputs: Sequence[object] | None = None,
     tuning: PathLike | None = None,
+    keep_small_regions: bool = False,
     device: str | int | None = None,
 ) -> Module:
     """Compiles a model for a target.
@@ -81,6 +88,7 @@ def compile(
         keep_float32: nodes whose operands and results stay float32 in the half precisions.
         example_inputs: the arguments with which to trace a `torch.nn.Module`.
         tuning: a file of records from `clmlc.tune`.
+        keep_small_regions: with `-libs=clml`, offloads even what cannot pay for its copies.
         device: where the module runs; overrides `CLMLC_DEVICE`.
     """
     function, options = prepare(
@@ -93,9 +101,33 @@ def compile(
         keep_float32=keep_float32,
         example_inputs=example_inputs,
         tuning=tuning,
+        keep_small_regions=keep_small_regions,
         device=device,
     )
     return Module(build_plan(function, options), device)
+
+
+def partition_for_clml(
+    model: object,
+    params: Mapping[str, ArrayLike] | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    keep_small_regions: bool = False,
+) -> Offloaded:
+    """The model as a function that calls CLML subgraphs, to print, interpret or compile.
+
+    Its `reasons` say, by node name, why each other op stays on OpenCL.
+    """
+    function, options = prepare(
+        model,
+        f"{DEFAULT_TARGET} -libs=clml",
+        shapes=shapes,
+        params=params,
+        precision=precision,
+        keep_small_regions=keep_small_regions,
+    )
+    return _offload(function, options)
 
 
 def prepare(
@@ -115,15 +147,48 @@ def prepare(
         raise OptionError(unknown("option", name, known))
     records = None if tuning is None else read_records(tuning)
     options = Options(parse_target(target, device), records=records, **settings)
+    if isinstance(model, Offloaded):
+        # The fallback plan needs the whole graph, and the precision may differ now.
+        libs = tuple(dict.fromkeys([*model.libs, *options.target.libs]))
+        keep = options.keep_small_regions or model.keep_small_regions
+        options = evolve(options, target=evolve(options.target, libs=libs), keep_small_regions=keep)
+        model = model.source
     function = import_model(model, shapes, params, example_inputs)
     check_pins(function, options.keep_float32)
     return function, options
 
 
-def build_plan(function: Function, options: Options) -> Plan:
-    function, sites = partition_into_kernels(function, options)
+def build_plan(source: Function, options: Options) -> Plan:
+    function, sites = partition_into_kernels(source, options)
     kernels = choose_schedules(sites, options.records, options.disabled_templates)
-    return generate(function, kernels, options)
+    plain = generate(function, kernels, options)
+    return _with_regions(source, plain, options) if options.target.libs else plain
+
+
+def _offload(function: Function, options: Options) -> Offloaded:
+    return Offloaded(
+        function,
+        options.target.libs,
+        options.precision,
+        options.keep_float32,
+        options.opt_level,
+        options.keep_small_regions,
+    )
+
+
+def _with_regions(source: Function, plain: Plan, options: Options) -> Plan:
+    """The plan that uses the target's libraries, with `plain` as its fallback."""
+    plan, offloaded = plain, _offload(source, options)
+    if regions_of(offloaded):
+        function = convert_inputs(offloaded, options.precision)
+        function, sites = partition_into_kernels(function, options)
+        # The plain plan has already warned if no record fits the model.
+        wanted = {(workload_of(site), site.precision) for site in sites}
+        records = [r for r in options.records or () if (r.workload, r.precision) in wanted]
+        kernels = choose_schedules(sites, records or None, options.disabled_templates)
+        plan = evolve(generate(function, kernels, options), fallback=plain)
+    printed = plan.notes["ir"] + format_reasons(offloaded.reasons)
+    return evolve(plan, notes={**plan.notes, "ir": printed, "reasons": offloaded.reasons})
 
 
 def partition_into_kernels(function: Function, options: Options) -> tuple[Function, list[Site]]:
@@ -137,6 +202,7 @@ def partition_into_kernels(function: Function, options: Options) -> tuple[Functi
         groups = pair_with_producers(function, groups, layouts, target)
     function, groups, layouts = insert_copies(function, groups, layouts, target)
     storage = storage_types(function, options.precision, options.keep_float32)
+    storage |= border_storage(function, options.precision)
     scoped = assign_scopes(groups, layouts, storage, target)
     if options.opt_level:
         scoped = share_storage(scoped)
@@ -148,7 +214,11 @@ def generate(
 ) -> Plan:
     """The passes that work on kernels."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
-    lowered = [lower(site, schedule) for site, schedule in kernels]
+    lowered = [
+        Lowered(site.group, site.stored, ()) if is_region(site.group) else lower(site, schedule)
+        for site, schedule in kernels
+    ]
+    lowered = lower_regions(lowered, BACKENDS, options.precision)
     plan = assemble(function, lowered, options.target.text, options.precision)
     plan = plan_memory(plan)
     validate(plan)

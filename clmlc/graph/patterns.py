@@ -1,6 +1,39 @@
 """Small matchers that rewrite rules and backends share."""
 
+from collections.abc import Callable
+
+from attrs import frozen
+
 from clmlc.graph.core import Array, Node
+
+
+@frozen
+class Link:
+    """One node of a chain. `test` gets it, and the node before it unless it is the first."""
+
+    test: Callable[[Node, Node | None], bool]
+    optional: bool = False
+
+
+Pattern = tuple[Link, ...]
+"""A chain of nodes, each of which is the only user of the one before."""
+
+
+def is_op(*names: str, optional: bool = False) -> Link:
+    return Link(lambda node, _: node.op.name in names, optional)
+
+
+def match(pattern: Pattern, head: Node, next_of: Callable[[Node], Node | None]) -> tuple[Node, ...]:
+    """The nodes of the chain that starts at `head`; none if it does not match."""
+    nodes: list[Node] = []
+    for link in pattern:
+        before = nodes[-1] if nodes else None
+        node = head if before is None else next_of(before)
+        if node is not None and link.test(node, before):
+            nodes.append(node)
+        elif not link.optional:
+            return ()
+    return tuple(nodes)
 
 
 def split_constant(node: Node, name: str) -> tuple[Node, Node] | None:

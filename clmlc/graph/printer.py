@@ -7,13 +7,31 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from clmlc.graph.core import Function, Group, Input, Kind, Node, Op
+from clmlc.graph.regions import Region, RegionResult, regions_of
 
 
 def format_function(function: Function) -> str:
     printer = _Printer()
     header = printer.header(function)
     body = [printer.binding(node) for node in function.nodes() if printer.has_line(node)]
-    return "\n".join([header, *(f"  {line}" for line in body), printer.footer(function)])
+    lines = [header, *(f"  {line}" for line in body), printer.footer(function)]
+    return "\n".join([*map(_format_region, regions_of(function)), *lines])
+
+
+def format_reasons(reasons: Mapping[str, str]) -> str:
+    """Comments to follow a function."""
+    return "".join(f"\n// {_quote(name)} stays on OpenCL. {why}" for name, why in reasons.items())
+
+
+def _format_region(region: Region) -> str:
+    printer = _Printer()
+    lines = [printer.header(region.body, region.name)]
+    for composite in region.composites:
+        constants = [n for n in composite.inputs if printer.has_line(n) and n not in printer.labels]
+        lines += [f"  {printer.binding(node)}" for node in constants]
+        lines.append(f"  {region.backend}.{composite.name} {{")
+        lines += [*(f"    {printer.binding(node)}" for node in composite.nodes), "  }"]
+    return "\n".join([*lines, printer.footer(region.body)])
 
 
 def format_fused(
@@ -22,7 +40,7 @@ def format_fused(
 ) -> str:
     """Each group comes with a note, such as the scope, on its inputs and its root."""
     printer = _Printer()
-    lines = [printer.header(function)]
+    lines = [*map(_format_region, regions_of(function)), printer.header(function)]
     for group, notes in groups:
         constants = [n for n in group.inputs if n.is_constant and n not in printer.labels]
         lines += [f"  {printer.binding(node)}" for node in constants]
@@ -47,8 +65,8 @@ class _Printer:
     def has_line(self, node: Node) -> bool:
         return not (node.is_literal or isinstance(node.op, Input))
 
-    def header(self, function: Function) -> str:
-        return f"def @main({', '.join(f'{self.label(p)}: {p.type}' for p in function.params)}) {{"
+    def header(self, function: Function, name: str = "main") -> str:
+        return f"def @{name}({', '.join(f'{self.label(p)}: {p.type}' for p in function.params)}) {{"
 
     def footer(self, function: Function) -> str:
         results = (f"{_quote(name)}={self.label(n)}" for name, n in function.outputs.items())
@@ -60,7 +78,10 @@ class _Printer:
             operands += _attributes(node.op)
         names = node.origins or ((node.name,) if node.name else ())
         comment = f"  // {', '.join(map(_quote, names))}" if names else ""
-        return f"{self.label(node)}: {node.type} = {node.op.name}({', '.join(operands)}){comment}"
+        value = f"{node.op.name}({', '.join(operands)})"
+        if isinstance(node.op, RegionResult) and node.op.index:
+            value = f"result({operands[-1]}, {node.op.index})"
+        return f"{self.label(node)}: {node.type} = {value}{comment}"
 
 
 def _attributes(op: Op) -> list[str]:

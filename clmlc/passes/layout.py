@@ -4,7 +4,10 @@ Blocking starts at convolutions and pools, and spreads to their users. An op wit
 takes the layout of the first that is not a constant.
 """
 
+import functools
+
 from clmlc.graph import Function, Kind, Node
+from clmlc.graph.regions import RegionResult
 from clmlc.ops.elementwise import Copy
 
 Layouts = dict[Node, int | None]
@@ -22,8 +25,15 @@ def assign_layouts(function: Function) -> tuple[Function, Layouts]:
         layouts[node] = axis
         return node
 
+    @functools.cache
+    def flat(source: Node) -> Node:
+        is_flat = layouts[source] is None
+        return source if is_flat else copy(source, "unpack", None, f"{source.name}/flat")
+
     for original in function.nodes():
         args = [rebuilt[arg] for arg in original.args]
+        if isinstance(original.op, RegionResult):
+            args = list(map(flat, args))
         axis = original.op.blocks_axis(*(arg.type for arg in args)) if args else None
         if axis is not None and layouts[args[0]] != axis and not args[0].is_constant:
             if (args[0], axis) not in packed:

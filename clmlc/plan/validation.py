@@ -82,8 +82,6 @@ def _check_steps(plan: Plan) -> None:
 
 def _check_fallback(plan: Plan) -> None:
     if plan.fallback is None:
-        needs_one = any(isinstance(step, ClmlStep) for step in plan.steps)
-        require(not needs_one, "it has CLML steps and no fallback plan")
         return
     require(plan.fallback.fallback is None, "its fallback plan has another")
     validate(plan.fallback)

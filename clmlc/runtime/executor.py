@@ -1,6 +1,7 @@
 """Runs one plan on a workspace. All allocation, building and binding happens once, at load."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 from ctypes import c_void_p
@@ -9,9 +10,11 @@ import pyopencl as cl
 
 from clmlc.errors import DeviceError
 from clmlc.plan import KernelStep, Plan
+from clmlc.plan.clml import ClmlStep
+from clmlc.runtime.clml.binding import BoundRegion, load_or_fall_back
 from clmlc.runtime.kernels import BoundKernel
 from clmlc.runtime.memory import DeviceMemory
-from clmlc.runtime.profile import Profile, StepTime
+from clmlc.runtime.profile import Profile
 from clmlc.runtime.transfers import Array, Transfers
 from clmlc.runtime.workspace import Workspace, device_errors
 
@@ -21,6 +24,7 @@ _ADRENO_FLUSH_INTERVAL = 10
 
 class Executor:
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
+        plan, self.clml = load_or_fall_back(plan, workspace)
         self.plan = plan
         self.workspace = workspace
         self.flush_interval = _ADRENO_FLUSH_INTERVAL if workspace.device.kind == "adreno" else 0
@@ -34,6 +38,7 @@ class Executor:
             with contextlib.suppress(DeviceError):
                 workspace.programs.get_all(step.source for step in steps)
             self.kernels = [BoundKernel(step, workspace, self.memory.objects) for step in steps]
+        self._bound = self._in_launch_order()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """`inputs` are dense arrays of the plan's own shapes and dtypes."""
@@ -43,25 +48,29 @@ class Executor:
     def run_profiled(self, inputs: Sequence[Array]) -> tuple[list[Array], Profile]:
         with self.workspace.lock, device_errors("run the model"), self.workspace.timer():
             outputs, events = self._execute(inputs)
-            rows = [
-                StepTime.of(self.plan, step, (event.profile.end - event.profile.start) / 1e6)
-                for step, event in zip(self.plan.steps, events, strict=True)
-            ]
-        return outputs, Profile(str(self.workspace.device), tuple(rows))
+            times = [(e.profile.end - e.profile.start) / 1e6 if e else 0.0 for e in events]
+        library = f", with {self.clml.description}" if self.clml else ""
+        return outputs, Profile.of(self.plan, f"{self.workspace.device}{library}", times)
 
     def enqueue(self) -> list[cl.Event]:
         """Enqueues every step, with no transfer and no wait. Hold the workspace's lock.
 
-        Returns an event for each step while the workspace profiles.
+        Returns an event for each kernel and each CLML call while the workspace profiles.
         """
         workspace = self.workspace
         if workspace.is_profiling:
-            events = [kernel.enqueue_with_event() for kernel in self.kernels]
-            workspace.events += events
+            events = []
+            for step in self._bound:
+                events += (
+                    step.enqueue_with_events()
+                    if isinstance(step, BoundRegion)
+                    else [step.enqueue_with_event()]
+                )
+            workspace.events += filter(None, events)
             return events
         queue, interval = c_void_p(workspace.queue.int_ptr), self.flush_interval
-        for count, kernel in enumerate(self.kernels, 1):
-            kernel.enqueue(queue)
+        for count, step in enumerate(self._bound, 1):
+            step.enqueue(queue)
             if interval and count % interval == 0:
                 workspace.queue.flush()
         return []
@@ -73,6 +82,15 @@ class Executor:
             for kernel in self.kernels:
                 if tensor in kernel.launch.arguments:
                     kernel.bind(self.memory.objects)
+
+    def _in_launch_order(self) -> list[BoundKernel | BoundRegion]:
+        kernels, programs = iter(self.kernels), itertools.count()
+        return [
+            BoundRegion(step, next(programs), self.clml, self.workspace, self.memory.objects)
+            if self.clml and isinstance(step, ClmlStep)
+            else next(kernels)
+            for step in self.plan.steps
+        ]
 
     def _execute(self, inputs: Sequence[Array]) -> tuple[list[Array], list[cl.Event]]:
         if self._poison:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from attrs import frozen
 
 from clmlc.plan import Plan, Step
+from clmlc.plan.clml import ClmlStep
 
 
 def profiling_requested() -> bool:
@@ -34,6 +35,21 @@ class Profile:
 
     device: str
     rows: tuple[StepTime, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, device: str, milliseconds: Sequence[float]) -> "Profile":
+        """`milliseconds` has an entry for each kernel and for each CLML call."""
+        rows, times = [], iter(milliseconds)
+        for step in plan.steps:
+            if not isinstance(step, ClmlStep):
+                rows.append(StepTime.of(plan, step, next(times)))
+                continue
+            for call in step.labels:
+                name = f"{step.name}/{call.name}"
+                rows.append(
+                    StepTime(name, step.backend, call.ops, call.nodes, "global", next(times))
+                )
+        return cls(device, tuple(rows))
 
     @property
     def milliseconds(self) -> float:

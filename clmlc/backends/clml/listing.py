@@ -1,0 +1,129 @@
+"""Collects the tensors and calls of a region, converts between layouts, and plans the slots."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from attrs import evolve, frozen
+
+from clmlc.graph import Array, Node, Shape
+from clmlc.graph.regions import Composite, Region
+from clmlc.passes.borders import region_storage
+from clmlc.plan.clml import CallLabel, ClmlCall, ClmlTensor, Value, encode_program
+
+
+@frozen
+class Form:
+    """How an op wants a value. Forms of one value keep its elements in the same logical order."""
+
+    shape: Shape
+    layout: str = "optimal"
+
+
+def usual_form(node: Node, layout: str = "optimal") -> Form:
+    return Form((*node.shape, 1, 1, 1)[:4], layout)
+
+
+class Listing:
+    def __init__(self, region: Region, precision: str) -> None:
+        self._precision = precision
+        self._params = region.body.params
+        self._tensors: list[ClmlTensor] = []
+        self._copies_in: list[tuple[ClmlCall, CallLabel]] = []
+        self._calls: list[tuple[ClmlCall, CallLabel]] = []
+        # A value's first form is the one that its op wrote.
+        self._forms: dict[Node, dict[Form, int]] = {}
+
+    def constant(self, value: Array, form: Form, like: Node) -> int:
+        dtype = region_storage(like, self._precision)
+        data = np.ascontiguousarray(value, dtype).reshape(-1).view("uint8").data
+        return self._add(ClmlTensor("constant", 0, dtype, form.layout, form.shape, data=data))
+
+    def read(self, node: Node, form: Form | None = None) -> int:
+        form = form or usual_form(node)
+        forms = self._forms.setdefault(node, {})
+        if form in forms:
+            return forms[form]
+        if node.is_constant:
+            forms[form] = self.constant(node.value, form, node)
+        elif node in self._params:
+            border = self._dense(node, "border", self._params.index(node), form.shape)
+            self._copies_in.append(_copy("copy_in", border, self.write(node, form), node))
+        else:
+            self._convert(node, form)
+        return forms[form]
+
+    def write(self, node: Node, form: Form | None = None) -> int:
+        form, dtype = form or usual_form(node), region_storage(node, self._precision)
+        number = self._add(ClmlTensor("slot", 0, dtype, form.layout, form.shape))
+        self._forms.setdefault(node, {})[form] = number
+        return number
+
+    def call(
+        self, op: str, composite: Composite, operands: Sequence[int | None], **values: Value
+    ) -> None:
+        arithmetic = region_storage(composite.root, self._precision)
+        multiplies = op in ("convolution", "fully_connected", "gemm")
+        # A long sum overflows a half, so only products in `float16` get half accumulators.
+        sums = op == "softmax" or values.get("mode") == "average"
+        if arithmetic == "float16" and (sums or (multiplies and self._precision != "float16")):
+            arithmetic = "float16_acc32"
+        ops = tuple(node.op.name for node in composite.nodes)
+        label = CallLabel(composite.name, ops, composite.origins)
+        self._calls.append((ClmlCall(op, arithmetic, tuple(operands), values), label))
+
+    def finish(self, results: Sequence[Node]) -> tuple[memoryview, tuple[CallLabel, ...]]:
+        """Border copies come first and last, so that the ops between them can be recorded."""
+        copies_out = []
+        for place, node in enumerate(results, len(self._params)):
+            form, number = next(iter(self._forms[node].items()))
+            border = self._dense(node, "border", place, form.shape)
+            copies_out.append(_copy("copy_out", number, border, node))
+        calls, labels = zip(*self._copies_in, *self._calls, *copies_out, strict=True)
+        numbered = tuple(evolve(label, name=f"{label.name}_{n}") for n, label in enumerate(labels))
+        return encode_program(plan_slots(self._tensors, calls), calls), numbered
+
+    def _convert(self, node: Node, form: Form) -> None:
+        own, source = next(iter(self._forms[node].items()))
+        result = self.write(node, form)
+        # A copy keeps the shape. Only a dense tensor can be seen under another one.
+        if own.shape != form.shape and own.layout == "nchw":
+            source = self._dense(node, "view", source, form.shape)
+        elif own.shape != form.shape:
+            assert form.layout == "nchw"
+            result = self._dense(node, "view", result, own.shape)
+        self._calls.append(_copy("relayout", source, result, node))
+
+    def _dense(self, node: Node, home: str, place: int, shape: Shape) -> int:
+        dtype = region_storage(node, self._precision)
+        return self._add(ClmlTensor(home, place, dtype, "nchw", shape))
+
+    def _add(self, tensor: ClmlTensor) -> int:
+        self._tensors.append(tensor)
+        return len(self._tensors) - 1
+
+
+def _copy(name: str, source: int, result: int, node: Node) -> tuple[ClmlCall, CallLabel]:
+    return ClmlCall("copy", "float32", (source, result)), CallLabel(name, ("copy",), node.origins)
+
+
+def plan_slots(tensors: Sequence[ClmlTensor], calls: Sequence[ClmlCall]) -> list[ClmlTensor]:
+    """Largest first, each in the first slot that is free throughout its life.
+
+    Slot 0 is thus the largest in every region, which suits sharing slots between regions.
+    """
+    lives: dict[int, tuple[int, int]] = {}
+    for number, call in enumerate(calls):
+        for operand in (index for index in call.operands if index is not None):
+            index = tensors[operand].place if tensors[operand].home == "view" else operand
+            if tensors[index].home == "slot":
+                lives[index] = (lives.get(index, (number,))[0], number)
+    planned = list(tensors)
+    slots: list[list[tuple[int, int]]] = [[]]
+    for index in sorted(lives, key=lambda index: -tensors[index].dense_bytes):
+        first, last = lives[index]
+        slot = next(n for n, s in enumerate(slots) if all(b < first or last < a for a, b in s))
+        slots[slot].append((first, last))
+        if slots[-1]:
+            slots.append([])
+        planned[index] = evolve(tensors[index], place=slot, first=first, last=last)
+    return planned

@@ -1,0 +1,214 @@
+"""What goes to CLML: only the forms that TVM tests on real drivers with a tight tolerance."""
+
+import math
+
+from clmlc.graph import Array, Node
+from clmlc.graph.patterns import Link, is_op, per_channel, split_constant
+from clmlc.graph.regions import Composite
+from clmlc.ops.convolution import ConvTranspose, Filter
+from clmlc.ops.elementwise import Elementwise
+from clmlc.ops.movement import Concatenate, DepthToSpace, Transpose
+from clmlc.ops.pooling import Pool
+from clmlc.ops.reduction import Reduce, Softmax
+from clmlc.ops.resize import Resize, scales_between
+from clmlc.ops.window import WindowOp
+from clmlc.passes.partition import Check, Row, Rules
+
+_LARGEST_EXTENT = 32768
+_MOST_ELEMENTS = 2**28
+"""CLML gives a size in 32 bits, and may pad."""
+_UNCONFIRMED = "is not confirmed on a CLML driver"
+
+
+def activation_of(node: Node) -> str | None:
+    if not isinstance(node.op, Elementwise):
+        return None
+    forms = {("relu",): "relu", ("clip", 0, math.inf): "relu", ("clip", 0, 6): "relu6"}
+    return forms.get((node.op.name, *node.op.parameters))
+
+
+def channel_constant(node: Node, name: str, axis: int = 1) -> Array | None:
+    """The values by which an add or a multiply changes each channel."""
+    parts = split_constant(node, name) if node.type.rank > axis else None
+    return per_channel(parts[1], node.shape, axis) if parts else None
+
+
+def _by_channel(name: str, optional: bool = False) -> Link:
+    return Link(lambda node, _: channel_constant(node, name) is not None, optional)
+
+
+def _is_transposed_matrix(node: Node, before: Node | None) -> bool:
+    rank = node.type.rank
+    return isinstance(node.op, Transpose) and node.op.axes == (*range(rank - 2), rank - 1, rank - 2)
+
+
+def _tensors(composite: Composite, any_batch: bool = False) -> str | None:
+    for node in (*(n for n in composite.inputs if not n.is_constant), composite.root):
+        if node.dtype not in ("float32", "float16"):
+            return f"CLML has no {node.dtype} tensors"
+        if not 1 <= node.type.rank <= 4:
+            return f"CLML has no tensors of rank {node.type.rank}"
+        if node.shape[0] != 1 and not any_batch:
+            return f"a batch of {node.shape[0]} {_UNCONFIRMED}"
+        if max(node.shape) > _LARGEST_EXTENT or not 0 < node.type.size <= _MOST_ELEMENTS:
+            return f"CLML cannot index a tensor of shape {node.shape}"
+    return None
+
+
+def _window(op: WindowOp) -> str | None:
+    if op.channels_last:
+        return "CLML needs NCHW, and this is NHWC"
+    return f"dilation {_UNCONFIRMED}" if max(op.dilation) > 1 else None
+
+
+def _convolution(composite: Composite) -> str | None:
+    op, (data, weight) = composite.head.op, composite.head.args
+    assert isinstance(op, Filter)
+    if not weight.is_constant:
+        return "its weights are not constant"
+    if why := _window(op):
+        return why
+    if isinstance(op, ConvTranspose):
+        if op.groups > 1:
+            return f"a grouped transposed convolution {_UNCONFIRMED}"
+        # Output padding shows as less cut from the end than from the start.
+        if any(before != after or before < 0 for before, after in op.padding):
+            return f"output padding, or uneven padding, {_UNCONFIRMED}"
+    elif op.groups > 1 and not op.groups == data.shape[1] == weight.shape[0]:
+        return "CLML has no groups, but for depthwise with a multiplier of 1"
+    return None
+
+
+def _batch_norm(composite: Composite) -> str | None:
+    return None if composite.root.type.rank == 4 else f"a rank other than 4 {_UNCONFIRMED}"
+
+
+def _dense(composite: Composite) -> str | None:
+    data, weight = composite.head.args
+    if not weight.is_constant:
+        return f"a run-time right operand that is not transposed {_UNCONFIRMED}"
+    return None if data.type.rank == weight.type.rank == 2 else "FullyConnected takes one row"
+
+
+def _gemm(composite: Composite) -> str | None:
+    left, right = composite.root.args
+    if composite.head is composite.root and not right.is_constant:
+        return f"a run-time right operand that is not transposed {_UNCONFIRMED}"
+    if math.prod(left.shape[:-2] + right.shape[:-2]) != 1:
+        return "CLML multiplies one pair of matrices, not a batch"
+    return _tensors(composite, any_batch=True)
+
+
+def _binary(composite: Composite) -> str | None:
+    left, right = composite.root.args
+    if left.shape != right.shape:
+        return "CLML does not broadcast"
+    return f"one value as both operands {_UNCONFIRMED}" if left is right else None
+
+
+def _clip(composite: Composite) -> str | None:
+    assert isinstance(composite.root.op, Elementwise)
+    low, high = composite.root.op.parameters
+    is_plain = -65504 <= low <= high <= 65504
+    return None if is_plain else f"a range that is open, empty or beyond a half {_UNCONFIRMED}"
+
+
+def _pool(composite: Composite) -> str | None:
+    op, space = composite.root.op, composite.root.args[0].shape[2:]
+    assert isinstance(op, Pool)
+    if why := _window(op):
+        return why
+    if op.function == "avg" and op.count_include_pad and any(map(any, op.padding)):
+        return "CLML's average does not count the padding"
+    if any(max(pair) >= size for pair, size in zip(op.padding, op.size, strict=True)):
+        return f"a window that holds only padding {_UNCONFIRMED}"
+    sides = zip(space, op.padding, op.size, op.strides, strict=True)
+    floored = tuple((n + sum(pair) - size) // stride + 1 for n, pair, size, stride in sides)
+    return None if floored == composite.root.shape[2:] else f"ceil_mode {_UNCONFIRMED}"
+
+
+def _global_pool(composite: Composite) -> str | None:
+    node = composite.root
+    is_pool = isinstance(node.op, Reduce) and node.op.axes == (2, 3) and node.args[0].type.rank == 4
+    return None if is_pool else "CLML reduces only over the H and W of NCHW"
+
+
+def _softmax(composite: Composite) -> str | None:
+    node = composite.root
+    is_safe = isinstance(node.op, Softmax) and node.op.axis == 1 and node.type.rank in (2, 4)
+    return None if is_safe else f"a softmax other than on axis 1 of rank 2 or 4 {_UNCONFIRMED}"
+
+
+def _concatenate(composite: Composite) -> str | None:
+    node = composite.root
+    if not isinstance(node.op, Concatenate) or node.op.axis != 1:
+        return f"an axis other than 1 {_UNCONFIRMED}"
+    is_plain = len(set(node.args)) == len(node.args) and all(arg.type.size for arg in node.args)
+    return None if is_plain else f"a repeated or empty operand {_UNCONFIRMED}"
+
+
+def _depth_to_space(composite: Composite) -> str | None:
+    assert isinstance(composite.root.op, DepthToSpace)
+    return None if composite.root.op.mode == "DCR" else "CLML has only the order DCR"
+
+
+def _resize(composite: Composite) -> str | None:
+    op, source = composite.root.op, composite.root.args[0].shape
+    assert isinstance(op, Resize)
+    if op.method != "linear" or len(source) != 4 or op.shape[:2] != source[:2]:
+        return "CLML resizes only bilinearly, along the H and W of NCHW"
+    if op.coordinates not in ("asymmetric", "align_corners"):
+        return f"the coordinate mode {op.coordinates} {_UNCONFIRMED}"
+    ratios = scales_between(source, op.shape)
+    if min(ratios) < 1:
+        return f"shrinking {_UNCONFIRMED}"
+    is_exact = all(
+        math.isclose(*pair, rel_tol=1e-7) for pair in zip(op.scales, ratios, strict=True)
+    )
+    return None if is_exact else "CLML takes the scale from the shapes, and this one differs"
+
+
+def _multiply_adds(composite: Composite) -> int:
+    for node in composite.nodes:
+        if isinstance(node.op, ConvTranspose):
+            return math.prod(node.args[0].shape[2:]) * node.args[1].type.size
+        if isinstance(node.op, Filter):
+            return math.prod(node.shape[2:]) * node.args[1].type.size
+        if node.op.name == "matmul":
+            return node.type.size * node.args[0].shape[-1]
+    return 0
+
+
+def _row(name: str, *pattern: Link, check: Check = lambda composite: None) -> Row:
+    return Row(name, pattern, lambda composite: check(composite) or _tensors(composite))
+
+
+_FILTER = is_op("conv2d", "conv2d_transpose")
+_SHIFT = _by_channel("add")
+_BIAS = _by_channel("add", optional=True)
+_ACTIVATION = Link(lambda node, _: activation_of(node) is not None, optional=True)
+_PRODUCT = Link(lambda node, before: node.op.name == "matmul" and node.args[1] is before)
+_BINARY = is_op("add", "subtract", "multiply", "divide", "minimum", "maximum")
+
+RULES = Rules(
+    "clml",
+    (
+        _row("convolution", _FILTER, _BIAS, _ACTIVATION, check=_convolution),
+        _row("batch_norm", _by_channel("multiply"), _SHIFT, _ACTIVATION, check=_batch_norm),
+        _row("fully_connected", is_op("matmul"), _SHIFT, check=_dense),
+        Row("gemm", (is_op("matmul"),), _gemm),
+        Row("gemm", (Link(_is_transposed_matrix), _PRODUCT), _gemm),
+        _row("binary", _BINARY, check=_binary),
+        _row("activation", Link(lambda node, _: activation_of(node) == "relu")),
+        _row("clip", is_op("clip"), check=_clip),
+        _row("pooling", is_op("max_pool2d", "avg_pool2d"), check=_pool),
+        _row("global_pooling", is_op("mean", "max"), check=_global_pool),
+        _row("softmax", is_op("softmax"), check=_softmax),
+        _row("concat", is_op("concatenate"), check=_concatenate),
+        _row("reshape", is_op("reshape")),
+        _row("depth_to_space", is_op("depth_to_space"), check=_depth_to_space),
+        _row("resize_bilinear", is_op("resize"), check=_resize),
+        _row("pad", is_op("pad"), check=lambda _: f"the order of pad amounts {_UNCONFIRMED}"),
+    ),
+    _multiply_adds,
+)

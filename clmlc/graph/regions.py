@@ -1,0 +1,75 @@
+"""Parts of a graph that another backend runs."""
+
+from attrs import field, frozen
+from numpy.typing import ArrayLike
+
+from clmlc.graph.core import Array, Function, Kind, Node, Op, TensorType
+from clmlc.graph.interpreter import evaluate
+
+
+@frozen(eq=False)
+class Composite:
+    """A chain of nodes that a backend runs as one op. Only the last is seen from outside."""
+
+    name: str
+    nodes: tuple[Node, ...]
+
+    @property
+    def head(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        """Constants included."""
+        args = (arg for node in self.nodes for arg in node.args)
+        return tuple(dict.fromkeys(arg for arg in args if arg not in self.nodes))
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for node in self.nodes for name in node.origins))
+
+
+@frozen(eq=False)
+class Region:
+    """A subgraph. Its constants are inside it; its composites are in order of execution."""
+
+    name: str
+    backend: str
+    body: Function = field(repr=False)
+    composites: tuple[Composite, ...] = field(repr=False)
+
+    @property
+    def results(self) -> list[Node]:
+        return list(self.body.outputs.values())
+
+
+@frozen(eq=False)
+class RegionResult(Op):
+    """One result of a region. Its operands are the region's, then result 0 if it is another.
+
+    Result 0 thus comes first in any order of the graph, and stands for running the region.
+    """
+
+    kind = Kind.OPAQUE
+    region: Region = field(repr=False)
+    index: int = field(default=0, repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"@{self.region.name}"
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return self.region.results[self.index].type
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        known = dict(zip(self.region.body.params, arrays, strict=False))
+        return evaluate([self.region.results[self.index]], known)[0]
+
+
+def regions_of(function: Function) -> list[Region]:
+    ops = (node.op for node in function.nodes())
+    return [op.region for op in ops if isinstance(op, RegionResult) and op.index == 0]

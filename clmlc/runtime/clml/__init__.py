@@ -1,0 +1,1 @@
+"""Runs CLML steps through the C shim in `runtime/clml/`."""

@@ -1,0 +1,90 @@
+"""Builds the shim, against an SDK or with the simulator, and chooses the one to load."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+from clmlc.errors import DeviceError, OptionError, unknown
+from clmlc.files import c_sources, cache_directory, replacing
+
+SHIM_NAME = "libclmlc_clml.so"
+_HEADER = "cl_qcom_ml_ops.h"
+_FLAGS = ("-std=gnu11", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+# Older compilers only warn where the SDK's prototypes differ from the shim's calls.
+_ERRORS = ("implicit-function-declaration", "int-conversion", "incompatible-pointer-types")
+_building = threading.Lock()
+
+
+def installed_shim() -> Path:
+    return cache_directory() / "clml" / SHIM_NAME
+
+
+def choose_shim() -> Path:
+    choice = os.environ.get("CLMLC_CLML", "").strip()
+    if choice == "simulator":
+        return simulator()
+    if choice:
+        raise OptionError(unknown("value of CLMLC_CLML", choice, ["simulator"]))
+    return Path(os.environ.get("CLMLC_CLML_SHIM") or installed_shim()).absolute()
+
+
+def simulator() -> Path:
+    """The shim with the simulator behind it, built on first use."""
+    folder = c_sources() / "clml"
+    digest = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(folder.rglob("*.[ch]"))))
+    path = cache_directory() / "clml" / f"simulator-{digest.hexdigest()[:16]}.so"
+    with _building:
+        if not path.exists():
+            build_shim(folder / "simulator", path)
+    return path
+
+
+def build_shim(sdk: Path, output: Path, compiler: str | None = None) -> None:
+    folder, header = c_sources() / "clml", _find_header(sdk)
+    sources = sorted(folder.glob("*.c"))
+    if b"CLMLC_STAND_IN" in header.read_bytes():
+        sources += sorted(folder.glob("simulator/*.c"))
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, SHIM_NAME)
+        flags = [*_FLAGS, *(f"-Werror={name}" for name in _ERRORS), f"-I{header.parent.parent}"]
+        command = [*_compiler(compiler), *flags, *map(str, sources), "-o", str(built)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode or not built.exists():
+            raise DeviceError(
+                f"The CLML shim does not compile against {header}. Check the compiler and the SDK, "
+                f"or report this output:\n{result.stderr[:4000]}"
+            )
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(output) as stream:
+                stream.write(built.read_bytes())
+        except OSError as error:
+            raise OptionError(
+                f"Cannot write {output}: {error.strerror}. Choose another -o or CLMLC_CACHE_DIR."
+            ) from error
+
+
+def _find_header(sdk: Path) -> Path:
+    places = (sdk.absolute() / _HEADER, *sorted(sdk.absolute().glob(f"**/CL/{_HEADER}")))
+    for path in places:
+        if path.is_file() and path.parent.name == "CL":
+            return path
+    raise OptionError(
+        f"There is no CL/{_HEADER} under {sdk}. Download Qualcomm's Adreno OpenCL ML SDK, "
+        "and give the folder that you unpacked it to."
+    )
+
+
+def _compiler(asked: str | None) -> list[str]:
+    asked = asked or os.environ.get("CC")
+    for name in [asked] if asked else ["cc", "gcc", "clang"]:
+        command = [name] if shutil.which(name) else shlex.split(name)
+        if command and shutil.which(command[0]):
+            return command
+    missing = f"The C compiler {asked!r} is not found" if asked else "There is no C compiler"
+    raise DeviceError(f"{missing}, and CLML's shim needs one. Install gcc or clang, or set CC.")

@@ -1,0 +1,163 @@
+/* The functions of clmlc_clml.h. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "shim.h"
+
+static void find_recordable_ops(region *r) {
+  const program_call *calls = r->listing.calls;
+  uint32_t start = 0, end = r->listing.call_count;
+  while (start < end && calls[start].op == OP_COPY) start++;
+  while (start < end && calls[end - 1].op == OP_COPY) end--;
+  for (uint32_t i = start; i < end; i++)
+    if (calls[i].op == OP_COPY) return;
+  r->ops_start = start;
+  r->ops_end = end;
+}
+
+static int read_region(const driver *d, region *r, clmlc_clml_program given, char *message) {
+  if (program_read(&r->listing, given.data, given.size))
+    return say(message, "a CLML program is damaged, or newer than the shim");
+  CHECK_ALLOCATED(r->tensors = calloc(r->listing.tensor_count, sizeof *r->tensors));
+  CHECK_ALLOCATED(r->calls = calloc(r->listing.call_count, sizeof *r->calls));
+  find_recordable_ops(r);
+  tuning_name(d, r, given.data);
+  return 0;
+}
+
+static int load(clmlc_clml_model *model, cl_command_queue queue,
+                const clmlc_clml_program *programs, uint32_t count, char *message) {
+  const driver *d = &model->driver;
+  if (driver_open(&model->driver, message)) return -1;
+  const char *path = getenv("CLML_TUNING_CACHE");
+  model->tuning_path = path && *path ? path : NULL;
+  model->is_tuning_run = model->tuning_path && is_switched_on("CLML_IS_TUNING_RUN");
+  recording_choose(model, message);
+
+  region *regions = model->regions = calloc(count + 1, sizeof *regions);
+  CHECK_ALLOCATED(regions);
+  model->region_count = count;
+  for (uint32_t i = 0; i < count; i++)
+    if (read_region(d, &regions[i], programs[i], message)) return -1;
+  if (tuning_load(model, message)) return -1;
+  /* Sizes are known only once all ops exist. A refused op thus costs no memory either. */
+  for (uint32_t i = 0; i < count; i++)
+    if (ops_create(d, &regions[i], message)) return -1;
+  int failed = memory_allocate(model, message);
+  for (uint32_t i = 0; !failed && i < count; i++)
+    failed = memory_fill_and_bind(d, &regions[i], programs[i].data, queue, message);
+  /* The driver reads the weights from the programs until then. */
+  CHECK("writing the weights", d->clFinish(queue));
+  if (failed || (model->is_tuning_run && tuning_run(model, message))) return -1;
+  for (region *r = regions; model->records && r < regions + count; r++)
+    if (r->ops_start < r->ops_end && recording_make(d, r, message)) return -1;
+  return 0;
+}
+
+clmlc_clml_model *clmlc_clml_load(uint32_t abi, clmlc_clml_find find, void *library, void *context,
+                                  void *device, void *queue, const clmlc_clml_program *programs,
+                                  uint32_t program_count, char *message) {
+  const char *prefix = "";
+  *message = 0;
+  if (abi != CLMLC_CLML_ABI)
+    return say(message, "the shim is from another release of clmlc; build it again"), NULL;
+  clmlc_clml_model *model = calloc(1, sizeof *model);
+  if (!model) return say(message, "the host is out of memory"), NULL;
+#ifdef CLMLC_STAND_IN
+  /* The stand-in's numbers are arbitrary, so such a build must never reach a real CLML. */
+  prefix = "simulated ";
+  library = simulator_attach(find, library, context, device, message);
+  find = simulator_find;
+  if (!library) return free(model), NULL;
+#endif
+  model->driver = (driver){.find = find, .library = library, .context = context, .device = device};
+  if (load(model, queue, programs, program_count, message)) {
+    char fault[CLMLC_CLML_MESSAGE];
+    if (clmlc_clml_release(model, fault)) say(message, "%s", fault);
+    return NULL;
+  }
+  snprintf(model->description, sizeof model->description, "%sCLML V%d", prefix,
+           model->driver.version);
+  return model;
+}
+
+static int check_borders(const driver *d, const program *listing, void *const *buffers,
+                         uint32_t count, char *message) {
+  if (count != listing->border_count)
+    return say(message, "the step has %u borders, not %u", listing->border_count, count);
+  for (const program_tensor *t = listing->tensors; t < listing->tensors + listing->tensor_count; t++) {
+    size_t size = 0;
+    if (t->home != HOME_BORDER) continue;
+    CHECK("clGetMemObjectInfo",
+          d->clGetMemObjectInfo(buffers[t->place], CL_MEM_SIZE, sizeof size, &size, NULL));
+    if (size < t->dense_bytes) return say(message, "border %u is too small", t->place);
+  }
+  return 0;
+}
+
+static cl_mem memory_of(const region *r, uint32_t tensor, void *const *buffers) {
+  const program_tensor *t = &r->listing.tensors[tensor];
+  return t->home == HOME_BORDER ? buffers[t->place] : r->tensors[tensor].memory;
+}
+
+int clmlc_clml_enqueue(clmlc_clml_model *model, uint32_t program, void *queue, void *const *buffers,
+                       uint32_t buffer_count, void **events, char *message) {
+  const driver *d = &model->driver;
+  if (program >= model->region_count) return say(message, "there is no program %u", program);
+  const region *r = &model->regions[program];
+  for (uint32_t i = 0; events && i < r->listing.call_count; i++) events[i] = NULL;
+  if (check_borders(d, &r->listing, buffers, buffer_count, message)) return -1;
+  /* A profile wants each op alone, which on-chip memory does not allow. */
+  int replays = r->recording && (!events || r->uses_chip);
+  for (uint32_t i = 0; i < r->listing.call_count; i++) {
+    const uint32_t *t = r->listing.calls[i].operands;
+    cl_event *event = events ? (cl_event *)&events[i] : NULL;
+    if (r->listing.calls[i].op == OP_COPY)
+      CHECK_ML(d, clEnqueueCopyMLTensorDataQCOM, queue, r->tensors[t[0]].handle,
+               memory_of(r, t[0], buffers), r->tensors[t[1]].handle, memory_of(r, t[1], buffers), 0,
+               NULL, event);
+    else if (!replays)
+      CHECK_ML(d, clEnqueueMLOpQCOM, queue, r->calls[i].op, r->bindings, 0, NULL, event);
+    else if (i == r->ops_start && recording_replay(d, r, queue, event, message))
+      return -1;
+  }
+  return 0;
+}
+
+const char *clmlc_clml_describe(const clmlc_clml_model *model) { return model->description; }
+
+static int release_region(const driver *d, region *r) {
+  int failed = 0;
+  recording_release(d, r);
+  for (uint32_t i = 0; r->tensors && i < r->listing.tensor_count; i++) {
+    if (r->tensors[i].handle) failed |= ML(d, clReleaseMLTensorQCOM, r->tensors[i].handle);
+    if (r->tensors[i].owns_memory) failed |= d->clReleaseMemObject(r->tensors[i].memory);
+  }
+  for (uint32_t i = 0; r->calls && i < r->listing.call_count; i++) {
+    if (r->calls[i].absent) failed |= ML(d, clReleaseMLTensorQCOM, r->calls[i].absent);
+    if (r->calls[i].op) failed |= ML(d, clReleaseMLOpQCOM, r->calls[i].op);
+  }
+  if (r->bindings) failed |= ML(d, clReleaseMLTensorMemoryDescriptorSetQCOM, r->bindings);
+  if (r->tuning) failed |= ML(d, clReleaseMLTuningCacheQCOM, r->tuning);
+  free(r->tensors);
+  free(r->calls);
+  program_free(&r->listing);
+  return failed;
+}
+
+int clmlc_clml_release(clmlc_clml_model *model, char *message) {
+  const driver *d = &model->driver;
+  int failed = 0;
+  for (uint32_t i = 0; i < model->region_count; i++) failed |= release_region(d, &model->regions[i]);
+  for (uint32_t i = 0; i < model->slot_count; i++)
+    if (model->slots[i]) failed |= d->clReleaseMemObject(model->slots[i]);
+  if (failed) say(message, "the driver failed to release an object");
+#ifdef CLMLC_STAND_IN
+  failed |= simulator_detach(d->library, message);
+#endif
+  free(model->driver.extensions);
+  free(model->regions);
+  free(model->slots);
+  free(model);
+  return failed ? -1 : 0;
+}
