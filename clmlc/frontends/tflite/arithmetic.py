@@ -7,17 +7,19 @@ from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node
 from clmlc.ops import matmul, movement, reduction
+from clmlc.ops.cumulative import cumulative
 from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.sorting import top_k
 
 _FUNCTIONS = {
-    "ABS": "abs", "ADD": "add", "CEIL": "ceil", "COS": "cos", "DIV": "divide", "EQUAL": "equal",
-    "EXP": "exp", "FLOOR": "floor", "GREATER": "greater", "GREATER_EQUAL": "greater_equal",
-    "HARD_SWISH": "hard_swish", "LESS": "less", "LESS_EQUAL": "less_equal", "LOG": "log",
-    "LOGICAL_AND": "logical_and", "LOGICAL_NOT": "logical_not", "LOGICAL_OR": "logical_or",
-    "LOGISTIC": "sigmoid", "MAXIMUM": "maximum", "MINIMUM": "minimum", "MUL": "multiply",
-    "NEG": "negative", "POW": "power", "PRELU": "prelu", "RELU": "relu", "ROUND": "round",
-    "RSQRT": "rsqrt", "SIGN": "sign", "SIN": "sin", "SQRT": "sqrt", "SUB": "subtract",
-    "TANH": "tanh",
+    **{name.upper(): name for name in (
+        "abs", "add", "atan2", "bitwise_xor", "ceil", "cos", "equal", "exp", "floor", "floor_mod",
+        "greater", "greater_equal", "hard_swish", "less", "less_equal", "log", "logical_and",
+        "logical_not", "logical_or", "maximum", "minimum", "not_equal", "prelu", "relu",
+        "right_shift", "round", "rsqrt", "sign", "sin", "sqrt", "tanh",
+    )},
+    "DIV": "divide", "LOGISTIC": "sigmoid", "MUL": "multiply", "NEG": "negative", "POW": "power",
+    "SUB": "subtract",
 }  # fmt: skip
 _CLIPS = {"RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
 _FUSED_ACTIVATIONS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH"}
@@ -67,6 +69,13 @@ def _gelu(node: TfliteNode) -> Node:
     return elementwise("gelu_tanh" if node.option("Approximate") else "gelu", node[0])
 
 
+@converts("FLOOR_DIV")
+def _floor_div(node: TfliteNode) -> Node:
+    if node[0].type.is_float:
+        return elementwise("floor", node[0] / node[1])
+    return elementwise("floor_divide", node[0], node[1])
+
+
 @converts("ADD_N")
 def _add_n(node: TfliteNode) -> Node:
     return functools.reduce(operator.add, node.operands)
@@ -76,11 +85,6 @@ def _add_n(node: TfliteNode) -> Node:
 def _square(node: TfliteNode) -> Node:
     x = node[0] if node.op_type == "SQUARE" else node[0] - node[1]
     return x * x
-
-
-@converts("NOT_EQUAL")
-def _not_equal(node: TfliteNode) -> Node:
-    return elementwise("logical_not", elementwise("equal", node[0], node[1]))
 
 
 @converts("SELECT", "SELECT_V2")
@@ -117,6 +121,18 @@ def _reduction(node: TfliteNode) -> Node:
 def _arg_reduction(node: TfliteNode) -> Node:
     function = node.op_type.removeprefix("ARG_").lower()
     return cast(reduction.arg_reduce(function, node[0], node.ints(1)[0], False), node.result_dtype)
+
+
+@converts("CUMSUM")
+def _cumsum(node: TfliteNode) -> Node:
+    exclusive, reverse = node.option("Exclusive"), node.option("Reverse")
+    return cumulative("sum", node[0], node.ints(1)[0], exclusive, reverse)
+
+
+@converts("TOPK_V2")
+def _top_k(node: TfliteNode) -> list[Node]:
+    values, positions = top_k(node[0], node.ints(1)[0])
+    return [values, cast(positions, node.operator.outputs[1].dtype)]
 
 
 @converts("SOFTMAX")

@@ -14,7 +14,8 @@ from clmlc.ops.elementwise import cast, elementwise
 from clmlc.ops.movement import pad, slice_axes, transpose
 from clmlc.ops.pooling import Pool
 from clmlc.ops.reduction import reduce
-from clmlc.ops.resize import Nearest, Resize, scales_between
+from clmlc.ops.regions import nearest
+from clmlc.ops.resize import Resize, scales_between
 from clmlc.ops.window import same_padding
 
 _SAME = 0
@@ -144,9 +145,5 @@ def _resize_nearest(node: TfliteNode) -> Node:
         # In float32, as in LiteRT: its rounding decides which neighbour is the nearest.
         scale = np.float32(extent - ends) / np.float32(count - ends)
         centres = (np.arange(count, dtype="f") + node.option("HalfPixelCenters") / 2) * scale
-        picked = np.floor(centres.astype(float) + aligned / 2).clip(0, extent - 1)
-        if np.array_equal(picked, np.arange(extent).repeat(count // extent)):
-            x = x if count == extent else Nearest(axis, count // extent)(x)
-        else:
-            x = Nearest(axis)(x, constant(picked, "int32"))
+        x = nearest(x, axis, np.floor(centres.astype(float) + aligned / 2))
     return x

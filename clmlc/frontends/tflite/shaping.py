@@ -8,10 +8,11 @@ import numpy as np
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant
-from clmlc.ops import movement
+from clmlc.ops import gather, movement
 from clmlc.ops.checks import normalize_axis
 from clmlc.ops.elementwise import cast, elementwise, where
 from clmlc.ops.movement import reshape, slice_axes, transpose, unsqueeze
+from clmlc.ops.scatter import scatter_nd
 
 _MOST_ITERATIONS = 1024
 
@@ -53,11 +54,7 @@ def _broadcast_to(node: TfliteNode) -> Node:
 
 @converts("TILE", picks=True)
 def _tile(node: TfliteNode) -> Node:
-    x = node[0]
-    pairs = list(zip(node.ints(1), x.shape, strict=True))
-    spaced = unsqueeze(x, range(0, 2 * x.type.rank, 2))
-    repeated = movement.broadcast_to(spaced, [extent for pair in pairs for extent in pair])
-    return reshape(repeated, [math.prod(pair) for pair in pairs])
+    return movement.tile(node[0], node.ints(1))
 
 
 @converts("CONCATENATION", picks=True)
@@ -67,14 +64,13 @@ def _concatenation(node: TfliteNode) -> Node:
 
 @converts("PACK", picks=True)
 def _pack(node: TfliteNode) -> Node:
-    axis = node.option("Axis")
-    return movement.concatenate([unsqueeze(x, [axis]) for x in node.operands], axis)
+    return movement.stack(node.operands, node.option("Axis"))
 
 
 @converts("UNPACK", picks=True)
 def _unpack(node: TfliteNode) -> list[Node]:
-    parts = movement.split(node[0], [1] * len(node.operator.outputs), axis := node.option("Axis"))
-    return [movement.squeeze(part, [axis]) for part in parts]
+    axis = node.option("Axis")
+    return [movement.pick(node[0], axis, position) for position in range(node[0].shape[axis])]
 
 
 @converts("SPLIT", picks=True)
@@ -129,7 +125,7 @@ def _strided_slice(node: TfliteNode) -> Node:
 
 @converts("REVERSE_V2", picks=True)
 def _reverse(node: TfliteNode) -> Node:
-    return slice_axes(node[0], dict.fromkeys(node.ints(1), slice(None, None, -1)))
+    return movement.flip(node[0], node.ints(1))
 
 
 @converts("PAD", "PADV2", "MIRROR_PAD", picks=True)
@@ -181,15 +177,56 @@ def _batch_to_space(node: TfliteNode) -> Node:
 
 @converts("EMBEDDING_LOOKUP", picks=True)
 def _embedding_lookup(node: TfliteNode) -> Node:
-    return movement.Take(0)(node[1], node[0])
+    return gather.take(node[1], node[0], 0)
+
+
+@converts("GATHER", picks=True)
+def _gather(node: TfliteNode) -> Node:
+    x, indices = node[0], node[1]
+    axis, batches = normalize_axis(node.option("Axis"), x.type.rank), node.option("BatchDims")
+    batches += indices.type.rank if batches < 0 else 0
+    if not batches:
+        return gather.take(x, indices, axis)
+    rows = gather.gather_nd(movement.move_axis(x, axis, batches), unsqueeze(indices, [-1]), batches)
+    # The axes between the batch and `axis` go back before those of the indices.
+    picked, end = range(batches, indices.type.rank), indices.type.rank + axis - batches
+    return transpose(
+        rows, [*range(batches), *range(picked.stop, end), *picked, *range(end, rows.type.rank)]
+    )
+
+
+@converts("GATHER_ND", picks=True)
+def _gather_nd(node: TfliteNode) -> Node:
+    return gather.gather_nd(node[0], node[1])
+
+
+@converts("SCATTER_ND")
+def _scatter_nd(node: TfliteNode) -> Node:
+    zeros = movement.broadcast_to(constant(0, node[1].dtype), node.ints(2))
+    return scatter_nd(zeros, node[0], node[1], "sum")
+
+
+@converts("DYNAMIC_UPDATE_SLICE", picks=True)
+def _dynamic_update_slice(node: TfliteNode) -> Node:
+    """The start is clamped so that the update fits."""
+    x, update, inside = node[0], node[1], constant(True)
+    for axis, (extent, size) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if size < extent:
+            start = elementwise("maximum", movement.pick(node[2], 0, axis), 0)
+            start = cast(elementwise("minimum", start, extent - size), "int32")
+            offsets = gather.iota(x.shape, axis) - start
+            update = gather.take(update, reshape(offsets, [-1]), axis)
+            for bound in (
+                elementwise("greater_equal", offsets, 0),
+                elementwise("less", offsets, size),
+            ):
+                inside = elementwise("logical_and", inside, bound)
+    return where(inside, update, x)
 
 
 @converts("ONE_HOT")
 def _one_hot(node: TfliteNode) -> Node:
-    indices, (depth,) = node[0], node.ints(1)
-    axis = normalize_axis(node.option("Axis"), indices.type.rank + 1)
-    classes = np.arange(depth).reshape(-1, *(1,) * (indices.type.rank - axis))
-    is_hot = elementwise("equal", unsqueeze(indices, [axis]), classes)
+    is_hot = gather.one_hot(node[0], node.ints(1)[0], node.option("Axis"))
     return where(is_hot, reshape(node[2], ()), reshape(node[3], ()))
 
 

@@ -1,0 +1,197 @@
+"""Converters for ops that read or write by index."""
+
+import numpy as np
+
+from clmlc.errors import ModelError
+from clmlc.frontends.pytorch.registry import TorchNode, converts
+from clmlc.graph import Node, constant
+from clmlc.ops import gather, movement, scatter
+from clmlc.ops.cumulative import cumulative
+from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.movement import broadcast_to, reshape, slice_axes, transpose
+from clmlc.ops.reduction import reduce
+
+_REDUCTIONS = {
+    "add": "sum", "amax": "max", "amin": "min", "mean": "sum", "multiply": "prod", "none": "none",
+    "prod": "prod", "sum": "sum",
+}  # fmt: skip
+
+
+def _rows(x: Node) -> Node:
+    """A 0-d tensor may be indexed as a vector."""
+    return x if x.shape else reshape(x, [1])
+
+
+@converts("embedding")
+def _embedding(node: TorchNode) -> Node:
+    return gather.take(node["weight"], node["indices"], 0)
+
+
+@converts("_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(node: TorchNode) -> Node:
+    indices, starts, bags = node["indices"], cast(node["offsets"], "int32"), node.shape[0]
+    rows = gather.take(node["weight"], indices, 0)
+    if node["per_sample_weights"] is not None:
+        rows *= movement.unsqueeze(node["per_sample_weights"], [1])
+    has_begun = elementwise("less_equal", starts, np.arange(indices.type.size)[:, None])
+    owners = reduce("sum", cast(has_begun, "int32"), [1], keepdims=True) - 1
+    if node["padding_idx"] >= 0:
+        is_padding = elementwise("equal", movement.unsqueeze(indices, [1]), node["padding_idx"])
+        owners = where(is_padding, bags, owners)
+
+    def pooled(values: Node, start: float, reduction: str) -> Node:
+        # One more row takes what belongs to no bag.
+        table = broadcast_to(constant(start, values.dtype), (bags + 1, values.shape[1]))
+        return slice_axes(scatter.scatter_nd(table, owners, values, reduction), {0: slice(bags)})
+
+    mode = ("sum", "mean", "max")[node["mode"]]
+    counts = pooled(constant(np.ones(owners.shape), rows.dtype), 0, "sum")
+    if mode == "max":
+        return where(elementwise("equal", counts, 0), 0, pooled(rows, -np.inf, "max"))
+    totals = pooled(rows, 0, "sum")
+    return totals if mode == "sum" else totals / elementwise("maximum", counts, 1)
+
+
+@converts("index_select")
+def _index_select(node: TorchNode) -> Node:
+    return reshape(gather.take(_rows(node[0]), node["index"], node["dim"]), node.shape)
+
+
+@converts("gather")
+def _gather(node: TorchNode) -> Node:
+    picked = gather.gather_elements(_rows(node[0]), _rows(node["index"]), node["dim"])
+    return reshape(picked, node.shape)
+
+
+def _advanced(x: Node, indices: list[Node | None]) -> tuple[list[int], Node, list[int]]:
+    """NumPy's advanced indexing, as `gather_nd`.
+
+    Gives the order that puts the indexed axes first, the coordinates, and the order that turns the
+    gathered axes into NumPy's.
+    """
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in ("bool", "uint8") for index in given.values()):
+        raise ModelError("A mask picks a varying number of elements. Use torch.where.")
+    axes, others = list(given), [axis for axis in range(x.type.rank) if axis not in given]
+    shape = np.broadcast_shapes(*(index.shape for index in given.values()))
+    columns = [broadcast_to(cast(index, "int32"), shape) for index in given.values()]
+    # Adjacent indices stay in their place; separated ones go first.
+    place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    rest = list(range(len(shape), len(shape) + len(others)))
+    result_order = [*rest[:place], *range(len(shape)), *rest[place:]]
+    return [*axes, *others], movement.stack(columns, -1), result_order
+
+
+@converts("index", "_unsafe_index")
+def _index(node: TorchNode) -> Node:
+    x, indices = node[0], node["indices"]
+    order, coordinates, result_order = _advanced(x, indices)
+    if coordinates.shape[-1] == 1:
+        return gather.take(x, indices[order[0]], order[0])
+    return transpose(gather.gather_nd(transpose(x, order), coordinates), result_order)
+
+
+@converts("index_put", "_unsafe_index_put")
+def _index_put(node: TorchNode) -> Node:
+    x, indices, values = node[0], node["indices"], node.promoted("values")
+    *skipped, mask = indices
+    if mask is not None and mask.dtype == "bool" and not any(skipped):
+        trailing = x.type.rank - len(skipped) - mask.type.rank
+        # The same values for every chosen place need no count of those places.
+        if values.shape[: max(values.type.rank - trailing, 0)] in ((), (1,)):
+            mask = reshape(mask, (*mask.shape, *[1] * trailing))
+            return reshape(where(mask, x + values if node["accumulate"] else values, x), x.shape)
+    order, coordinates, result_order = _advanced(x, indices)
+    moved = transpose(x, order)
+    gathered = (*coordinates.shape[:-1], *moved.shape[coordinates.shape[-1] :])
+    values = reshape(values, values.shape[max(values.type.rank - len(gathered), 0) :])
+    values = broadcast_to(values, [gathered[axis] for axis in result_order])
+    updates = transpose(values, np.argsort(result_order).tolist())
+    written = scatter.scatter_nd(moved, coordinates, updates, "sum" if node[3] else "none")
+    return transpose(written, np.argsort(order).tolist())
+
+
+@converts("scatter", "scatter_add", "scatter_reduce")
+def _scatter(node: TorchNode) -> Node:
+    x, axis, index = _rows(node[0]), node["dim"], _rows(node["index"])
+    if not index.type.size:
+        return node[0]
+    kind = "add" if node.name == "scatter_add" else node.get("reduce", "none")
+    source, keeps_self = node.promoted(3), node.get("include_self", True)
+    if source.shape:
+        source = slice_axes(source, dict(enumerate(map(slice, index.shape))))
+
+    def scattered(data: Node, updates: Node, reduction: str) -> Node:
+        return scatter.scatter_elements(
+            data, index, broadcast_to(updates, index.shape), axis, reduction
+        )
+
+    if not keeps_self:
+        # What is there gives way to a value that the reduction ignores.
+        neutral = {"sum": constant(0, x.dtype), "prod": constant(1, x.dtype)}
+        x = scattered(x, neutral.get(_REDUCTIONS[kind], source), "none")
+    result = scattered(x, source, _REDUCTIONS[kind])
+    if kind == "mean":
+        start = broadcast_to(constant(keeps_self, x.dtype), x.shape)
+        counts = elementwise("maximum", scattered(start, constant(1, x.dtype), "sum"), 1)
+        result = elementwise("divide" if x.type.is_float else "floor_divide", result, counts)
+    return reshape(result, node.shape)
+
+
+def _replace(x: Node, axis: int, places: range, source: Node) -> Node:
+    if not places:
+        return x
+    if places.step == 1:
+        before, after = (
+            slice_axes(x, {axis: s}) for s in (slice(places.start), slice(places.stop, None))
+        )
+        return movement.concatenate([before, source, after], axis)
+    is_new = np.isin(np.arange(x.shape[axis]), places)
+    spread = gather.take(source, constant((np.cumsum(is_new) - 1).clip(min=0), "int32"), axis)
+    trailing = x.type.rank - 1 - axis % x.type.rank
+    return where(constant(is_new.reshape(-1, *[1] * trailing)), spread, x)
+
+
+@converts("slice_scatter")
+def _slice_scatter(node: TorchNode) -> Node:
+    places = range(node.shape[node["dim"]])[node["start"] : node["end"] : node["step"]]
+    return _replace(node[0], node["dim"], places, node.promoted("src"))
+
+
+@converts("select_scatter")
+def _select_scatter(node: TorchNode) -> Node:
+    axis = node["dim"]
+    place = range(node.shape[axis])[node["index"]]
+    source = movement.unsqueeze(node.promoted("src"), [axis])
+    return _replace(node[0], axis, range(place, place + 1), source)
+
+
+@converts("diagonal_scatter")
+def _diagonal_scatter(node: TorchNode) -> Node:
+    places = np.arange(node.result.size).reshape(node.shape)
+    targets = places.diagonal(node["offset"], node["dim1"], node["dim2"]).reshape(-1, 1)
+    flat, updates = reshape(node[0], [places.size]), reshape(node.promoted("src"), [targets.size])
+    return reshape(scatter.scatter_nd(flat, constant(targets, "int32"), updates), node.shape)
+
+
+@converts("masked_scatter")
+def _masked_scatter(node: TorchNode) -> Node:
+    mask = broadcast_to(node["mask"], node.shape)
+    turns = cumulative("sum", cast(reshape(mask, [-1]), "int32"), 0, exclusive=True)
+    return where(
+        mask, reshape(gather.take(reshape(node["source"], [-1]), turns, 0), node.shape), node[0]
+    )
+
+
+@converts("bucketize", "searchsorted")
+def _count_below(node: TorchNode) -> Node:
+    if node.get("sorter") is not None:
+        raise ModelError("sorter= is not supported. Sort the sequence first.")
+    edges = node["boundaries" if node.name == "bucketize" else "sorted_sequence"]
+    values = node["self"] if isinstance(node["self"], Node) else constant(node["self"])
+    dtype = "float32" if edges.type.is_float or values.type.is_float else "int64"
+    edges = cast(movement.unsqueeze(edges, [-2]) if edges.type.rank > 1 else edges, dtype)
+    is_right = node["right"] or node.get("side") == "right"
+    values = movement.unsqueeze(cast(values, dtype), [-1])
+    is_after = elementwise("greater" if is_right else "greater_equal", edges, values)
+    return edges.shape[-1] - reduce("sum", cast(is_after, "int32"), [-1])
