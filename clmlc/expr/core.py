@@ -95,7 +95,7 @@ class Expr:
         return _apply("mod", self, divisor)
 
     def __neg__(self) -> Expr:
-        return self * -1 if self.dtype == INDEX else make("neg", self.dtype, (self,))
+        return make("neg", self.dtype, (self,)) if self.dtype == "float32" else 0 - self
 
     def __lt__(self, other: Expr | Number) -> Expr:
         return _apply("lt", self, other)

@@ -5,7 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from clmlc.errors import ModelError
 from clmlc.graph.core import Array, Node, post_order
+
+MOST_FOLDED_ELEMENTS = 2**26
+"""What an importer may compute to settle one shape or attribute, or to make one table."""
+
+
+def check_table_size(elements: int) -> None:
+    if elements > MOST_FOLDED_ELEMENTS:
+        raise ModelError(
+            f"It needs a table of {elements:,} elements, over the limit of "
+            f"{MOST_FOLDED_ELEMENTS:,}. Use smaller sizes."
+        )
 
 
 def apply(node: Node, arrays: Sequence[Array]) -> Array:

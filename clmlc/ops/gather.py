@@ -10,6 +10,7 @@ from clmlc import expr
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
 from clmlc.graph import Array, Index, Node, Op, Operand, Shape, TensorType, constant
+from clmlc.graph.interpreter import check_table_size
 from clmlc.ops import movement
 from clmlc.ops.checks import check, normalize_axis, replace_at
 from clmlc.ops.elementwise import Pointwise, cast, elementwise, where
@@ -70,6 +71,12 @@ def take(x: Node, indices: Node, axis: int) -> Node:
     return movement.Take(normalize_axis(axis, x.type.rank))(x, indices)
 
 
+def at_step(x: Node, axis: int, step: int) -> Node:
+    """`x[step]` along an axis, such that the steps of an unrolled loop share a kernel's source."""
+    # A constant of one element would be written into the source.
+    return movement.pick(take(x, constant([step, step], "int32"), axis), axis, 0)
+
+
 def gather_elements(x: Node, indices: Node, axis: int) -> Node:
     """PyTorch's `gather`."""
     return GatherElements(normalize_axis(axis, x.type.rank))(x, indices)
@@ -97,6 +104,7 @@ def row_numbers(shape: Shape, indices: Node, batch_dims: int = 0) -> Node:
 def iota(shape: Shape, axis: int, dtype: str = "int32") -> Node:
     """Counts along one axis, and broadcasts along the others."""
     axis = normalize_axis(axis, len(shape))
+    check_table_size(shape[axis])
     return constant(np.arange(shape[axis]).reshape(-1, *(1,) * (len(shape) - axis - 1)), dtype)
 
 

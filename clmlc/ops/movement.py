@@ -341,9 +341,17 @@ def pad(x: Node, widths: Sequence[Sequence[int]], fill: Node, mode: str = "const
     pairs = [(int(before), int(after)) for before, after in widths]
     op = Pad(tuple((max(before, 0), max(after, 0)) for before, after in pairs), mode)
     op.infer(x.type, fill.type)
-    cuts = {a: slice(max(-lo, 0), x.shape[a] - max(-hi, 0)) for a, (lo, hi) in enumerate(pairs)}
-    cropped = slice_axes(x, cuts)
-    return op(cropped, fill) if any(map(any, op.widths)) else cropped
+    if any(extent + sum(pair) < 0 for extent, pair in zip(x.shape, pairs, strict=True)):
+        raise ModelError(f"pad: the widths {pairs} crop more than all of {x.shape}.")
+
+    def cropped(y: Node) -> Node:
+        ends = enumerate(zip(pairs, y.shape, strict=True))
+        return slice_axes(y, {a: slice(max(-lo, 0), n - max(-hi, 0)) for a, ((lo, hi), n) in ends})
+
+    if not any(map(any, op.widths)):
+        return cropped(x)
+    # A crop may reach into the constant border of the other side.
+    return cropped(op(x, fill)) if mode == "constant" else op(cropped(x), fill)
 
 
 def move_axis(x: Node, source: int, target: int) -> Node:

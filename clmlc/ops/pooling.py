@@ -1,6 +1,7 @@
 """Windowed pooling. Global pooling is a reduction."""
 
 import functools
+import math
 import operator
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Operand, TensorType
+from clmlc.graph import Array, Index, Kind, Op, Operand, Shape, TensorType
 from clmlc.ops.checks import check
 from clmlc.ops.window import WindowOp
 
@@ -71,6 +72,16 @@ class Pool(WindowOp):
         counts = (self._counted_taps(axis, p, space[axis]) for axis, p in enumerate(position))
         return total * (1 / expr.cast(functools.reduce(operator.mul, counts), "float32"))
 
+    def reached_padding(self, shape: Shape) -> tuple[tuple[int, int], ...]:
+        """The padding, with what the last windows of `ceil_mode` overhang."""
+        space = self.split(shape)[2]
+        counts = self.output_space(space, self.size, self.ceil_mode)
+        sides = zip(self.padding, space, counts, self.strides, self.spans(self.size), strict=True)
+        return tuple(
+            (before, max((count - 1) * stride + span - extent - before, 0))
+            for (before, _), extent, count, stride, span in sides
+        )
+
     def _counted_taps(self, axis: int, position: Expr, extent: int) -> Expr:
         before, after = self.padding[axis]
         low, high = (-before, extent + after) if self.count_include_pad else (0, extent)
@@ -78,3 +89,45 @@ class Pool(WindowOp):
         first = expr.maximum((low - start + step - 1) // step, 0)
         end = expr.minimum((high - start + step - 1) // step, self.size[axis])
         return expr.maximum(end - first, 0)
+
+
+@frozen
+class PeakPositions(Op):
+    """Where in the flattened, channels-first input each window of a max pool first peaks."""
+
+    name = "max_pool_indices"
+    kind = Kind.ANCHOR
+    pool: Pool
+    column_major: bool = False
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return TensorType(self.pool.infer(*types).shape, "int64")
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        (data,), pool = arrays, self.pool
+        peaks, space = np.asarray(pool.reference(data)), data.shape[2:]
+        within = np.arange(math.prod(space)).reshape(space, order="F" if self.column_major else "C")
+        numbers = np.add.outer(np.arange(0, data.size, within.size).reshape(data.shape[:2]), within)
+        widths = [(0, 0), (0, 0), *pool.reached_padding(data.shape)]
+        data, numbers = np.pad(data, widths), np.pad(numbers, widths, constant_values=-1)
+        found = np.full(peaks.shape, -1)
+        for _, seen in pool.tap_slices(pool.size, peaks.shape[2:]):
+            is_peak = (data[seen] == peaks) | (data[seen] != data[seen])
+            found = np.where((found < 0) & is_peak, numbers[seen], found)
+        return found
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        (data,), pool = operands, self.pool
+        peak, space, taps = pool.lower(index, data), data.shape[2:], math.prod(pool.size)
+
+        def tap_if_peak(tap: Index) -> Expr:
+            source = pool.source(index[2:], tap)
+            value = data[*index[:2], *source]
+            is_peak = pool.not_padding(source, space) & (value.equals(peak) | ~value.equals(value))
+            return expr.select(is_peak, expr.ravel(tap, pool.size), taps - 1)
+
+        first = expr.reduce("min", "p", pool.size, tap_if_peak)
+        source = pool.source(index[2:], expr.unravel(first, pool.size))
+        order = -1 if self.column_major else 1
+        flat = expr.ravel((*index[:2], *source[::order]), (*data.shape[:2], *space[::order]))
+        return expr.cast(flat, "int64")

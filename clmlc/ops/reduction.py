@@ -1,7 +1,7 @@
 """Ops that combine the elements along some axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from attrs import field, frozen
@@ -158,12 +158,20 @@ class Softmax(RowOp):
         (x,) = operands
         row = [x.shape[self.axis]]
         peak = expr.reduce("max", "m", row, lambda r: x[replace_at(index, [self.axis], r)])
-        total = expr.reduce(
-            "sum", "s", row, lambda r: expr.call("exp", x[replace_at(index, [self.axis], r)] - peak)
-        )
-        if self.log:
-            return x[index] - peak - expr.call("log", total)
-        return expr.call("exp", x[index] - peak) * (1 / total)
+
+        def total(label: str, term: Callable[[Expr], Expr]) -> Expr:
+            return expr.reduce(
+                "sum", label, row, lambda r: term(x[replace_at(index, [self.axis], r)] - peak)
+            )
+
+        if not self.log:
+            return expr.call("exp", x[index] - peak) * (
+                1 / total("s", lambda d: expr.call("exp", d))
+            )
+        # Added to the peak's 1, a small rest would vanish, and with it the peak's log-probability.
+        rest = total("s", lambda d: expr.select(d.equals(0), 0, expr.call("exp", d)))
+        peaks = total("n", lambda d: expr.select(d.equals(0), expr.const(1, "float32"), 0))
+        return x[index] - peak - expr.call("log1p", rest + (peaks - 1))
 
     def row_axes(self, *types: TensorType) -> tuple[int, ...]:
         return (self.axis,)

@@ -13,7 +13,7 @@ from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, const
 from clmlc.ops import movement
 from clmlc.ops.checks import normalize_axis
 from clmlc.ops.elementwise import cast
-from clmlc.ops.gather import gather_elements
+from clmlc.ops.gather import gather_elements, iota
 
 
 @frozen
@@ -102,7 +102,7 @@ def argsort(x: Node, axis: int, descending: bool = False, keep: int | None = Non
     if count == 1 or 0 in shape:
         return movement.move_axis(constant(np.zeros(shape, np.int32)), -1, axis)
     keys = movement.reshape(moved, (math.prod(shape[:-1]), count))
-    runs = constant(np.arange(count).reshape(1, count, 1), "int32")
+    runs = movement.unsqueeze(iota((count, 1), 0), [0])
     while runs.shape[1] > 1:
         runs = Merge(min(2 * runs.shape[2], keep), bool(descending))(keys, runs)
     return movement.move_axis(movement.reshape(runs, shape), -1, axis)

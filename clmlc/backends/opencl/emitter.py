@@ -160,7 +160,7 @@ class Emitter(Statements):
             return self._read(value)
         args = [self.code(arg) for arg in value.args]
         if op in spelling.OPERATORS:
-            return f"{args[0]} {spelling.OPERATORS[op]} {args[1]}"
+            return spelling.operation(op, args[0], args[1], value.dtype)
         match op:
             case "sum":
                 return self._sum(value)

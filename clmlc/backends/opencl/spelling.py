@@ -22,6 +22,7 @@ _TYPES = {
 }
 # Adreno's compiler produces invalid code for buffers of bool.
 _STORED_TYPES = {**_TYPES, "bool": "uchar", "float16": "half"}
+_WRAPS_IN = {"uint16": "uint", "int32": "uint", "int64": "ulong"}
 OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "lt": "<", "le": "<=", "eq": "==",
     "and": "&&", "or": "||", "bit_and": "&", "bit_or": "|", "bit_xor": "^",
@@ -82,6 +83,14 @@ def parameter(memory: Memory, written: bool) -> str:
     return (
         f"{address_space(memory)} {qualifier}{_STORED_TYPES[memory.dtype]} *restrict {memory.name}"
     )
+
+
+def operation(op: str, left: str, right: str, dtype: str) -> str:
+    """Integers wrap, as in NumPy. C lets a compiler assume that an `int` never overflows."""
+    if op in ("add", "sub", "mul", "shl") and dtype in _WRAPS_IN:
+        unsigned = _WRAPS_IN[dtype]
+        return f"({_TYPES[dtype]})(({unsigned}){left} {OPERATORS[op]} ({unsigned}){right})"
+    return f"{left} {OPERATORS[op]} {right}"
 
 
 def literal(number: Expr) -> str:

@@ -9,7 +9,12 @@ from clmlc.frontends.onnx.registry import OnnxNode, converts
 from clmlc.graph import Node
 from clmlc.ops import matmul, movement, reduction
 from clmlc.ops.checks import normalize_axis
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.cumulative import cumulative
+from clmlc.ops.einsum import einsum
+from clmlc.ops.elementwise import BitCast, cast, elementwise, where
+from clmlc.ops.gather import one_hot
+from clmlc.ops.layers import log_sum_exp
+from clmlc.plan import ITEM_SIZES
 
 _FUNCTIONS = {
     "Abs": "abs", "Add": "add", "And": "logical_and", "Ceil": "ceil", "Cos": "cos",
@@ -18,7 +23,11 @@ _FUNCTIONS = {
     "Less": "less", "LessOrEqual": "less_equal", "Log": "log", "Mul": "multiply",
     "Neg": "negative", "Not": "logical_not", "Or": "logical_or", "PRelu": "prelu", "Relu": "relu",
     "Round": "round", "Sigmoid": "sigmoid", "Sign": "sign", "Sin": "sin", "Softplus": "softplus",
-    "Sqrt": "sqrt", "Sub": "subtract", "Tanh": "tanh",
+    "Sqrt": "sqrt", "Sub": "subtract", "Tanh": "tanh", "Tan": "tan", "Asin": "asin", "Acos": "acos",
+    "Atan": "atan", "Sinh": "sinh", "Cosh": "cosh", "Asinh": "asinh", "Acosh": "acosh",
+    "Atanh": "atanh", "Log1p": "log1p", "Expm1": "expm1", "IsNaN": "isnan", "Xor": "logical_xor",
+    "BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor",
+    "BitwiseNot": "bitwise_not",
 }  # fmt: skip
 _ACTIVATIONS = {
     "Elu": ("elu", {"alpha": 1.0}),
@@ -49,7 +58,39 @@ def _fold(node: OnnxNode) -> Node:
 
 @converts("Pow")
 def _power(node: OnnxNode) -> Node:
-    return elementwise("power", node[0], cast(node[1], node[0].dtype))
+    base, exponent = node[0], node[1]
+    if base.type.is_float or not exponent.type.is_float:
+        dtype = base.dtype if base.dtype != "float16" or exponent.dtype == "float16" else "float32"
+        return cast(elementwise("power", cast(base, dtype), cast(exponent, dtype)), base.dtype)
+    # `pow` may fall just short of a whole power, which the cast would then round down.
+    whole = elementwise("power", base, cast(exponent, base.dtype))
+    rest = elementwise("power", cast(base, "float32"), cast(exponent, "float32"))
+    is_whole = elementwise("equal", elementwise("floor", exponent), exponent)
+    return where(is_whole, whole, cast(rest, base.dtype))
+
+
+@converts("Mod")
+def _mod(node: OnnxNode) -> Node:
+    return elementwise("fmod" if node.attribute("fmod", 0) else "floor_mod", node[0], node[1])
+
+
+@converts("BitShift")
+def _bit_shift(node: OnnxNode) -> Node:
+    function = {"LEFT": "left_shift", "RIGHT": "right_shift"}[node.attribute("direction")]
+    return elementwise(function, node[0], node[1])
+
+
+@converts("BitCast", remark="Not float16 or bool")
+def _bit_cast(node: OnnxNode) -> Node:
+    return BitCast(dtype_of(node.attribute("to")))(node[0])
+
+
+@converts("IsInf")
+def _is_inf(node: OnnxNode) -> Node:
+    # Nothing equals NaN.
+    high = math.inf if node.attribute("detect_positive", 1) else math.nan
+    low = -math.inf if node.attribute("detect_negative", 1) else math.nan
+    return elementwise("logical_or", *(elementwise("equal", node[0], end) for end in (high, low)))
 
 
 @converts("Reciprocal")
@@ -103,22 +144,22 @@ def _where(node: OnnxNode) -> Node:
     return where(node[0], node[1], node[2])
 
 
-@converts("Cast")
+@converts("Cast", "CastLike")
 def _cast(node: OnnxNode) -> Node:
-    return cast(node[0], dtype_of(node.attribute("to")))
+    dtype = dtype_of(node.attribute("to")) if node.op_type == "Cast" else node[1].dtype
+    # ONNX rounds to its narrowest types in ways of its own, so not even a constant may fold.
+    if dtype != node[0].dtype and dtype not in (*ITEM_SIZES, "float64", "bfloat16"):
+        raise ModelError(f"Kernels have no {dtype}. Export the model with float32 or float16.")
+    return cast(node[0], dtype)
 
 
-@converts("CastLike")
-def _cast_like(node: OnnxNode) -> Node:
-    return cast(node[0], node[1].dtype)
+def _reduced_axes(node: OnnxNode) -> list[int] | None:
+    axes = node.numbers("axes", 1, [])
+    return axes if axes or node.attribute("noop_with_empty_axes", 0) else None
 
 
 def _reduce(function: str, node: OnnxNode, x: Node) -> Node:
-    axes = node.numbers("axes", 1, [])
-    everything = not axes and not node.attribute("noop_with_empty_axes", 0)
-    return reduction.reduce(
-        function, x, None if everything else axes, node.attribute("keepdims", 1)
-    )
+    return reduction.reduce(function, x, _reduced_axes(node), node.attribute("keepdims", 1))
 
 
 @converts(*_REDUCTIONS)
@@ -133,8 +174,27 @@ def _reduce_l1(node: OnnxNode) -> Node:
 
 @converts("ReduceL2", "ReduceSumSquare")
 def _reduce_squares(node: OnnxNode) -> Node:
-    total = _reduce("sum", node, node[0] * node[0])
-    return elementwise("sqrt", total) if node.op_type == "ReduceL2" else total
+    x = cast(node[0], "float32") if node.op_type == "ReduceL2" else node[0]
+    total = _reduce("sum", node, x * x)
+    return cast(elementwise("sqrt", total), node[0].dtype) if node.op_type == "ReduceL2" else total
+
+
+@converts("ReduceLogSum")
+def _reduce_log_sum(node: OnnxNode) -> Node:
+    return cast(elementwise("log", _reduce("sum", node, cast(node[0], "float32"))), node[0].dtype)
+
+
+@converts("ReduceLogSumExp")
+def _reduce_log_sum_exp(node: OnnxNode) -> Node:
+    x, keepdims = cast(node[0], "float32"), node.attribute("keepdims", 1)
+    return cast(log_sum_exp(x, _reduced_axes(node), keepdims), node[0].dtype)
+
+
+@converts("CumSum", "CumProd")
+def _cumulative(node: OnnxNode) -> Node:
+    function, axis = node.op_type.removeprefix("Cum").lower(), node.constant(1).item()
+    exclusive, reverse = node.attribute("exclusive", 0), node.attribute("reverse", 0)
+    return cumulative(function, node[0], axis, exclusive, reverse)
 
 
 @converts("ArgMax", "ArgMin")
@@ -144,14 +204,23 @@ def _arg_reduction(node: OnnxNode) -> Node:
     return reduction.arg_reduce(function, node[0], node.attribute("axis", 0), keepdims, last)
 
 
-@converts("Softmax", "LogSoftmax")
+@converts("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: OnnxNode) -> Node:
-    x, log = node[0], node.op_type == "LogSoftmax"
+    x = node[0]
     axis = normalize_axis(node.attribute("axis", -1 if node.opset >= 13 else 1), x.type.rank)
-    if node.opset >= 13 or math.prod(x.shape[axis + 1 :]) == 1:
-        return reduction.softmax(x, axis, log)
-    # Before opset 13, a row is all that lies from the axis on.
-    return movement.reshape(reduction.softmax(movement.flatten(x, axis), 1, log), x.shape)
+    if node.opset < 13 and math.prod(x.shape[axis + 1 :]) != 1:
+        # Before opset 13, a row is all that lies from the axis on.
+        x, axis = movement.flatten(x, axis), 1
+    if node.op_type != "Hardmax":
+        x = reduction.softmax(x, axis, log=node.op_type == "LogSoftmax")
+    elif x.type.size:
+        x = cast(one_hot(reduction.arg_reduce("max", x, axis, False), x.shape[axis], axis), x.dtype)
+    return movement.reshape(x, node[0].shape)
+
+
+@converts("Einsum")
+def _einsum(node: OnnxNode) -> Node:
+    return einsum(node.attribute("equation"), *node.operands)
 
 
 @converts("MatMul")
@@ -161,10 +230,11 @@ def _matmul(node: OnnxNode) -> Node:
 
 @converts("Gemm")
 def _gemm(node: OnnxNode) -> Node:
-    left = movement.transpose(node[0]) if node.attribute("transA", 0) else node[0]
+    swaps = node.attribute("transA", 0) and node[0].type.rank > 1
+    left = movement.swap_last_axes(node[0]) if swaps else node[0]
     right = movement.transpose(node[1]) if node.attribute("transB", 0) else node[1]
-    if (left.type.rank, right.type.rank) != (2, 2):
-        raise ModelError(f"It takes matrices, not {left.shape} and {right.shape}.")
+    if right.type.rank != 2:
+        raise ModelError(f"Its second input must be a matrix, not of shape {right.shape}.")
     alpha, beta, bias = node.attribute("alpha", 1.0), node.attribute("beta", 1.0), node.optional(2)
     product = matmul.matmul(left, right)
     product = product if alpha == 1 else product * alpha

@@ -1,158 +1,221 @@
 """Walks an ONNX graph, and collects every blocker before it gives up."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from functools import partial
 
-import networkx as nx
 import numpy as np
 import onnx
-from attrs import evolve
+from attrs import evolve, frozen
 from numpy.typing import ArrayLike
 
 from clmlc.errors import ModelError, OptionError, unknown
-from clmlc.frontends.onnx.reading import declared_shape, dtype_of, to_array
-from clmlc.frontends.onnx.registry import CONVERTERS, OnnxNode
+from clmlc.frontends.onnx import structure
+from clmlc.frontends.onnx.reading import declared_shape, dtype_of, initializers
+from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
+from clmlc.frontends.onnx.state import BlockedError, State, UnrollingError
 from clmlc.frontends.shapes import Shapes, resolve_shapes
-from clmlc.graph import Array, Function, Input, Node, TensorType, constant
-from clmlc.graph.interpreter import evaluate
-from clmlc.graph.rewriting import adopt
+from clmlc.graph import Function, Input, Node, TensorType, constant
 from clmlc.runtime.inputs import conform
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_OLDEST_OPSET = 7
+_DEEPEST_NESTING = 32
+_BLOCKED: tuple[Node, ...] = (constant(0),)
+"""Stands for the outputs of a node that could not be converted."""
 
 
 def from_onnx(model: onnx.ModelProto, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
-    graph = model.graph
+    graph, state = model.graph, State()
     if not graph.output:
         raise ModelError("This is not a whole ONNX model: it has no outputs. Export it again.")
-    importer = _Importer(_standard_opset(model))
-    inputs = importer.declare(graph, shapes, params)
-    for number, proto in _in_dependency_order(graph):
-        importer.convert(proto, proto.name or f"{proto.op_type}_{number}")
-    importer.raise_blockers()
-    return Function(inputs, {output.name: importer.value(output.name) for output in graph.output})
-
-
-def _standard_opset(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
-    opset = max(versions, default=onnx.defs.onnx_opset_version())
-    if opset < _OLDEST_OPSET:
-        raise ModelError(
-            f"The model has opset {opset}, and the oldest supported is {_OLDEST_OPSET}. "
-            "Convert it with onnx.version_converter."
-        )
-    return opset
-
-
-def _in_dependency_order(graph: onnx.GraphProto) -> list[tuple[int, onnx.NodeProto]]:
-    """The nodes that the outputs need. Some exporters write them out of order."""
-    producers = {name: n for n, node in enumerate(graph.node) for name in node.output if name}
-    end = len(graph.node)
-    needs = [*(node.input for node in graph.node), [output.name for output in graph.output]]
-    flow: nx.DiGraph[int] = nx.DiGraph()
-    flow.add_node(end)
-    for user, names in enumerate(needs):
-        flow.add_edges_from((producers[name], user) for name in names if name in producers)
-    needed = flow.subgraph(nx.ancestors(flow, end)).copy()
+    values = _declare(graph, shapes, params)
+    opsets = {"": onnx.defs.onnx_opset_version(), **structure.opsets_of(model)}
+    functions = {(structure.domain_of(f), f.name, f.overload): f for f in model.functions}
+    scope = _Scope(state, functions, opsets, ChainMap({**values}))
+    names = [output.name for output in graph.output]
     try:
-        return [(n, graph.node[n]) for n in nx.lexicographical_topological_sort(needed)]
-    except nx.NetworkXUnfeasible:
-        cycle = [graph.node[n].name or graph.node[n].op_type for n, *_ in nx.find_cycle(needed)]
-        raise ModelError(f"The graph has a cycle through {cycle}. Export it again.") from None
+        results = scope.run(graph.node, names)
+    except BlockedError:
+        results = []
+    state.report()
+    outputs = {}
+    for name, result in zip(names, results, strict=True):
+        if not isinstance(result, Node):
+            raise ModelError(f"Output {name!r} is not a tensor. Join it with ConcatFromSequence.")
+        outputs[name] = result
+    return Function([node for node in values.values() if isinstance(node.op, Input)], outputs)
 
 
-class _Importer:
-    def __init__(self, opset: int) -> None:
-        self._opset = opset
-        self._values: dict[str, Node] = {}
-        self._blocked: set[str] = set()
-        self._blockers: dict[str, list[str]] = defaultdict(list)
-        self._is_static: dict[Node, bool] = {}
-        self._evaluated: dict[Node, Array] = {}
-
-    def declare(
-        self, graph: onnx.GraphProto, shapes: Shapes, params: Mapping[str, ArrayLike]
-    ) -> list[Node]:
-        """Defines the initializers and the inputs, and returns those that stay inputs."""
-        listed = {value.name: value for value in graph.input}
-        arrays = {tensor.name: to_array(tensor) for tensor in graph.initializer}
-        for name, given in params.items():
-            if name not in listed:
-                raise OptionError(unknown("name in params", name, listed))
-            declared = {name: declared_shape(listed[name])}
-            shape = resolve_shapes(declared, {name: np.shape(given)})[name]
-            arrays[name] = conform(name, given, shape, _input_dtype(listed[name])).copy()
-        for name, array in arrays.items():
-            self._define(name, evolve(constant(array), name=name))
-        open_inputs = {name: value for name, value in listed.items() if name not in arrays}
-        dtypes = {name: _input_dtype(value) for name, value in open_inputs.items()}
-        declared = {name: declared_shape(value) for name, value in open_inputs.items()}
-        wanted = {name: shape for name, shape in shapes.items() if name not in params}
-        for name, shape in resolve_shapes(declared, wanted).items():
-            self._define(name, Node(Input(), (), TensorType(shape, dtypes[name]), name))
-        return [self._values[name] for name in open_inputs]
-
-    def value(self, name: str) -> Node:
-        if name not in self._values:
-            raise ModelError(f"Nothing in the model produces {name!r}. Export it again.")
-        return self._values[name]
-
-    def convert(self, proto: onnx.NodeProto, name: str) -> None:
-        standard = proto.domain in _STANDARD_DOMAINS
-        op_type = proto.op_type if standard else f"{proto.domain}.{proto.op_type}"
-        try:
-            if op_type not in CONVERTERS:
-                raise ModelError("This op is not supported.")
-            if self._blocked.isdisjoint(proto.input):
-                self._apply(proto, op_type, name)
-                return
-        except ModelError as error:
-            self._blockers[f"{op_type}: {error}"].append(name)
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            self._blockers[f"{op_type}: Its inputs or attributes are invalid ({error})."].append(
-                name
-            )
-        self._blocked.update(filter(None, proto.output))
-
-    def raise_blockers(self) -> None:
-        if self._blockers:
-            lines = [
-                f"  {problem} Nodes: {', '.join(map(repr, names))}"
-                for problem, names in self._blockers.items()
-            ]
-            raise ModelError(
-                "\n".join(["The model cannot be compiled:", *lines])
-                + "\nReplace these nodes, or cut them off with onnx.utils.extract_model."
-            )
-
-    def _apply(self, proto: onnx.NodeProto, op_type: str, name: str) -> None:
-        inputs = [self.value(source) if source else None for source in proto.input]
-        converted = CONVERTERS[op_type](OnnxNode(proto, self._opset, inputs, self._evaluate))
-        results = [converted] if isinstance(converted, Node) else converted
-        if missing := [output for output in proto.output[len(results) :] if output]:
-            raise ModelError(f"Its outputs {missing} are not supported.")
-        for output, result in zip(proto.output, results, strict=False):
-            if output:
-                self._define(output, result, (name,))
-
-    def _define(self, name: str, result: Node, origins: tuple[str, ...] = ()) -> None:
-        for node in adopt(result, name, origins, self._is_static.__contains__):
-            depends = isinstance(node.op, Input) or not all(map(self._is_static.get, node.args))
-            self._is_static[node] = not depends or node.type.size == 0
-        self._values[name] = result
-
-    def _evaluate(self, node: Node) -> Array | None:
-        if node.type.size == 0:
-            return np.zeros(node.shape, node.dtype)
-        if not self._is_static.get(node):
-            return None
-        if node not in self._evaluated:
-            (self._evaluated[node],) = evaluate([node], self._evaluated)
-        return self._evaluated[node]
+def _declare(
+    graph: onnx.GraphProto, shapes: Shapes, params: Mapping[str, ArrayLike]
+) -> dict[str, Node]:
+    """The initializers and the inputs."""
+    listed = {value.name: value for value in graph.input}
+    arrays = initializers(graph)
+    for name, given in params.items():
+        if name not in listed:
+            raise OptionError(unknown("name in params", name, listed))
+        declared = {name: declared_shape(listed[name])}
+        shape = resolve_shapes(declared, {name: np.shape(given)})[name]
+        arrays[name] = conform(name, given, shape, _input_dtype(listed[name])).copy()
+    values = {name: evolve(constant(array), name=name) for name, array in arrays.items()}
+    open_inputs = {name: value for name, value in listed.items() if name not in arrays}
+    dtypes = {name: _input_dtype(value) for name, value in open_inputs.items()}
+    declared = {name: declared_shape(value) for name, value in open_inputs.items()}
+    wanted = {name: shape for name, shape in shapes.items() if name not in params}
+    for name, shape in resolve_shapes(declared, wanted).items():
+        values[name] = Node(Input(), (), TensorType(shape, dtypes[name]), name)
+    return values
 
 
 def _input_dtype(value: onnx.ValueInfoProto) -> str:
     if not value.type.HasField("tensor_type"):
         raise ModelError(f"Input {value.name!r} is not a tensor. Export it as one.")
     return dtype_of(value.type.tensor_type.elem_type)
+
+
+def _node_name(proto: onnx.NodeProto, number: int, callers: Sequence[str]) -> str:
+    return proto.name or "/".join([*callers[-1:], f"{proto.op_type}_{number}"])
+
+
+@frozen
+class _Scope:
+    """The main graph, a subgraph or the body of a function."""
+
+    state: State
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    opsets: structure.Opsets
+    values: ChainMap[str, Value | None]
+    callers: tuple[str, ...] = ()
+    """The names of the nodes around it."""
+    is_standard: bool = False
+    """Whether it comes from ONNX's definition of an op, whose nodes mean nothing to the user."""
+
+    def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value | None]:
+        for number, proto in structure.in_dependency_order(nodes, outputs):
+            name = _node_name(proto, number, self.callers)
+            self._convert(proto, self.callers[-1] if self.is_standard else name)
+        return [self._value(name) for name in outputs]
+
+    def _value(self, name: str) -> Value | None:
+        if name and name not in self.values:
+            raise ModelError(f"Nothing in the model produces {name!r}. Export it again.")
+        if self.values.get(name) is _BLOCKED:
+            raise BlockedError
+        return self.values.get(name)
+
+    def _convert(self, proto: onnx.NodeProto, name: str) -> None:
+        try:
+            self._check_support(proto)
+            self._apply(proto, name)
+            return
+        except BlockedError:
+            self._list_unsupported(proto, name)
+        except ModelError as error:
+            if self.is_standard or (self.callers and isinstance(error, UnrollingError)):
+                raise
+            self.state.block(structure.qualified_type(proto), name, error)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            if self.is_standard:
+                raise
+            invalid = ModelError(f"Its inputs or attributes are invalid ({error}).")
+            self.state.block(structure.qualified_type(proto), name, invalid)
+        self.values.update(dict.fromkeys(filter(None, proto.output), _BLOCKED))
+
+    def _check_support(self, proto: onnx.NodeProto) -> None:
+        op_type = structure.qualified_type(proto)
+        if self._local_function(proto) is not None:
+            return
+        if op_type in REFUSALS:
+            raise ModelError(REFUSALS[op_type])
+        if op_type not in CONVERTERS and not structure.has_body(self._schema(proto)):
+            needed = f"It needs {op_type}, which" if self.is_standard else "This op"
+            raise ModelError(f"{needed} is not supported.")
+        if not structure.domain_of(proto):
+            structure.check_version(op_type, self.opsets[""])
+
+    def _list_unsupported(self, outer: onnx.NodeProto, caller: str) -> None:
+        """Looks into the subgraphs of a node whose inputs are missing."""
+        for graph in structure.subgraphs(outer):
+            for number, proto in enumerate(p for p in graph.node if p.op_type != "Constant"):
+                name = _node_name(proto, number, [caller])
+                try:
+                    self._check_support(proto)
+                except ModelError as error:
+                    self.state.block(structure.qualified_type(proto), name, error)
+                self._list_unsupported(proto, name)
+
+    def _local_function(self, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((structure.domain_of(proto), proto.op_type, proto.overload))
+
+    def _schema(self, proto: onnx.NodeProto) -> onnx.defs.OpSchema | None:
+        domain = structure.domain_of(proto)
+        return structure.schema_of(proto.op_type, self.opsets.get(domain, 1), domain)
+
+    def _apply(self, proto: onnx.NodeProto, name: str) -> None:
+        inputs = [self._value(source) for source in proto.input]
+        results = self._results(proto, name, inputs)
+        if missing := [output for output in proto.output[len(results) :] if output]:
+            raise ModelError(f"Its outputs {missing} are not supported.")
+        origins = tuple(dict.fromkeys([*self.callers, name]))
+        for output, result in zip(proto.output, results, strict=False):
+            if output:
+                for tensor in [result] if isinstance(result, Node) else result or ():
+                    self.state.name(tensor, "/".join([*self.callers[-1:], output]), origins)
+                self.values[output] = result
+
+    def _results(
+        self, proto: onnx.NodeProto, name: str, inputs: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
+        if (function := self._local_function(proto)) is not None:
+            return self._call(function, proto, name, inputs, is_standard=False)
+        if (converter := CONVERTERS.get(structure.qualified_type(proto))) is not None:
+            subgraph = partial(self._subgraph, name)
+            converted = converter(
+                OnnxNode(proto, name, self.opsets[""], inputs, self.state, subgraph)
+            )
+            return [converted] if isinstance(converted, Node) else converted
+        schema = self._schema(proto)
+        assert schema is not None
+        body = structure.schema_body(schema, proto, self.opsets.get(schema.domain, 1), inputs)
+        return self._call(body, proto, name, inputs, is_standard=True)
+
+    def _inside(self, name: str, values: ChainMap[str, Value | None]) -> "_Scope":
+        if len(self.callers) >= _DEEPEST_NESTING:
+            raise UnrollingError(
+                f"Functions and subgraphs nest over {_DEEPEST_NESTING} deep in it."
+            )
+        return evolve(self, values=values, callers=(*self.callers, name))
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        proto: onnx.NodeProto,
+        name: str,
+        inputs: Sequence[Value | None],
+        is_standard: bool,
+    ) -> list[Value | None]:
+        given = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        opsets = {**self.opsets, **structure.opsets_of(function)}
+        scope = evolve(self._inside(name, ChainMap(given)), opsets=opsets, is_standard=is_standard)
+        pairs = zip(function.output, proto.output, strict=False)
+        self.state.inline(len(function.node))
+        return scope.run(
+            structure.bound_nodes(function, proto),
+            [inner if outer else "" for inner, outer in pairs],
+        )
+
+    def _subgraph(self, name: str, graph: onnx.GraphProto) -> Subgraph:
+        # Every turn of a loop shares the weights, be they initializers or Constant nodes.
+        scope = self._inside(name, self.values.new_child())
+        for key, array in initializers(graph).items():
+            scope.values[key] = evolve(constant(array), name=key)
+        constants = [proto for proto in graph.node if proto.op_type == "Constant"]
+        rest = [proto for proto in graph.node if proto.op_type != "Constant"]
+        scope.run(constants, [proto.output[0] for proto in constants])
+
+        def run(inputs: Sequence[Value | None]) -> list[Value | None]:
+            given = dict(zip((value.name for value in graph.input), inputs, strict=False))
+            turn = evolve(scope, values=scope.values.new_child(given))
+            return turn.run(rest, [output.name for output in graph.output])
+
+        return run

@@ -1,19 +1,24 @@
-"""Converters for convolution, pooling, normalisation and resizing."""
+"""Converters for convolution, pooling, sampling and resizing."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from clmlc.errors import ModelError, unknown
-from clmlc.frontends.onnx.registry import OnnxNode, converts
+from clmlc.frontends.onnx.registry import OnnxNode, Value, converts
 from clmlc.graph import Node, Shape, constant
-from clmlc.ops import normalization, reduction
+from clmlc.graph.interpreter import check_table_size
+from clmlc.ops import movement, normalization, reduction
 from clmlc.ops.checks import normalize_axis
 from clmlc.ops.convolution import Conv, ConvTranspose, outputs_first
-from clmlc.ops.pooling import Pool
+from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.pooling import PeakPositions, Pool
 from clmlc.ops.resize import Resize
+from clmlc.ops.sampling import grid_sample
+from clmlc.ops.scatter import scatter_elements
 from clmlc.ops.window import same_padding
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -36,10 +41,14 @@ def _with_bias(result: Node, bias: Node | None) -> Node:
     return result if bias is None else result + normalization.along_axis(bias, result, 1)
 
 
+def convolve(node: OnnxNode, x: Node, weight: Node, bias: Node | None) -> Node:
+    op = Conv(groups=node.attribute("group", 1), **_window(node, weight.shape[2:]))
+    return _with_bias(op(x, weight), bias)
+
+
 @converts("Conv")
 def _conv(node: OnnxNode) -> Node:
-    op = Conv(groups=node.attribute("group", 1), **_window(node, node[1].shape[2:]))
-    return _with_bias(op(node[0], node[1]), node.optional(2))
+    return convolve(node, node[0], node[1], node.optional(2))
 
 
 @converts("ConvTranspose")
@@ -62,17 +71,91 @@ def _conv_transpose(node: OnnxNode) -> Node:
     return _with_bias(op(node[0], outputs_first(node[1], groups)), node.optional(2))
 
 
-@converts("MaxPool", "AveragePool")
-def _pool(node: OnnxNode) -> Node:
+def pool_op(node: OnnxNode, function: str) -> Pool:
     size = tuple(node.attribute("kernel_shape"))
     explicit = node.attribute("auto_pad", "NOTSET") in ("NOTSET", "", "VALID")
     return Pool(
-        function="max" if node.op_type == "MaxPool" else "avg",
+        function=function,
         size=size,
         ceil_mode=explicit and bool(node.attribute("ceil_mode", 0)),
         count_include_pad=bool(node.attribute("count_include_pad", 0)),
         **_window(node, size),
-    )(node[0])
+    )
+
+
+@converts("AveragePool")
+def _average_pool(node: OnnxNode) -> Node:
+    op = pool_op(node, "avg")
+    if op.count_include_pad and max(op.dilation) > 1:
+        pairs = zip(op.reached_padding(node[0].shape), op.padding, strict=True)
+        if any(reached[1] > declared[1] for reached, declared in pairs):
+            raise ModelError(
+                "ONNX and onnxruntime disagree on how count_include_pad counts a dilated window "
+                "that ceil_mode takes past the padding. State that padding in pads instead."
+            )
+    return op(node[0])
+
+
+@converts("MaxPool")
+def _max_pool(node: OnnxNode) -> list[Node]:
+    op = pool_op(node, "max")
+    if not node.wants_output(1):
+        return [op(node[0])]
+    return [op(node[0]), PeakPositions(op, bool(node.attribute("storage_order", 0)))(node[0])]
+
+
+@converts("MaxUnpool")
+def _max_unpool(node: OnnxNode) -> Node:
+    x, size = node[0], tuple(node.attribute("kernel_shape"))
+    op = ConvTranspose(**_window(node, size))
+    natural = (*x.shape[:2], *op.result_space(x.shape[2:], size))
+    shape = tuple(node.numbers("output_shape", 2, natural))
+    zeros = movement.broadcast_to(constant(0, x.dtype), [math.prod(shape)])
+    indices, values = (movement.reshape(part, [-1]) for part in (node[1], x))
+    return movement.reshape(scatter_elements(zeros, indices, values, 0), shape)
+
+
+def _power(x: Node, exponent: float) -> Node:
+    return elementwise("power", elementwise("abs", x), exponent)
+
+
+@converts("LpPool")
+def _lp_pool(node: OnnxNode) -> Node:
+    op, p = pool_op(node, "avg"), node.attribute("p", 2)
+    # With every window padded in full, the mean times the window's size is the sum.
+    grown = evolve(
+        op, count_include_pad=True, ceil_mode=False, padding=op.reached_padding(node[0].shape)
+    )
+    total = grown(_power(cast(node[0], "float32"), p)) * math.prod(op.size)
+    return cast(elementwise("power", total, 1 / p), node[0].dtype)
+
+
+@converts("GlobalLpPool")
+def _global_lp_pool(node: OnnxNode) -> Node:
+    x, p = cast(node[0], "float32"), node.attribute("p", 2)
+    total = reduction.reduce("sum", _power(x, p), range(2, x.type.rank), keepdims=True)
+    return cast(elementwise("power", total, 1 / p), node[0].dtype)
+
+
+@converts("Col2Im")
+def _col2im(node: OnnxNode) -> Node:
+    x, space, kernel = node[0], node.numbers("image", 1), tuple(node.numbers("block", 2))
+    window, taps = _window(node, kernel), math.prod(kernel)
+    counts = Conv(**window).output_space(tuple(space), kernel)
+    reached = ConvTranspose(**window).result_space(counts, kernel)
+    sides = zip(window["padding"], reached, space, strict=True)
+    window["padding"] = tuple((a, b + got - wanted) for (a, b), got, wanted in sides)
+    check_table_size(taps**2)
+    spread = constant(np.eye(taps).reshape(1, taps, *kernel), x.dtype)
+    images = ConvTranspose(**window)(movement.reshape(x, (-1, taps, *counts)), spread)
+    return movement.reshape(images, (x.shape[0], x.shape[1] // taps, *space))
+
+
+@converts("GridSample")
+def _grid_sample(node: OnnxNode) -> Node:
+    method = node.attribute("mode", "linear").removeprefix("bi")
+    padding, corners = node.attribute("padding_mode", "zeros"), node.attribute("align_corners", 0)
+    return grid_sample(node[0], node[1], method, padding, corners)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
@@ -81,22 +164,7 @@ def _global_pool(node: OnnxNode) -> Node:
     return reduction.reduce(function, node[0], range(2, node[0].type.rank), keepdims=True)
 
 
-@converts("BatchNormalization")
-def _batch_norm(node: OnnxNode) -> Node:
-    if node.attribute("training_mode", 0):
-        raise ModelError("It is in training mode. Export the model after calling eval().")
-    epsilon = node.attribute("epsilon", 1e-5)
-    return normalization.batch_norm(node[0], node[1], node[2], node[3], node[4], 1, epsilon)
-
-
-@converts("InstanceNormalization")
-def _instance_norm(node: OnnxNode) -> Node:
-    x, axes = node[0], range(2, node[0].type.rank)
-    normal = normalization.normalize(x, axes, node.attribute("epsilon", 1e-5))
-    return _with_bias(normal * normalization.along_axis(node[1], x, 1), node[2])
-
-
-@converts("Dropout")
+@converts("Dropout", remark="Not in training mode")
 def _dropout(node: OnnxNode) -> list[Node]:
     if node.optional(2) is not None and node.constant(2).any():
         raise ModelError("It is in training mode. Export the model after calling eval().")
@@ -116,8 +184,8 @@ def _upsample(node: OnnxNode) -> Node:
     return Resize(shape, scales, method, "asymmetric", rounding)(node[0])
 
 
-@converts("Resize")
-def _resize(node: OnnxNode) -> Node | Sequence[Node]:
+@converts("Resize", remark="Not `tf_crop_and_resize`")
+def _resize(node: OnnxNode) -> Node | Sequence[Value | None]:
     if node.opset < 11:
         return _upsample(node)
     x = node[0]

@@ -1,7 +1,9 @@
 """Reads ONNX files, tensors and types."""
 
+import math
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
@@ -9,6 +11,7 @@ from onnx import external_data_helper, helper, numpy_helper
 from clmlc.errors import ModelError
 from clmlc.frontends.shapes import Declared
 from clmlc.graph import Array
+from clmlc.graph.interpreter import check_table_size
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -39,6 +42,26 @@ def to_array(tensor: onnx.TensorProto) -> Array:
         raise ModelError(
             f"The tensor {tensor.name!r} is damaged ({error}). Export the model again."
         ) from error
+
+
+def to_dense(tensor: onnx.SparseTensorProto) -> Array:
+    values, indices, shape = to_array(tensor.values), to_array(tensor.indices), tuple(tensor.dims)
+    check_table_size(math.prod(shape))
+    try:
+        dense = np.zeros(shape, values.dtype)
+        dense.put(
+            np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices, values
+        )
+    except (IndexError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"The tensor {tensor.values.name!r} is damaged ({error}). Export the model again."
+        ) from error
+    return dense
+
+
+def initializers(graph: onnx.GraphProto) -> dict[str, Array]:
+    arrays = {tensor.name: to_array(tensor) for tensor in graph.initializer}
+    return arrays | {tensor.values.name: to_dense(tensor) for tensor in graph.sparse_initializer}
 
 
 def dtype_of(element_type: int) -> str:

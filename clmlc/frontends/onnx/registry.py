@@ -7,19 +7,25 @@ import onnx
 from attrs import frozen
 
 from clmlc.errors import ModelError
-from clmlc.frontends.onnx.reading import to_array
-from clmlc.graph import Array, Node
+from clmlc.frontends.onnx.reading import to_array, to_dense
+from clmlc.frontends.onnx.state import NotStaticError, State
+from clmlc.graph import Array, Input, Node, post_order
 
 _REQUIRED: Any = object()
+
+Value = Node | tuple[Node, ...]
+"""A tensor, or a sequence of them."""
+Subgraph = Callable[[Sequence[Value | None]], list[Value | None]]
 
 
 @frozen
 class OnnxNode:
     proto: onnx.NodeProto
+    name: str
     opset: int
-    inputs: Sequence[Node | None]
-    evaluate: Callable[[Node], Array | None]
-    """The value of a node that does not depend on the model's inputs."""
+    inputs: Sequence[Value | None]
+    state: State
+    subgraph: Callable[[onnx.GraphProto], Subgraph]
 
     def __getitem__(self, position: int) -> Node:
         value = self.optional(position)
@@ -33,10 +39,11 @@ class OnnxNode:
 
     @property
     def operands(self) -> list[Node]:
-        return [value for value in self.inputs if value is not None]
+        return [as_tensor(value) for value in self.inputs if value is not None]
 
     def optional(self, position: int) -> Node | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        value = self.inputs[position] if position < len(self.inputs) else None
+        return None if value is None else as_tensor(value)
 
     def wants_output(self, position: int) -> bool:
         return position < len(self.proto.output) and bool(self.proto.output[position])
@@ -47,20 +54,32 @@ class OnnxNode:
                 value = onnx.helper.get_attribute_value(attribute)
                 if isinstance(value, onnx.TensorProto):
                     return to_array(value)
+                if isinstance(value, onnx.SparseTensorProto):
+                    return to_dense(value)
                 return value.decode(errors="replace") if isinstance(value, bytes) else value
         if default is _REQUIRED:
             raise ModelError(f"The attribute {name!r} is missing.")
         return default
 
+    def evaluate(self, value: Node) -> Array | None:
+        return self.state.evaluate(value)
+
     def constant(self, position: int) -> Array:
         """An input that sets a shape or an attribute."""
-        value = self.evaluate(self[position])
-        if value is None:
-            raise ModelError(
-                f"Its input {self.proto.input[position]!r} must be known at compile time. "
-                "Freeze the model inputs that it depends on with params=."
+        return self.static(self[position], f"Its input {self.proto.input[position]!r}")
+
+    def static(self, value: Node, what: str) -> Array:
+        known = self.evaluate(value)
+        if known is None:
+            inputs = [node.name for node in post_order([value]) if isinstance(node.op, Input)]
+            raise NotStaticError(
+                f"{what} must be known at compile time. Freeze {inputs} with params=.", inputs
             )
-        return value
+        return known
+
+    def note(self, text: str) -> None:
+        """Tells the user, once for all the nodes with this text."""
+        self.state.note(text, self.name)
 
     def numbers(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
         """A list that was an attribute in older opsets, and is an input in newer ones."""
@@ -69,13 +88,36 @@ class OnnxNode:
         return self.constant(position).reshape(-1).tolist()
 
 
-Converter = Callable[[OnnxNode], Node | Sequence[Node]]
+def as_tensor(value: Value | None) -> Node:
+    if not isinstance(value, Node):
+        raise ModelError("It needs a tensor where it has a sequence, or nothing.")
+    return value
+
+
+Converter = Callable[[OnnxNode], Node | Sequence[Value | None]]
 CONVERTERS: dict[str, Converter] = {}
+REMARKS: dict[str, str] = {}
+"""What the table of ops says about an op."""
+REFUSALS = {
+    **dict.fromkeys(
+        (
+            "Bernoulli",
+            "Multinomial",
+            "RandomNormal",
+            "RandomNormalLike",
+            "RandomUniform",
+            "RandomUniformLike",
+        ),
+        "Kernels draw no random numbers. Make the noise an input of the model.",
+    ),
+    "Unique": "The shape of its result depends on the data. Compute it outside the model.",
+}
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
+def converts(*op_types: str, remark: str = "") -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
+        REMARKS.update(dict.fromkeys(op_types, remark))
         return converter
 
     return register

@@ -1,15 +1,22 @@
 """Converters for constants, shape arithmetic, and ops that move elements."""
 
+import math
+
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.onnx.registry import OnnxNode, converts
+from clmlc.frontends.onnx.reading import dtype_of
+from clmlc.frontends.onnx.registry import OnnxNode, Value, converts
 from clmlc.graph import Node, constant
+from clmlc.graph.interpreter import check_table_size
 from clmlc.ops import movement
 from clmlc.ops.checks import normalize_axis
+from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.gather import iota
 
 _CONSTANT_FORMS = {
     "value": None,
+    "sparse_value": None,
     "value_float": "float32",
     "value_floats": "float32",
     "value_int": "int64",
@@ -22,7 +29,7 @@ def _constant(node: OnnxNode) -> Node:
     for name, dtype in _CONSTANT_FORMS.items():
         if (value := node.attribute(name, None)) is not None:
             return constant(value, dtype)
-    raise ModelError("Only dense constants of numbers are supported.")
+    raise ModelError("Only constants of numbers are supported.")
 
 
 @converts("ConstantOfShape")
@@ -32,8 +39,29 @@ def _constant_of_shape(node: OnnxNode) -> Node:
 
 
 @converts("Identity")
-def _identity(node: OnnxNode) -> Node:
-    return node[0]
+def _identity(node: OnnxNode) -> list[Value | None]:
+    return [node.inputs[0]]
+
+
+@converts("Range")
+def _range(node: OnnxNode) -> Node:
+    start, limit, delta = (node.constant(position).item() for position in range(3))
+    is_float = node[0].type.is_float
+    count = max(math.ceil((limit - start) / delta) if is_float else -((start - limit) // delta), 0)
+    check_table_size(count)
+    return constant(start + np.arange(count) * delta, node[0].dtype)
+
+
+@converts("EyeLike")
+def _eye_like(node: OnnxNode) -> Node:
+    shape, element_type = node[0].shape, node.attribute("dtype", None)
+    on_diagonal = elementwise("equal", iota(shape, 0) + node.attribute("k", 0), iota(shape, 1))
+    return cast(on_diagonal, node[0].dtype if element_type is None else dtype_of(element_type))
+
+
+@converts("Tile")
+def _tile(node: OnnxNode) -> Node:
+    return movement.tile(node[0], node.numbers("repeats", 1))
 
 
 @converts("Shape")
@@ -108,18 +136,6 @@ def _slice(node: OnnxNode) -> Node:
         # Going backwards, ONNX clamps a start that is too low to 0, where Python gives nothing.
         cuts[axis] = slice(max(start, -x.shape[axis]), end, step)
     return movement.slice_axes(x, cuts)
-
-
-@converts("Gather")
-def _gather(node: OnnxNode) -> Node:
-    x, axis = node[0], normalize_axis(node.attribute("axis", 0), node[0].type.rank)
-    known, extent = node.evaluate(node[1]), x.shape[axis]
-    if known is not None and ((known < -extent) | (known >= extent)).any():
-        raise ModelError(f"An index is out of range for an axis of {extent}.")
-    if known is None or known.ndim:
-        return movement.Take(axis)(x, node[1])
-    start = int(known) % extent
-    return movement.squeeze(movement.slice_axes(x, {axis: slice(start, start + 1)}), [axis])
 
 
 @converts("Pad")

@@ -9,6 +9,7 @@ from clmlc.backends.opencl.templates.convolution import (
 from clmlc.backends.opencl.templates.generic import Generic
 from clmlc.backends.opencl.templates.matmul import MatrixProduct
 from clmlc.backends.opencl.templates.rows import Rows
+from clmlc.backends.opencl.templates.suppression import Suppression
 from clmlc.backends.opencl.templates.windows import Depthwise, Pooling
 from clmlc.backends.opencl.templates.winograd import Winograd
 
@@ -21,6 +22,7 @@ TEMPLATES: tuple[Template, ...] = (
     MatrixProduct(),
     Pooling(),
     Rows(),
+    Suppression(),
     Generic(),
 )
 

@@ -1,0 +1,60 @@
+"""Non-maximum suppression: one item walks the sorted candidates of each class."""
+
+import math
+
+from clmlc import expr
+from clmlc.backends.opencl.kernel import Kernel
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.base import Config, Knobs, Template
+from clmlc.expr import INDEX, Expr
+from clmlc.expr.core import make
+from clmlc.ops.suppression import Suppress
+
+
+class Suppression(Template):
+    name = "suppression"
+
+    def accepts(self, site: Site) -> bool:
+        return site.group.anchor is not None and isinstance(site.anchor.op, Suppress)
+
+    def knobs(self, site: Site) -> Knobs:
+        return {"group": base.powers_to(site.target.max_threads)}
+
+    def default(self, site: Site) -> Config:
+        # Classes differ widely in their work, and the items of a wave wait for each other.
+        return {"group": 1}
+
+    def generate(self, site: Site, config: Config) -> list[Kernel]:
+        kernel, op = Kernel(site), site.anchor.op
+        assert isinstance(op, Suppress)
+        boxes, order, candidates, allowed = site.anchor.args
+        (item,) = kernel.grid({"item": math.prod(candidates.shape)}, [config["group"]])
+        row, count = expr.unravel(item, candidates.shape), boxes.shape[1]
+        # The counters change, so only the blocks in which they stand still may name them.
+        kept, turn, earlier = (
+            make("var", INDEX, (), name, (0, extent - 1))
+            for name, extent in (("kept", op.limit), ("turn", count), ("earlier", op.limit))
+        )
+
+        def box(number: Expr) -> list[Expr]:
+            place = expr.clamp(expr.cast(number, INDEX), count)
+            return [kernel.read(boxes, (row[0], place, expr.const(n))) for n in range(4)]
+
+        kernel.line("int kept = 0;")
+        goes_on = f"turn < {kernel.code(kernel.read(candidates, row))} && kept < {op.limit}"
+        with kernel.block(f"for (int turn = 0; {goes_on}; turn += 1)"):
+            candidate = kernel.read(order, (*row, turn))
+            kernel.hoist(box(candidate))
+            kernel.line("int is_free = 1;")
+            with kernel.block("for (int earlier = 0; earlier < kept && is_free; earlier += 1)"):
+                (slot,) = kernel.stores((*row, earlier), None, candidate)
+                rival = f"{slot.memory.name}[{kernel.code(slot.where[0])}]"
+                overlap = op.overlap(box(candidate), box(make("var", "int32", (), rival)))
+                kernel.line(f"is_free = !{kernel.code(overlap > kernel.read(allowed, ()))};")
+            with kernel.block("if (is_free)"):
+                kernel.write((*row, kept), None, candidate)
+                kernel.line("kept += 1;")
+        with kernel.block(f"for (; kept < {op.limit}; kept += 1)"):
+            kernel.write((*row, kept), None, expr.const(-1, "int32"))
+        return [kernel]

@@ -1,0 +1,172 @@
+"""Converters for ops that read, write or sort by indices."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from clmlc.errors import ModelError, unknown
+from clmlc.frontends.onnx.registry import OnnxNode, converts
+from clmlc.graph import Array, Node, constant
+from clmlc.ops import gather, movement, scatter, sorting
+from clmlc.ops.checks import normalize_axis
+from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.suppression import non_max_suppression
+
+_REDUCTIONS = {
+    "none": "none",
+    "add": "sum",
+    "mul": "prod",
+    "max": "max",
+    "min": "min",
+    "mean": "sum",
+}
+_MOST_CHECKED_INDICES = 2**20
+
+
+def _indices(node: OnnxNode, *extents: int) -> Node:
+    """The second input. Kernels clamp what is out of range; in a constant, that is an error."""
+    known = node.evaluate(node[1]) if node[1].type.size <= _MOST_CHECKED_INDICES else None
+    limits = np.array(extents)
+    if known is not None and ((known < -limits) | (known >= limits)).any():
+        raise ModelError(f"An index is out of range for the extents {list(extents)}.")
+    return node[1]
+
+
+def _axis(node: OnnxNode, default: int = 0) -> int:
+    return normalize_axis(node.attribute("axis", default), node[0].type.rank)
+
+
+@converts("Gather")
+def _gather(node: OnnxNode) -> Node:
+    x, axis = node[0], _axis(node)
+    indices = _indices(node, x.shape[axis])
+    known = None if indices.shape else node.evaluate(indices)
+    return gather.take(x, indices, axis) if known is None else movement.pick(x, axis, int(known))
+
+
+@converts("GatherElements")
+def _gather_elements(node: OnnxNode) -> Node:
+    axis = _axis(node)
+    return gather.gather_elements(node[0], _indices(node, node[0].shape[axis]), axis)
+
+
+@converts("GatherND")
+def _gather_nd(node: OnnxNode) -> Node:
+    batch = node.attribute("batch_dims", 0)
+    extents = node[0].shape[batch : batch + node[1].shape[-1]]
+    return gather.gather_nd(node[0], _indices(node, *extents), batch)
+
+
+def _scatter(node: OnnxNode, write: Callable[[Node, Node, str], Node]) -> Node:
+    data, updates, how = node[0], node[2], node.attribute("reduction", "none")
+    if how not in _REDUCTIONS:
+        raise ModelError(unknown("reduction", how, _REDUCTIONS))
+    if how != "mean":
+        return write(data, updates, _REDUCTIONS[how])
+    wide, divide = ("float32", "divide") if data.type.is_float else ("int64", "floor_divide")
+    ones = [movement.broadcast_to(constant(1, "int32"), x.shape) for x in (data, updates)]
+    total = write(cast(data, wide), cast(updates, wide), "sum")
+    return cast(elementwise(divide, total, cast(write(ones[0], ones[1], "sum"), wide)), data.dtype)
+
+
+@converts("Scatter", "ScatterElements")
+def _scatter_elements(node: OnnxNode) -> Node:
+    axis = _axis(node)
+    indices = _indices(node, node[0].shape[axis])
+    return _scatter(node, lambda x, new, how: scatter.scatter_elements(x, indices, new, axis, how))
+
+
+@converts("ScatterND")
+def _scatter_nd(node: OnnxNode) -> Node:
+    indices = _indices(node, *node[0].shape[: node[1].shape[-1]])
+    return _scatter(node, lambda x, new, how: scatter.scatter_nd(x, indices, new, how))
+
+
+def _per_batch(vector: Node, x: Node, axis: int) -> Node:
+    return movement.reshape(vector, (x.shape[axis], *(1,) * (x.type.rank - axis - 1)))
+
+
+@converts("TensorScatter")
+def _tensor_scatter(node: OnnxNode) -> Node:
+    cache, update, starts, axis = node[0], node[1], node.optional(2), _axis(node, -2)
+    if not update.type.size:
+        return cache
+    offsets = gather.iota(cache.shape, axis, "int64")
+    offsets = offsets if starts is None else offsets - _per_batch(starts, cache, 0)
+    if node.attribute("mode", "linear") == "circular":
+        offsets = elementwise("floor_mod", offsets, cache.shape[axis])
+    bounds = (
+        elementwise("greater_equal", offsets, 0),
+        elementwise("less", offsets, update.shape[axis]),
+    )
+    written = gather.gather_elements(update, movement.broadcast_to(offsets, cache.shape), axis)
+    return where(elementwise("logical_and", *bounds), written, cache)
+
+
+def reverse_sequences(x: Node, lengths: Node, batch_axis: int, time_axis: int) -> Node:
+    times = gather.iota(x.shape, time_axis, lengths.dtype)
+    ends = _per_batch(lengths, x, batch_axis)
+    sources = where(elementwise("less", times, ends), ends - 1 - times, times)
+    return gather.gather_elements(x, movement.broadcast_to(sources, x.shape), time_axis)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(node: OnnxNode) -> Node:
+    axes = node.attribute("batch_axis", 1), node.attribute("time_axis", 0)
+    return reverse_sequences(node[0], node[1], *axes)
+
+
+@converts("OneHot")
+def _one_hot(node: OnnxNode) -> Node:
+    indices, depth = cast(node[0], "int64"), int(node.constant(1).item())
+    if node.opset >= 11:
+        indices = where(elementwise("less", indices, 0), indices + depth, indices)
+    is_hot = gather.one_hot(indices, depth, node.attribute("axis", -1))
+    return where(is_hot, movement.pick(node[2], 0, 1), movement.pick(node[2], 0, 0))
+
+
+@converts("Trilu")
+def _trilu(node: OnnxNode) -> Node:
+    diagonal = movement.reshape(node.optional(1) or constant(0, "int64"), ())
+    return gather.triangle(node[0], diagonal, node.attribute("upper", 1))
+
+
+@converts("TopK")
+def _top_k(node: OnnxNode) -> list[Node]:
+    k = node.attribute("k") if node.opset < 10 else node.constant(1).item()
+    return list(sorting.top_k(node[0], k, _axis(node, -1), node.attribute("largest", 1)))
+
+
+def _known_mask(node: OnnxNode, position: int) -> Array:
+    mask = node.evaluate(node[position])
+    if mask is None:
+        raise ModelError("The shape of its result depends on the data. Use Where or TopK instead.")
+    return mask
+
+
+@converts("NonZero", remark="Of a constant only")
+def _non_zero(node: OnnxNode) -> Node:
+    return constant(np.argwhere(_known_mask(node, 0)).T, "int64")
+
+
+@converts("Compress", remark="With a constant condition only")
+def _compress(node: OnnxNode) -> Node:
+    x = movement.reshape(node[0], [-1]) if node.attribute("axis", None) is None else node[0]
+    axis = node.attribute("axis", 0)
+    return gather.take(x, constant(np.flatnonzero(_known_mask(node, 1)[: x.shape[axis]])), axis)
+
+
+@converts("NonMaxSuppression", remark="[Rows of -1 fill the result](onnx.md#nonmaxsuppression)")
+def _non_max_suppression(node: OnnxNode) -> Node:
+    def scalar(position: int) -> Node | None:
+        value = node.optional(position)
+        return movement.reshape(value, ()) if value and value.type.size else None
+
+    limit = node.constant(2).item() if scalar(2) else 0
+    overlap = scalar(3) or constant(0, "float32")
+    centred = bool(node.attribute("center_point_box", 0))
+    node.note(
+        "NonMaxSuppression gives its largest possible number of rows, and the unused ones are -1. "
+        "Ignore those rows, and whatever the model computes from them."
+    )
+    return non_max_suppression(node[0], node[1], limit, overlap, scalar(4), centred)

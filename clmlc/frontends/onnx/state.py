@@ -1,0 +1,113 @@
+"""What one import knows: which values are static, how much it has unrolled, and what went wrong."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from clmlc.errors import ClmlcWarning, ModelError
+from clmlc.graph import Array, Input, Node, post_order
+from clmlc.graph.interpreter import MOST_FOLDED_ELEMENTS, evaluate
+from clmlc.graph.rewriting import adopt
+
+MOST_UNROLLED_NODES = 20_000
+MOST_INLINED_NODES = 200_000
+_MOST_LISTED_NODES = 5
+
+
+class NotStaticError(ModelError):
+    """Freezing `inputs` would remove the problem."""
+
+    def __init__(self, message: str, inputs: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.inputs = tuple(dict.fromkeys(inputs))
+
+
+class BlockedError(Exception):
+    """A value is missing, for a reason that is already on record."""
+
+
+class UnrollingError(ModelError):
+    """Passes up to the outermost node, which is the one to name."""
+
+
+class State:
+    def __init__(self) -> None:
+        self.unrolled = 0
+        self._inlined = 0
+        self._named: set[Node] = set()
+        self._is_static: dict[Node, bool] = {}
+        self._evaluated: dict[Node, Array] = {}
+        self._blockers: dict[str, dict[str, None]] = defaultdict(dict)
+        self._notes: dict[str, dict[str, None]] = defaultdict(dict)
+        self._errors: list[ModelError] = []
+
+    def name(self, node: Node, name: str, origins: tuple[str, ...] = ()) -> None:
+        self._named.update(adopt(node, name, origins, self._named.__contains__))
+
+    def evaluate(self, root: Node) -> Array | None:
+        """The value of a node that does not depend on the model's inputs."""
+        if root.type.size == 0:
+            return np.zeros(root.shape, root.dtype)
+        for node in post_order([root], self._is_static.__contains__):
+            depends = isinstance(node.op, Input) or not all(map(self._is_static.get, node.args))
+            self._is_static[node] = not depends or node.type.size == 0
+            if node.type.size == 0:
+                self._evaluated[node] = np.zeros(node.shape, node.dtype)
+        if not self._is_static[root]:
+            return None
+        pending = post_order([root], self._evaluated.__contains__)
+        if (work := sum(n.type.size for n in pending if not n.is_constant)) > MOST_FOLDED_ELEMENTS:
+            raise ModelError(
+                f"Working out its constant inputs takes {work:,} elements, over the limit of "
+                f"{MOST_FOLDED_ELEMENTS:,}. Store them in the model instead."
+            )
+        (self._evaluated[root],) = evaluate([root], self._evaluated)
+        return self._evaluated[root]
+
+    def expect_unrolling(self, nodes: int) -> None:
+        if self.unrolled + nodes > MOST_UNROLLED_NODES:
+            raise UnrollingError(
+                f"Unrolling it takes the model over the limit of {MOST_UNROLLED_NODES:,} unrolled "
+                "nodes. Give it fewer turns or steps, and pass the state from run to run."
+            )
+
+    def unroll(self, nodes: int) -> None:
+        self.expect_unrolling(nodes)
+        self.unrolled += nodes
+
+    def inline(self, nodes: int) -> None:
+        self._inlined += nodes
+        if self._inlined > MOST_INLINED_NODES:
+            raise UnrollingError(
+                f"Its functions take the model over the limit of {MOST_INLINED_NODES:,} inlined "
+                "nodes. Compile the model in parts."
+            )
+
+    def block(self, op_type: str, name: str, error: ModelError) -> None:
+        self._blockers[f"{op_type}: {error}"][name] = None
+        self._errors.append(error)
+
+    def note(self, text: str, name: str) -> None:
+        self._notes[text][name] = None
+
+    def report(self) -> None:
+        """Raises every blocker at once, or else warns of what differs from the model's words."""
+        if self._blockers:
+            lines = [
+                f"  {problem} Nodes: {', '.join(map(repr, names))}"
+                for problem, names in self._blockers.items()
+            ]
+            message = "\n".join(["The model cannot be compiled:", *lines])
+            open_values = [error for error in self._errors if isinstance(error, NotStaticError)]
+            if len(open_values) == len(self._errors):
+                raise NotStaticError(message, (name for e in open_values for name in e.inputs))
+            raise ModelError(
+                f"{message}\nReplace these nodes, or cut them off with onnx.utils.extract_model."
+            )
+        for text, names in self._notes.items():
+            listed = ", ".join(map(repr, list(names)[:_MOST_LISTED_NODES]))
+            more = len(names) - _MOST_LISTED_NODES
+            rest = f" and {more} more" if more > 0 else ""
+            warnings.warn(f"{text} Nodes: {listed}{rest}", ClmlcWarning, stacklevel=2)

@@ -1,0 +1,147 @@
+"""clmlc behind ONNX's standard interface, `onnx.backend`. The module itself is the backend.
+
+outputs = clmlc.onnx_backend.prepare(model).run([array])
+"""
+
+import inspect
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, NDArray
+from onnx import helper
+from onnx.backend import base
+
+from clmlc.compiler import compile
+from clmlc.errors import InputError, ModelError, OptionError, unknown
+from clmlc.frontends.onnx.reading import declared_shape
+from clmlc.frontends.onnx.state import NotStaticError
+from clmlc.frontends.onnx.structure import NEWEST_OPSET
+from clmlc.runtime.module import Module
+
+__all__ = ["PreparedModel", "prepare", "run_model", "run_node", "supports_device"]
+
+Inputs = Sequence[ArrayLike] | Mapping[str, ArrayLike] | NDArray[Any]
+_DEVICE = "CPU"
+"""ONNX knows only CPU and CUDA. The arrays are on the host; `CLMLC_DEVICE` says where they run."""
+_MOST_MODULES = 8
+_LARGEST_FROZEN_INPUT = 64
+_OPTIONS = set(inspect.signature(compile).parameters) - {"model", "shapes", "params", "device"}
+# ONNX's test runner passes its tolerances to `prepare`.
+_IGNORED_OPTIONS = {"rtol", "atol"}
+
+
+class PreparedModel(base.BackendRep):
+    """Compiles again when the shapes of the inputs change, or the values of those in `frozen`."""
+
+    def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        if not isinstance(model, onnx.ModelProto):
+            raise ModelError(f"Cannot prepare a {type(model).__name__}. Pass onnx.load(path).")
+        for name in options.keys() - _OPTIONS - _IGNORED_OPTIONS:
+            raise OptionError(unknown("option", name, sorted(_OPTIONS)))
+        self.frozen: tuple[str, ...] = ()
+        """The inputs that set a shape or an attribute."""
+        self._model = model
+        self._options = {name: options[name] for name in options.keys() & _OPTIONS}
+        self._modules: dict[Hashable, Module] = {}
+        graph = model.graph
+        weights = {tensor.name for tensor in graph.initializer}
+        self._declared = {v.name: declared_shape(v) for v in graph.input if v.name not in weights}
+        self._padded = {n.output[0] for n in graph.node if n.op_type == "NonMaxSuppression"}
+        fixed = {
+            name: tuple(map(int, shape))
+            for name, shape in self._declared.items()
+            if shape is not None and not any(isinstance(extent, str) for extent in shape)
+        }
+        if len(fixed) == len(self._declared):
+            try:
+                self._module(fixed, {})
+            except NotStaticError as error:
+                self._freeze(error, fixed)
+
+    def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes arrays by position or by name. The result has both kinds of index."""
+        arrays = self._by_name(inputs)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        while True:
+            try:
+                module = self._module(shapes, {name: arrays[name] for name in self.frozen})
+                break
+            except NotStaticError as error:
+                self._freeze(error, shapes)
+        outputs = module.run({tensor.name: arrays[tensor.name] for tensor in module.inputs})
+        for name in self._padded & outputs.keys():
+            outputs[name] = outputs[name][outputs[name][:, 0] >= 0]
+        names = [value.name for value in self._model.graph.output]
+        record: Any = base.namedtupledict("Outputs", names)
+        return record(*(outputs[name] for name in names))
+
+    def _by_name(self, inputs: Inputs) -> dict[str, NDArray[Any]]:
+        names = list(self._declared)
+        if not isinstance(inputs, Mapping):
+            listed = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
+            if len(listed) != len(names):
+                raise InputError(f"Got {len(listed)} inputs. Pass one array for each of {names}.")
+            inputs = dict(zip(names, listed, strict=True))
+        if set(inputs) != set(names):
+            raise InputError(f"Got the inputs {list(inputs)}. Pass one array for each of {names}.")
+        return {name: np.asarray(inputs[name]) for name in names}
+
+    def _freeze(self, error: NotStaticError, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Only short vectors: freezing the data would compute the model on the host."""
+        for name in error.inputs:
+            if len(shapes[name]) > 1 or math.prod(shapes[name]) > _LARGEST_FROZEN_INPUT:
+                raise ModelError(str(error)) from None
+        self.frozen += error.inputs
+
+    def _module(
+        self, shapes: Mapping[str, tuple[int, ...]], params: Mapping[str, NDArray[Any]]
+    ) -> Module:
+        key = (*shapes.values(), *((name, a.dtype, a.tobytes()) for name, a in params.items()))
+        module = self._modules.pop(key, None) or compile(
+            self._model, shapes=shapes, params=params, **self._options
+        )
+        self._modules = {**dict(list(self._modules.items())[1 - _MOST_MODULES :]), key: module}
+        return module
+
+
+def supports_device(device: str) -> bool:
+    return device.partition(":")[0] == _DEVICE
+
+
+def prepare(model: onnx.ModelProto, device: str = _DEVICE, **options: Any) -> PreparedModel:
+    """`options` are those of `clmlc.compile`, such as `target` and `precision`."""
+    if not supports_device(device):
+        raise OptionError(f"Pass the device 'CPU', not {device!r}; CLMLC_DEVICE chooses the GPU.")
+    return PreparedModel(model, options)
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Inputs, device: str = _DEVICE, **options: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Sequence[ArrayLike],
+    device: str = _DEVICE,
+    outputs_info: object = None,
+    opset_version: int = NEWEST_OPSET,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """`inputs` has one array for each input that the node names."""
+    names = [name for name in node.input if name]
+    if len(inputs) != len(names):
+        raise InputError(f"Got {len(inputs)} inputs. Pass one array for each of {names}.")
+    arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for name, a in arrays.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    graph = helper.make_graph([node], node.op_type, declared, outputs)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset_version)])
+    return run_model(model, arrays, device, **options)

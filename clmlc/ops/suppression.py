@@ -1,0 +1,102 @@
+"""Non-maximum suppression, with a result of fixed size."""
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import ArrayLike
+
+from clmlc import expr
+from clmlc.errors import ModelError
+from clmlc.expr import Expr
+from clmlc.graph import Array, Kind, Node, Op, TensorType, constant
+from clmlc.ops import gather, movement, reduction
+from clmlc.ops.cumulative import cumulative
+from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.sorting import CountBelow, argsort
+
+
+@frozen
+class Suppress(Op):
+    """For each class, the boxes that a greedy pass keeps, and then -1. Only a template lowers it.
+
+    The operands are boxes (batch, n, 4), their order (batch, classes, n), how many of those are
+    candidates (batch, classes), and the largest overlap that is allowed.
+    """
+
+    name = "suppress"
+    kind = Kind.OPAQUE
+    limit: int
+    centred: bool
+    """Whether a box is a centre and two sides, not two opposite corners."""
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return TensorType((*types[2].shape, self.limit), "int32")
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        boxes, order, counts, allowed = arrays
+        first, second = boxes[..., :2], boxes[..., 2:]
+        if self.centred:
+            first, second = first - second / 2, first + second / 2
+        lows, highs = np.minimum(first, second), np.maximum(first, second)
+        result = np.full((*counts.shape, self.limit), -1)
+        for row in np.ndindex(counts.shape):
+            low, high, left = lows[row[0]], highs[row[0]], order[row][: counts[row]]
+            areas = (high - low).prod(-1)
+            for place in range(self.limit):
+                if not left.size:
+                    break
+                result[row][place], left = (best := left[0]), left[1:]
+                sides = np.minimum(high[left], high[best]) - np.maximum(low[left], low[best])
+                shared = np.maximum(sides, 0).prod(-1)
+                left = left[~(shared / (areas[left] + areas[best] - shared) > allowed)]
+        return result
+
+    def overlap(self, one: list[Expr], other: list[Expr]) -> Expr:
+        """The intersection of two boxes over their union."""
+        shared = area = other_area = expr.const(1, "float32")
+        for axis in range(2):
+            (low, high), (other_low, other_high) = (self._ends(*b[axis::2]) for b in (one, other))
+            side = expr.minimum(high, other_high) - expr.maximum(low, other_low)
+            shared *= expr.maximum(side, 0)
+            area, other_area = area * (high - low), other_area * (other_high - other_low)
+        return shared / (area + other_area - shared)
+
+    def _ends(self, first: Expr, second: Expr) -> tuple[Expr, Expr]:
+        if self.centred:
+            first, second = first - second * 0.5, first + second * 0.5
+        return expr.minimum(first, second), expr.maximum(first, second)
+
+
+def non_max_suppression(
+    boxes: Node,
+    scores: Node,
+    limit: int,
+    overlap: Node,
+    lowest_score: Node | None = None,
+    centred: bool = False,
+) -> Node:
+    """int64 rows of (batch, class, box), up to `limit` for each class. Rows of -1 come last."""
+    if scores.type.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
+        raise ModelError(f"Boxes of shape {boxes.shape} do not fit scores of shape {scores.shape}.")
+    batches, classes, count = scores.shape
+    limit = min(max(limit, 0), count)
+    total = batches * classes * limit
+    if not total:
+        return constant(np.zeros((0, 3), np.int64))
+    if lowest_score is None:
+        candidates = movement.broadcast_to(constant(count, "int32"), (batches, classes))
+    else:
+        passes = elementwise("greater", scores, lowest_score)
+        candidates = reduction.reduce("sum", cast(passes, "int32"), [2])
+        # NaN would sort first, and it never passes.
+        scores = where(passes, scores, -np.inf)
+    kept = Suppress(limit, centred)(boxes, argsort(scores, 2, descending=True), candidates, overlap)
+    kept = movement.reshape(kept, [total])
+    kept_so_far = cumulative("sum", cast(elementwise("greater_equal", kept, 0), "int32"), 0)
+    source = movement.slice_axes(CountBelow(total + 1)(kept_so_far), {0: slice(1, None)})
+    group = source / limit
+    rows = movement.stack(
+        [group / classes, elementwise("fmod", group, classes), gather.take(kept, source, 0)], 1
+    )
+    return cast(
+        where(movement.unsqueeze(elementwise("less", source, total), [1]), rows, -1), "int64"
+    )

@@ -1,0 +1,122 @@
+"""Ops whose ONNX node tests are too small or too regular, against onnxruntime."""
+
+import numpy as np
+import pytest
+
+import clmlc
+from clmlc import ir
+from clmlc.frontends import import_model
+from tests.support import Model, onnxruntime_outputs
+
+
+@pytest.mark.parametrize(("centred", "limit"), [(0, 7), (1, 2**63 - 1)])
+def test_non_max_suppression_fills_up_with_minus_one(centred, limit):
+    m = Model()
+    boxes, scores = m.input(2, 45, 4, low=0.1, high=1), m.input(2, 3, 45)
+    thresholds = m.const([0.2], "f"), m.const([0.1], "f")
+    y = m.NonMaxSuppression(boxes, scores, m.ints(limit), *thresholds, center_point_box=centred)
+    expected = np.full((2 * 3 * min(limit, 45), 3), -1)
+    rows = onnxruntime_outputs(m.proto(y), m.feeds)[y]
+    expected[: len(rows)] = rows
+    with pytest.warns(clmlc.ClmlcWarning, match="the unused ones are -1"):
+        module, function = clmlc.compile(m.proto(y)), import_model(m.proto(y))
+    np.testing.assert_array_equal(module.run(m.feeds)[y], expected)
+    np.testing.assert_array_equal(ir.interpret(function, m.feeds)[y], expected)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("corners", [0, 1])
+def test_grid_sample_of_a_texture(mode, corners):
+    m = Model(opset=20)
+    x, grid = m.conv(m.input(2, 3, 5, 7), 3, 6), m.input(2, 4, 3, 2, low=-2.5, high=2.5)
+    m.check(
+        *(
+            m.GridSample(x, grid, mode=mode, padding_mode=padding, align_corners=corners)
+            for padding in ("zeros", "border", "reflection")
+        )
+    )
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_scatter_and_gather_on_a_texture(rng, known):
+    m = Model(opset=18)
+    x, positions = m.conv(m.input(1, 3, 5, 7), 3, 6), rng.integers(-5, 5, (1, 5, 9, 4))
+    indices = m.const(positions) if known else m.input(value=positions)
+    picked = m.GatherElements(x, indices, axis=2)
+    m.check(m.ScatterElements(x, indices, picked, axis=2, reduction="mul"), picked)
+
+
+def test_constant_indices_out_of_range_are_refused():
+    m = Model()
+    y = m.ScatterND(m.input(2, 3), m.const([[1, 3]]), m.input(1))
+    with pytest.raises(clmlc.ModelError, match="out of range"):
+        clmlc.compile(m.proto(y))
+
+
+def test_pooling_relatives():
+    m = Model(opset=18)
+    x = m.conv(m.input(2, 3, 8, 7), 3, 5)
+    window = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 0], "ceil_mode": 1}
+    peaks, positions = m.MaxPool(x, outputs=2, **window)
+    m.check(
+        peaks,
+        positions,
+        *m.MaxPool(x, outputs=2, storage_order=1, kernel_shape=[4, 3], dilations=[1, 2]),
+        m.MaxUnpool(
+            peaks,
+            positions,
+            m.ints(2, 5, 9, 8),
+            kernel_shape=[3, 2],
+            strides=[2, 2],
+            pads=[1, 0, 1, 0],
+        ),
+        m.LpPool(x, p=3, **window),
+        m.LRN(x, size=3, alpha=0.4),
+    )
+
+
+def test_norms():
+    m = Model(opset=18)
+    x = m.conv(m.input(2, 3, 5, 7), 3, 6)
+    m.check(
+        *m.LayerNormalization(x, m.weight(5, 7), m.weight(7), axis=2, outputs=3),
+        m.GroupNormalization(x, m.weight(3), m.weight(3), num_groups=3),
+        m.LpNormalization(x, axis=1),
+        m.Einsum(x, m.weight(7, 4), equation="nchw,wk->nkh"),
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16", "uint64"])
+def test_integers_wrap_and_never_trap(dtype):
+    limits = np.iinfo(dtype)
+    edges = np.array([limits.min, limits.max, limits.max // 3, 0, 1, 7, 64, 100], dtype)
+    edges = np.concatenate([edges, ~edges])
+    x, y = edges[:, None], edges[None]
+    m = Model(opset=28)
+    a, b = m.input(value=x), m.input(value=y)
+    with np.errstate(all="ignore"):
+        expected = {
+            m.Mod(a, b): np.mod(x, y),
+            m.Mod(a, b, fmod=1): np.fmod(x, y),
+            m.Mul(a, b): x * y,
+            m.Greater(m.Add(a, b), a): x + y > x,
+            m.BitShift(a, b, direction="LEFT"): x << y,
+            m.BitShift(a, b, direction="RIGHT"): x >> y,
+            m.BitwiseNot(a): ~x,
+        }
+    for name, value in clmlc.compile(m.proto(*expected)).run(m.feeds).items():
+        np.testing.assert_array_equal(value, expected[name], name, strict=True)
+
+
+def test_empty_tensors():
+    m = Model(opset=18)
+    empty, x = m.input(2, 0, 3), m.input(2, 4, 3)
+    m.check(
+        m.Concat(empty, x, m.Relu(empty), axis=1),
+        m.ReduceSum(empty, m.ints(1)),
+        m.MatMul(m.Transpose(empty, perm=[0, 2, 1]), empty),
+        m.CumSum(empty, m.const(1)),
+        m.Gather(x, m.input(value=np.zeros(0, np.int64))),
+        m.Pad(empty, m.ints(0, 1, 0, 0, 1, 0), m.const(3, "f")),
+        *m.TopK(x, m.ints(0), outputs=2),
+    )

@@ -1,0 +1,87 @@
+"""Quantised models, as onnxruntime's quantiser writes them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+
+import clmlc
+from tests.support import Model, onnxruntime_outputs
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, feeds):
+        self.batches = iter([feeds])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_static_quantisation_is_within_a_step(tmp_path, form):
+    m = Model()
+    stem = m.LeakyRelu(m.conv(m.input(2, 3, 9, 7), 3, 6), alpha=0.1)
+    y = m.Add(m.Mul(m.Sigmoid(m.conv(stem, 6, 6)), stem), stem)
+    y = m.AveragePool(m.Concat(y, stem, axis=1), kernel_shape=[2, 2])
+    y = m.Gemm(m.Flatten(m.GlobalAveragePool(y)), m.weight(7, 12), m.weight(7), transB=1)
+    y = m.Softmax(m.MatMul(y, m.weight(7, 5)))
+    onnx.save(onnx.shape_inference.infer_shapes(m.proto(y)), tmp_path / "float.onnx")
+    quantization.quantize_static(
+        tmp_path / "float.onnx",
+        tmp_path / "q.onnx",
+        Calibration(m.feeds),
+        quant_format=quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        # With signed weights, onnxruntime saturates on CPUs without VNNI.
+        weight_type=quantization.QuantType.QUInt8,
+    )
+    model = onnx.load(tmp_path / "q.onnx")
+    quantised = [n.input[0] for n in model.graph.node if n.op_type == "DequantizeLinear"]
+    quantised += [n.output[0] for n in model.graph.node if n.op_type.startswith("Q")]
+    made = {n.output[0] for n in model.graph.node}
+    model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in sorted(made & set(quantised)))
+    with pytest.warns(clmlc.ClmlcWarning, match="computes in float"):
+        module = clmlc.compile(model)
+    actual, expected = module.run(m.feeds), onnxruntime_outputs(model, m.feeds)
+    assert len(expected) > 10
+    for name, wanted in expected.items():
+        step = 1 if wanted.dtype == np.uint8 else 1.01 / 255
+        np.testing.assert_allclose(actual[name].astype(float), wanted, 0, step, err_msg=name)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16_acc32", "float16"])
+def test_integer_products_are_exact_at_every_precision(rng, precision):
+    def bytes_(*shape, low=0):
+        return rng.integers(low, 256, shape, np.uint8)
+
+    m = Model()
+    zero = m.input(value=np.uint8(3))
+    image, filters = m.input(value=bytes_(1, 5, 6, 7)), m.const(bytes_(6, 5, 3, 3))
+    module = m.check(
+        m.MatMulInteger(
+            m.input(value=bytes_(3, 203)), m.const(bytes_(203, 6)), zero, m.const(bytes_(6))
+        ),
+        m.MatMulInteger(m.input(value=bytes_(3, 7)), m.input(value=bytes_(7, 5))),
+        # Beyond the integers that a float32 holds.
+        m.MatMulInteger(m.input(value=bytes_(3, 999, low=200)), m.const(bytes_(999, 6, low=200))),
+        m.ConvInteger(image, filters, zero, m.const(130, np.uint8), pads=[1, 1, 0, 2]),
+        precision=precision,
+    )
+    templates = [step.template for step in module.steps if "matmul" in step.ops]
+    assert templates == ["matmul", "matmul", "generic"]
+
+
+def test_dynamic_quantisation_of_zeros_and_of_one_sign():
+    m = Model()
+    inputs = (m.input(3, 5), m.input(3, 5, low=2, high=3), m.input(value=np.zeros(4, "f")))
+    m.check(*(y for x in inputs for y in m.DynamicQuantizeLinear(x, outputs=3)))
+
+
+def test_four_bit_weights_in_blocks(rng):
+    m = Model(opset=21)
+    nibbles = rng.integers(-8, 8, (7, 6)).ravel().tolist()
+    m.initializers.append(onnx.helper.make_tensor("w", onnx.TensorProto.INT4, (7, 6), nibbles))
+    weights = m.DequantizeLinear("w", m.weight(2, 6), axis=0, block_size=4)
+    with pytest.warns(clmlc.ClmlcWarning, match="computes in float"):
+        m.check(m.MatMul(m.input(3, 7), weights))
