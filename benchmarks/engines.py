@@ -9,9 +9,18 @@ import numpy as np
 import torch
 
 import clmlc
-from benchmarks.names import ADRENO_DEFAULTS, CNNS, CUDNN, DEVICE_DEFAULTS, SELFIE, TEXTURES, TUNED
+from benchmarks.names import (
+    ADRENO_DEFAULTS,
+    CNNS,
+    CUDNN,
+    DEVICE_DEFAULTS,
+    NATIVE,
+    SELFIE,
+    TEXTURES,
+    TUNED,
+)
 from benchmarks.networks import RECORDS, inputs_of, model_file, torch_network
-from clmlc.tools.timing import time_calls
+from clmlc.runtime.timing import time_calls
 
 
 @dataclass
@@ -51,10 +60,15 @@ def clmlc_rows(name: str) -> Iterator[Row]:
         variants[TEXTURES] = {"target": "opencl -textures=1"}
     if on_gpu and records.exists():
         variants[TUNED] = {"target": "opencl", "tuning": records}
+        variants[NATIVE] = {**variants[TUNED], "device": "native"}
     for engine, options in variants.items():
         module = clmlc.compile(model_file(name), **options)
-        size = module._plan.device_bytes(module._executor.memory.uses_arena)
-        yield Row(engine, partial(module, *inputs.values()), len(module.steps), size)
+        size = module._plan.device_bytes("cl_khr_image2d_from_buffer" in module.device.extensions)
+        row = Row(engine, partial(module, *inputs.values()), len(module.steps), size)
+        if engine == NATIVE:
+            # The runner times itself, so that the pipe to it does not count.
+            row.timer = lambda module=module: module.benchmark(inputs, 200).median_ms
+        yield row
 
 
 def cudnn_rows(name: str) -> Iterator[Row]:

@@ -91,11 +91,13 @@ def test_other_files_are_refused_and_left_alone(m, path, content, message):
     assert path.read_text() == content
 
 
-def test_a_wrong_candidate_gets_no_time(m):
+def test_a_candidate_is_compared_with_the_reference(m):
     layer = Layer.cut_from(convolution_site(m), [])
     plan = layer.plan(default_schedule(layer.site))
-    assert layer.measure(plan, None) > 0
-    assert evolve(layer, expected=layer.expected * 1.001).measure(plan, None) is None
+    microseconds, result = layer.measure(plan, None)
+    assert microseconds > 0
+    assert layer.is_right(result)
+    assert not layer.is_right(result * 1.001)
 
 
 def stop_after(monkeypatch, trials):
@@ -117,7 +119,9 @@ def faulty(self):
         calls.write(b".")
         number = calls.tell()
     {4: os.abort, 5: lambda: time.sleep(999), 6: lambda: 1 / 0}.get(number, int)()
-    return measure(self)
+    microseconds = measure(self)
+    self._result += number == 7
+    return microseconds
 worker._Server.measure = faulty
 worker.serve()
 """
@@ -130,7 +134,7 @@ def test_tuning_survives_bad_candidates_and_resumes(m, path, monkeypatch, device
     monkeypatch.setattr(tuner, "_MOST_WORKERS", 1)
     stop_after(monkeypatch, 10)
     report = clmlc.tune(m.proto(m.output), path, seconds=600)
-    assert (report.layers, report.trials, report.failures) == (2, 10, 3)
+    assert (report.layers, report.trials, report.failures) == (2, 10, 4)
     assert report.tuned_ms <= report.untuned_ms
     m.check(m.output, tuning=path)
 

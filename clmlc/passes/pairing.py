@@ -18,7 +18,8 @@ from clmlc.target import Target
 
 _THIN_OUTPUTS = {"adreno": 16, "gpu": 32, "cpu": 16}
 """Up to this many output channels, repeating a depthwise filter or a pool costs little."""
-_LARGEST_REPEATED_POOL = 196
+_LARGEST_REPEATED_POOL = 64
+"""One item sums a whole window, so a larger one takes longer than a launch."""
 _LAUNCH_BOUND_ELEMENTS = 2**20
 """Below this size, a kernel of elementwise ops takes a large GPU less time than its launch."""
 

@@ -11,8 +11,8 @@ from clmlc.plan import Plan, Tensor
 from clmlc.runtime.workspace import Workspace
 
 Array = NDArray[Any]
-_LARGEST_STAGED_BYTES = 1 << 22
-"""Above this, the driver's own copy in pieces is faster than one copy into pinned memory."""
+_LARGEST_STAGED_BYTES = 1 << 26
+"""Pinned memory is scarce, so larger tensors are left to the driver's own copy."""
 
 
 class Transfers:

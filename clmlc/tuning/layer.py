@@ -75,17 +75,16 @@ class Layer:
             assemble(Function([], output), lowered, site.target.text, site.precision)
         )
 
-    def measure(self, plan: Plan, device: str | int | None) -> float | None:
-        """The candidate's microseconds, or None if its result is wrong."""
+    def measure(self, plan: Plan, device: str | int | None) -> tuple[float, Array]:
+        """The candidate's microseconds, and its result."""
         module = Module(plan, device)
-        if not self._is_right(module.run({})["output"]):
-            return None
+        result = module.run({})["output"]
         times = [row.milliseconds * 1e3 for row in module.profile({})][: len(plan.steps) - 1]
         launches = len(times) // self._repeats
         totals = [sum(times[n : n + launches]) for n in range(0, len(times), launches)]
-        return statistics.median(totals[1:]) + _LAUNCH_MICROSECONDS * (launches - 1)
+        return statistics.median(totals[1:]) + _LAUNCH_MICROSECONDS * (launches - 1), result
 
-    def _is_right(self, result: Array) -> bool:
+    def is_right(self, result: Array) -> bool:
         if result.dtype.kind != "f":
             return np.array_equal(result, self.expected)
         tolerance = max(_TOLERANCES[self.site.precision], 2e-3 * (result.dtype == np.float16))

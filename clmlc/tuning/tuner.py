@@ -8,7 +8,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +169,7 @@ class _Trials:
 
     def __init__(self, searches: list[Search], device: Device, request: str | int | None) -> None:
         self._searches = searches
-        is_local = getattr(device, "handle", None) is not None
+        is_local = not device.link
         # On a CPU, a build beside a measurement would spoil it.
         cores = (os.cpu_count() or 1) if is_local and device.kind != "cpu" else 1
         self._workers = [Worker(request, is_local) for _ in range(min(cores, _MOST_WORKERS))]
@@ -204,11 +203,7 @@ class _Trials:
         try:
             while not self._stop.is_set() and (job := self._next()) is not None:
                 search, schedule = job
-                microseconds = None
-                with suppress(CandidateError):
-                    worker.prepare(self._layer(search, folder), schedule, _CANDIDATE_SECONDS)
-                    with self._measuring:
-                        microseconds = worker.measure(_CANDIDATE_SECONDS)
+                microseconds = self._try(worker, self._layer(search, folder), schedule)
                 with self._choosing:
                     if not self._stop.is_set():
                         search.report(schedule, microseconds)
@@ -218,6 +213,16 @@ class _Trials:
                 self._stop.set()
         finally:
             worker.close()
+
+    def _try(self, worker: Worker, layer: Path, schedule: Schedule) -> float | None:
+        try:
+            worker.prepare(layer, schedule, _CANDIDATE_SECONDS)
+            with self._measuring:
+                microseconds = worker.measure(_CANDIDATE_SECONDS)
+            worker.check(_CANDIDATE_SECONDS)
+        except CandidateError:
+            return None
+        return microseconds
 
     def _next(self) -> tuple[Search, Schedule] | None:
         with self._choosing:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from attrs import frozen
 
@@ -12,7 +12,6 @@ from clmlc.compiler import Options, generate, partition_into_kernels
 from clmlc.graph import Array, Function
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.module import Module
-from clmlc.tools.timing import time_calls
 
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.05
@@ -60,11 +59,7 @@ def judge(
 
 def _race(modules: list[Module], inputs: dict[str, Array]) -> list[float]:
     """In turns, so that a drift of the clocks favours neither."""
-
-    def runner(module: Module) -> Callable[[], object]:
-        return lambda: module.run(inputs)
-
-    slowest = max(time_calls(runner(module), 1).median_ms for module in modules)
+    slowest = max(module.benchmark(inputs, 1).median_ms for module in modules)
     runs = max(int(_SECONDS_A_ROUND * 1e3 / slowest), 1)
-    rounds = [[time_calls(runner(m), runs).median_ms for m in modules] for _ in range(_ROUNDS)]
+    rounds = [[m.benchmark(inputs, runs).median_ms for m in modules] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

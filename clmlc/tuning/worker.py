@@ -14,6 +14,7 @@ import clmlc
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.errors import DeviceError, Error
 from clmlc.plan import KernelStep
+from clmlc.runtime.remote import UnreachableError
 from clmlc.tuning.layer import Layer
 
 _START_SECONDS = 120
@@ -24,7 +25,7 @@ class CandidateError(Exception):
 
 
 class Worker:
-    """The tuner's side. `prepare` may overlap with other workers; `measure` must not."""
+    """The tuner's side. Only `measure` must not overlap with that of another worker."""
 
     def __init__(self, device: str | int | None, builds_ahead: bool) -> None:
         self._device, self._builds_ahead = device, builds_ahead
@@ -38,6 +39,10 @@ class Worker:
 
     def measure(self, seconds: float) -> float:
         return float(self._ask(("measure",), seconds))
+
+    def check(self, seconds: float) -> None:
+        if not self._ask(("check",), seconds):
+            raise CandidateError("its result is wrong")
 
     def close(self) -> None:
         self._closed = True
@@ -86,10 +91,10 @@ class Worker:
         finally:
             watchdog.cancel()
         if isinstance(answer, BaseException):
-            if request[0] == "measure" and answer.args != (_WRONG,):
+            if request[0] == "measure":
                 # A fault in a kernel can leave the context unusable.
                 self._kill()
-            raise answer if _ends_tuning(answer) else CandidateError(str(answer))
+            raise answer if isinstance(answer, UnreachableError) else CandidateError(str(answer))
         return answer
 
     def _kill(self) -> None:
@@ -98,14 +103,6 @@ class Worker:
             process.kill()
             with contextlib.suppress(OSError, ValueError):
                 process.__exit__(None, None, None)
-
-
-_WRONG = "its result is wrong"
-
-
-def _ends_tuning(error: BaseException) -> bool:
-    """A subclass of DeviceError says that the device is gone, whatever the candidate."""
-    return isinstance(error, DeviceError) and type(error) is not DeviceError
 
 
 class _Server:
@@ -122,10 +119,11 @@ class _Server:
                     programs.get(step.source)
 
     def measure(self) -> float:
-        microseconds = self._layer.measure(self._plan, self._device)
-        if microseconds is None:
-            raise Error(_WRONG)
+        microseconds, self._result = self._layer.measure(self._plan, self._device)
         return microseconds
+
+    def check(self) -> bool:
+        return self._layer.is_right(self._result)
 
 
 @functools.lru_cache(8)

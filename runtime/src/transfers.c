@@ -5,7 +5,7 @@
 #include "module.h"
 
 /* Above this, the driver's own copy in pieces is faster than one copy into pinned memory. */
-enum { LARGEST_STAGED_BYTES = 1 << 22, STAGING_ALIGNMENT = 256, FENCE_BYTES = 4 };
+enum { LARGEST_STAGED_BYTES = 1 << 26, STAGING_ALIGNMENT = 256, FENCE_BYTES = 4 };
 
 static size_t port_count(const clmlc_module *module) {
     return module->plan->inputs.count + module->plan->outputs.count;

@@ -19,6 +19,7 @@ from clmlc.backends.opencl.templates.base import Config, Knobs, Template, ceil_d
 from clmlc.backends.opencl.templates.sums import Sums, vector_named
 from clmlc.expr import Expr
 
+_FEW_TILES = 16
 _MOST_SUMS = 16
 """Vectors of sums in one item. More spill on every GPU."""
 
@@ -101,9 +102,9 @@ class ProductTemplate(Template):
         shared = min(target.max_threads, target.local_bytes * rounds // (16 * sums))
         shared = min(shared, 128) if target.kind == "adreno" else shared
         # A part must do enough work to pay for adding the parts.
-        deepest = problem.depth // 4 // (1 if problem.taps > 1 else 4)
+        deepest = problem.depth // 4 // (1 if problem.taps > 1 or tiles < _FEW_TILES else 4)
         split = min(base.power_above(site.items_to_fill / tiles), base.power_below(deepest))
-        split = 1 if target.kind == "cpu" else min(split, base.power_below(shared / 4))
+        split = 1 if target.kind == "cpu" else min(split, base.power_below(shared / min(tiles, 4)))
         room = base.power_below(shared // split if split > 1 else min(target.max_threads, 128))
         rows = min(base.power_above(problem.row_tiles), room, 32)
         while rows > 4 and -problem.row_tiles % rows > problem.row_tiles / 6:
