@@ -126,6 +126,15 @@ def angles(m):
     return m.Sin(m.Mul(positions, m.weight(5)))
 
 
+def running_sum(m):
+    total = m.CumSum(m.input(2, 120, low=700, high=900), m.const(1, np.int64))
+    return dense(m, total, 120, 3)
+
+
+def sampling_grid(m):
+    return m.GridSample(m.input(1, 2, 3, 900), m.Neg(m.input(1, 4, 5, 2)))
+
+
 HAZARDS = {
     **{
         build.__name__: build
@@ -133,7 +142,7 @@ HAZARDS = {
             *(sum_then_scale, sum_through_layers, variance, tiny_variance, exponentials),
             *(large_constants, large_constant_beside_nan, large_weights, tiny_weights),
             *(tiny_scale_among_others, epsilon, floor_under_a_norm, log_of_probabilities),
-            *(long_softmax, gram_matrix, angles),
+            *(long_softmax, gram_matrix, angles, running_sum, sampling_grid),
         )
     },
     "lowest_mask": lambda m: masked(m, np.finfo(np.float32).min, select=False),
@@ -184,6 +193,15 @@ def test_ordinary_activations_stay_half():
     maps = {t.name for t in module.tensors if t.shape[-2:] in ((9, 7), (3, 3))}
     assert len(maps) > 8
     assert not maps & float32_tensors(module)
+
+
+@pytest.mark.parametrize(("scale", "stays_half"), [(2e-4, True), (1e-7, False), (900, False)])
+def test_dequantised_values_are_judged_by_their_scale(scale, stays_half):
+    m = Model()
+    steps = m.input(value=m.rng.integers(-128, 128, (3, 7)).astype(np.int8))
+    x = m.DequantizeLinear(steps, number(m, scale), m.const(3, np.int8))
+    module = m.check(dense(m, x, 7, 5, bias=False), precision="float16_acc32")
+    assert (x not in float32_tensors(module)) == stays_half
 
 
 def test_only_the_mask_and_the_scores_of_an_encoder_stay_float32():

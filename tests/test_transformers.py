@@ -188,7 +188,10 @@ def attention(m, x, mask, style):
         scores = m.Div(m.MatMul(q, k), number(m, DEPTH**0.5))
     else:
         scores = m.MatMul(m.Mul(q, number(m, DEPTH**-0.25)), m.Mul(k, number(m, DEPTH**-0.25)))
-    mixed = m.Transpose(m.MatMul(m.Softmax(m.Add(scores, mask)), v), perm=[0, 2, 1, 3])
+    weights = m.Softmax(m.Add(scores, mask))
+    if style == "sdpa":
+        weights = m.Where(m.IsNaN(weights), number(m, 0), weights)
+    mixed = m.Transpose(m.MatMul(weights, v), perm=[0, 2, 1, 3])
     return dense(m, m.Reshape(mixed, m.ints(BATCH, TOKENS, WIDTH)), WIDTH, WIDTH)
 
 
@@ -220,6 +223,16 @@ def test_an_encoder_layer_takes_nine_launches(style, precision):
     module = m.check(y, precision=precision)
     assert len(module.steps) == 1 + 2 * 9
     assert {name for step in module.steps for name in step.nodes} == {n.name for n in m.nodes}
+
+
+def test_a_guard_against_nan_costs_no_launch_and_still_guards():
+    m = Model()
+    scores = m.input(3, 9)
+    m.feeds[scores][1] = -np.inf
+    weights = m.Softmax(scores)
+    module = m.check(m.Where(m.IsNaN(weights), number(m, 0), weights))
+    assert len(module.steps) == 1
+    assert not module(m.feeds[scores])[1].any()
 
 
 def test_projections_of_unlike_widths_merge_before_a_rotary_embedding():

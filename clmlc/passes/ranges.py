@@ -12,10 +12,13 @@ from attrs import frozen
 
 from clmlc.graph import Array, Kind, Node
 from clmlc.ops.convolution import Filter
+from clmlc.ops.cumulative import Cumulative
 from clmlc.ops.elementwise import Cast, Elementwise
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.normalization import Normalize
+from clmlc.ops.quantization import Dequantize
 from clmlc.ops.reduction import Softmax
+from clmlc.ops.sampling import GridSample
 from clmlc.passes.matching import scalar
 
 _SMALLEST_HALF = 2.0**-14
@@ -32,8 +35,8 @@ _LONGEST_SOFTMAX = 256
 """Flushing takes less than 256 * 2**-14, or 1.6%, from a row of probabilities this long."""
 _DEEPEST_PRODUCT = 512
 
-_BOUNDED = {"sigmoid", "hard_sigmoid", "cos", "sign", "log"}
-_BOUNDED_THROUGH_ZERO = {"tanh", "erf", "sin"}
+_BOUNDED = {"sigmoid", "hard_sigmoid", "cos", "acos", "atan2", "sign", "log", "log1p"}
+_BOUNDED_THROUGH_ZERO = {"tanh", "erf", "sin", "asin", "atan"}
 _SUMS = {"sum", "cumsum"}
 _UNBOUNDED = {"exp", "expm1", "sinh", "cosh", "prod", "cumprod"}
 
@@ -88,6 +91,8 @@ def _of_result(node: Node, ranges: dict[Node, Range]) -> Range:
         # Half counts exactly only up to 2048.
         is_byte = np.dtype(x.dtype).itemsize == 1
         return Range(_HEADROOM if is_byte and x.dtype != "bool" else 1, fragile=not is_byte)
+    if isinstance(op, Dequantize):
+        return _of_steps(x.dtype, node.args[1])
     if isinstance(op, Normalize) or name in _BOUNDED:
         return Range()
     if name in _BOUNDED_THROUGH_ZERO:
@@ -95,7 +100,9 @@ def _of_result(node: Node, ranges: dict[Node, Range]) -> Range:
     if isinstance(op, Elementwise) and name == "clip":
         return _of_clip(ranges[x], *op.parameters)
     if name in _SUMS:
-        count = x.type.size / max(node.type.size, 1)
+        count = (
+            x.shape[op.axis] if isinstance(op, Cumulative) else x.type.size / max(node.type.size, 1)
+        )
         return Range(gain * count, fragile=True)
     if name in _UNBOUNDED:
         return Range(math.inf)
@@ -104,6 +111,14 @@ def _of_result(node: Node, ranges: dict[Node, Range]) -> Range:
     if name in ("multiply", "divide"):
         return _of_product(node, ranges)
     return _of_terms(node, ranges)
+
+
+def _of_steps(dtype: str, scale: Node) -> Range:
+    """Integers times a scale."""
+    if not scale.is_constant or np.dtype(dtype).itemsize > 2:
+        return Range(fragile=True)
+    peak = float(_finite_sizes(scale.value).max(initial=0)) * 256 ** np.dtype(dtype).itemsize
+    return Range(max(peak / _ORDINARY, min(peak, 1)))
 
 
 def _of_clip(operand: Range, low: float, high: float) -> Range:
@@ -120,7 +135,7 @@ def _exponent(node: Node) -> float | None:
         return math.inf if exponent is None else exponent
     if node.op.name == "multiply" and node.args[0] is node.args[1]:
         return 2
-    return {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "square": 2}.get(node.op.name)
+    return {"sqrt": 0.5, "rsqrt": -0.5}.get(node.op.name)
 
 
 def _of_power(gain: float, exponent: float) -> Range:
@@ -201,7 +216,7 @@ def _sensitive(nodes: Iterable[Node]) -> set[Node]:
     for node in nodes:
         exponent = _exponent(node)
         to_integer = isinstance(node.op, Cast) and node.dtype in ("int32", "int64")
-        if node.op.name == "divide":
+        if node.op.name == "divide" or isinstance(node.op, GridSample):
             pending.append(node.args[1])
         elif node.op.name in ("log", "sin", "cos") or to_integer or (exponent or 0) < 0:
             pending.append(node.args[0])

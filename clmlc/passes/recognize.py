@@ -130,8 +130,7 @@ def _base(node: Node, exponent: float) -> Node | None:
         return node.args[1] if exponent == -1 and scalar(node.args[0]) == 1 else None
     if name == "multiply":
         return node.args[0] if exponent == 2 and node.args[0] is node.args[1] else None
-    named = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "square": 2}
-    return node.args[0] if named.get(name) == exponent else None
+    return node.args[0] if {"sqrt": 0.5, "rsqrt": -0.5}.get(name) == exponent else None
 
 
 def _reduction(node: Node, function: str) -> tuple[Node, Axes] | None:
