@@ -196,6 +196,7 @@ def test_ordinary_activations_stay_half():
 
 
 @pytest.mark.parametrize(("scale", "stays_half"), [(2e-4, True), (1e-7, False), (900, False)])
+@pytest.mark.filterwarnings("ignore:The model is quantised")
 def test_dequantised_values_are_judged_by_their_scale(scale, stays_half):
     m = Model()
     steps = m.input(value=m.rng.integers(-128, 128, (3, 7)).astype(np.int8))
