@@ -16,9 +16,10 @@ from onnx.backend import base
 
 from clmlc.compiler import compile
 from clmlc.errors import InputError, ModelError, OptionError, unknown
-from clmlc.frontends.onnx.reading import declared_shape
+from clmlc.frontends.onnx.reading import declared_shape, input_dtype
 from clmlc.frontends.onnx.state import NotStaticError
 from clmlc.frontends.onnx.structure import NEWEST_OPSET
+from clmlc.plan import ITEM_SIZES
 from clmlc.runtime.module import Module
 
 __all__ = ["PreparedModel", "prepare", "run_model", "run_node", "supports_device"]
@@ -48,14 +49,15 @@ class PreparedModel(base.BackendRep):
         self._modules: dict[Hashable, Module] = {}
         graph = model.graph
         weights = {tensor.name for tensor in graph.initializer}
-        self._declared = {v.name: declared_shape(v) for v in graph.input if v.name not in weights}
+        self._dtypes = {v.name: input_dtype(v) for v in graph.input if v.name not in weights}
+        declared = {v.name: declared_shape(v) for v in graph.input if v.name not in weights}
         self._padded = {n.output[0] for n in graph.node if n.op_type == "NonMaxSuppression"}
         fixed = {
             name: tuple(map(int, shape))
-            for name, shape in self._declared.items()
+            for name, shape in declared.items()
             if shape is not None and not any(isinstance(extent, str) for extent in shape)
         }
-        if len(fixed) == len(self._declared):
+        if len(fixed) == len(declared):
             try:
                 self._module(fixed, {})
             except NotStaticError as error:
@@ -79,7 +81,7 @@ class PreparedModel(base.BackendRep):
         return record(*(outputs[name] for name in names))
 
     def _by_name(self, inputs: Inputs) -> dict[str, NDArray[Any]]:
-        names = list(self._declared)
+        names = list(self._dtypes)
         if not isinstance(inputs, Mapping):
             listed = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             if len(listed) != len(names):
@@ -87,12 +89,16 @@ class PreparedModel(base.BackendRep):
             inputs = dict(zip(names, listed, strict=True))
         if set(inputs) != set(names):
             raise InputError(f"Got the inputs {list(inputs)}. Pass one array for each of {names}.")
-        return {name: np.asarray(inputs[name]) for name in names}
+        try:
+            return {name: np.asarray(inputs[name]) for name in names}
+        except ValueError as error:
+            raise InputError(f"An input is not an array: {error} Pass NumPy arrays.") from error
 
     def _freeze(self, error: NotStaticError, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Only short vectors: freezing the data would compute the model on the host."""
         for name in error.inputs:
-            if len(shapes[name]) > 1 or math.prod(shapes[name]) > _LARGEST_FROZEN_INPUT:
+            is_short = len(shapes[name]) <= 1 and math.prod(shapes[name]) <= _LARGEST_FROZEN_INPUT
+            if not is_short or self._dtypes[name] not in ITEM_SIZES:
                 raise ModelError(str(error)) from None
         self.frozen += error.inputs
 

@@ -18,9 +18,9 @@ from tests.support import Model
 ELEMENT_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in ITEM_SIZES}
 LEFT_OUT = "_expanded|training|random|bernoulli"
 REFUSED = (
-    "adagrad|adam|momentum|ai_onnx_ml|bitcast_bool|compress|deform_conv|dequantizepacked|_det_"
-    "|image_decoder|melweight|nonzero|tf_crop|roialign|tfidf|unique"
-    "|dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    "adagrad|adam|momentum|ai_onnx_ml|bitcast_bool|compress|dequantizepacked|_det_"
+    "|image_decoder|melweight|nonzero|tf_crop|tfidf|unique"
+    "|local_window_gqa_rank4_mask|dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 # The expected values of these hold more rounding error than their tolerances allow: a float32 FFT
 # leaves 2e-7 where the answer is 0, and the reference attention rounds every step to half.

@@ -37,6 +37,20 @@ def test_grid_sample_of_a_texture(mode, corners):
     )
 
 
+def test_regions_and_deformed_taps():
+    m = Model(opset=19)
+    x, images = m.conv(m.input(2, 3, 9, 11), 3, 6), m.input(value=np.int64([1, 0, 1]))
+    regions = m.input(value=np.float32([[1.3, 2, 17, 9.1], [-5, -7, 30, 25], [4, 4, 4.2, 4]]))
+    bins = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
+    taps = (m.weight(4, 3, 3, 2), m.input(2, 36, 5, 9, low=-3, high=3), m.weight(4))
+    window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 1, 0]}
+    m.check(
+        m.RoiAlign(x, regions, images, **bins),
+        m.RoiAlign(x, regions, images, mode="max", sampling_ratio=2, **bins),
+        m.DeformConv(x, *taps, m.input(2, 18, 5, 9), group=2, offset_group=3, **window),
+    )
+
+
 @pytest.mark.parametrize("known", [True, False])
 def test_scatter_and_gather_on_a_texture(rng, known):
     m = Model(opset=18)

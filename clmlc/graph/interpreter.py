@@ -38,7 +38,7 @@ def evaluate(outputs: Iterable[Node], known: Mapping[Node, Array]) -> list[Array
     wanted = list(outputs)
     order = post_order(wanted, known.__contains__)
     pending = Counter([*wanted, *(arg for node in order for arg in node.args)])
-    values = dict(known)
+    values = {node: known[node] for node in pending if node in known}
     for node in order:
         values[node] = apply(node, [values[arg] for arg in node.args])
         for arg in node.args:

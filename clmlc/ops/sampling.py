@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -14,12 +15,15 @@ from clmlc.errors import unknown
 from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType
 from clmlc.ops.checks import check
+from clmlc.ops.movement import as_position
 
 _TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 _PADDINGS = ("zeros", "border", "reflection")
 _CUBIC_ALPHA = -0.75
 _FARTHEST = 2.0**24
 """Coordinates are clamped to this, so that they fit an index."""
+_MOST_SAMPLES = 1024
+"""Along the side of one bin, so that a wild region cannot stall the GPU."""
 
 T = TypeVar("T", Expr, Array)
 
@@ -28,7 +32,7 @@ T = TypeVar("T", Expr, Array)
 class GridSample(Op):
     """Data (batch, channels, *space) at a grid (batch, *points, axes), whose last axis is x, y, z.
 
-    Coordinates run from -1 to 1.
+    Coordinates run from -1 to 1, unless they are `in_pixels`.
     """
 
     name = "grid_sample"
@@ -36,6 +40,7 @@ class GridSample(Op):
     method: str
     padding: str
     align_corners: bool
+    in_pixels: bool = False
 
     def infer(self, *types: TensorType) -> TensorType:
         x, grid = types
@@ -79,6 +84,8 @@ class GridSample(Op):
         return axis if axis == 1 and source.shape[:2] == result.shape[:2] else None
 
     def _pixel(self, coordinate: T, extent: int) -> T:
+        if self.in_pixels:
+            return coordinate
         return ((coordinate + 1) * (extent - self.align_corners) - (not self.align_corners)) * 0.5
 
     def _weights(self, fraction: T) -> list[T]:
@@ -122,6 +129,107 @@ class GridSample(Op):
                 position = np.minimum(position % period, mirror - position % period)
             taps.append((position.clip(0, extent - 1), weight, counts))
         return taps
+
+
+@frozen
+class RoiAlign(Op):
+    """Pools NCHW data over regions (count, 4) of x1, y1, x2, y2, each with the number of its image.
+
+    As in ONNX, `max` takes the largest weighted corner of a sample, not the largest sample.
+    """
+
+    name = "roi_align"
+    kind = Kind.ANCHOR
+    function: str
+    """`avg` or `max`."""
+    size: tuple[int, int]
+    scale: float
+    samples: int
+    """Along each side of a bin. With 0, there is one for each pixel."""
+    half_pixel: bool
+
+    def infer(self, *types: TensorType) -> TensorType:
+        x, regions, images = types
+        fits = x.rank == 4 and x.size > 0 and images.rank == 1 and regions.shape == (images.size, 4)
+        check(self, fits, f"regions of shape {regions.shape} do not fit {x.shape}")
+        check(self, x.is_float and regions.is_float, "the operands must be float tensors")
+        check(self, self.function in ("avg", "max"), "the mode must be avg or max")
+        check(self, min(self.size) > 0 <= self.samples, "a size is out of range")
+        return TensorType((images.size, x.shape[1], *self.size), x.dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        x, regions, images = arrays
+        result = np.zeros((len(images), x.shape[1], *self.size))
+        for number, region in enumerate(regions * np.float32(self.scale) - 0.5 * self.half_pixel):
+            (rows, tall), (columns, wide) = (
+                self._array_taps(region[1 - axis], region[3 - axis], axis, x.shape[2 + axis])
+                for axis in range(2)
+            )
+            image = x[np.clip(images[number], -len(x), len(x) - 1)]
+            terms = image[:, rows][..., columns] * np.multiply.outer(tall, wide)
+            if terms.size:
+                pooled = terms.max((2, 4)) if self.function == "max" else terms.mean((2, 4)) * 4
+                result[number] = pooled
+        return result
+
+    def _array_taps(self, start: Array, end: Array, axis: int, extent: int) -> tuple[Array, Array]:
+        """Positions and weights, each (bins, 2 * samples)."""
+        side = (end - start if self.half_pixel else np.maximum(end - start, 1)) / self.size[axis]
+        count = self.samples or int(np.clip(np.nan_to_num(np.ceil(side)), 0, _MOST_SAMPLES))
+        at = (
+            start
+            + np.add.outer(np.arange(self.size[axis]), (np.arange(count) + 0.5) / count) * side
+        )
+        inside, at = (at >= -1) & (at <= extent), np.nan_to_num(at).clip(0, extent - 1)
+        low = at.astype(int)
+        weights = np.hstack([(1 - (at - low)) * inside, (at - low) * inside])
+        return np.hstack([low, np.minimum(low + 1, extent - 1)]), weights
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        x, regions, images = operands
+        region, channel, *cell = index
+        image = as_position(images[region,], x.shape[0])
+        kind = "max" if self.function == "max" else "sum"
+
+        def along(axis: int) -> tuple[Expr, Callable[[Expr], list[tuple[Expr, Expr]]]]:
+            """The number of samples, and the two positions and weights of each."""
+            start, end = (
+                regions[region, expr.const(n - axis)] * self.scale - 0.5 * self.half_pixel
+                for n in (1, 3)
+            )
+            length = end - start if self.half_pixel else expr.maximum(end - start, 1)
+            side, extent = length / self.size[axis], x.shape[2 + axis]
+            adaptive = expr.clamp(expr.cast(expr.call("ceil", side), INDEX), _MOST_SAMPLES + 1)
+            count = expr.const(self.samples) if self.samples else adaptive
+
+            def taps(sample: Expr) -> list[tuple[Expr, Expr]]:
+                within = (expr.cast(sample, "float32") + 0.5) / expr.cast(count, "float32")
+                at = start + (expr.cast(cell[axis], "float32") + within) * side
+                inside, at = (
+                    (at >= -1) & (at <= extent),
+                    expr.minimum(expr.maximum(at, 0), extent - 1),
+                )
+                low, rest = expr.clamp(expr.cast(at, INDEX), extent), at - expr.call("floor", at)
+                high = expr.clamp(low + 1, extent)
+                return [
+                    (low, expr.select(inside, 1 - rest, 0)),
+                    (high, expr.select(inside, rest, 0)),
+                ]
+
+            return count, taps
+
+        (rows, row_taps), (columns, column_taps) = along(0), along(1)
+
+        def sample(row: Expr, column: Expr) -> Expr:
+            corners = itertools.product(row_taps(row), column_taps(column))
+            terms = (x[image, channel, i, j] * (a * b) for (i, a), (j, b) in corners)
+            return functools.reduce(functools.partial(expr.combine, kind), terms)
+
+        total = expr.reduce_first(
+            kind, "i", rows, lambda i: expr.reduce_first(kind, "j", columns, lambda j: sample(i, j))
+        )
+        pooled = total if kind == "max" else total / expr.cast(rows * columns, "float32")
+        return expr.select(rows * columns > 0, pooled, 0)
 
 
 def grid_sample(

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.frontends.onnx import structure
-from clmlc.frontends.onnx.reading import declared_shape, dtype_of, initializers
+from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
 from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
 from clmlc.frontends.onnx.state import BlockedError, State, UnrollingError
 from clmlc.frontends.shapes import Shapes, resolve_shapes
@@ -56,21 +56,15 @@ def _declare(
             raise OptionError(unknown("name in params", name, listed))
         declared = {name: declared_shape(listed[name])}
         shape = resolve_shapes(declared, {name: np.shape(given)})[name]
-        arrays[name] = conform(name, given, shape, _input_dtype(listed[name])).copy()
+        arrays[name] = conform(name, given, shape, input_dtype(listed[name])).copy()
     values = {name: evolve(constant(array), name=name) for name, array in arrays.items()}
     open_inputs = {name: value for name, value in listed.items() if name not in arrays}
-    dtypes = {name: _input_dtype(value) for name, value in open_inputs.items()}
+    dtypes = {name: input_dtype(value) for name, value in open_inputs.items()}
     declared = {name: declared_shape(value) for name, value in open_inputs.items()}
     wanted = {name: shape for name, shape in shapes.items() if name not in params}
     for name, shape in resolve_shapes(declared, wanted).items():
         values[name] = Node(Input(), (), TensorType(shape, dtypes[name]), name)
     return values
-
-
-def _input_dtype(value: onnx.ValueInfoProto) -> str:
-    if not value.type.HasField("tensor_type"):
-        raise ModelError(f"Input {value.name!r} is not a tensor. Export it as one.")
-    return dtype_of(value.type.tensor_type.elem_type)
 
 
 def _node_name(proto: onnx.NodeProto, number: int, callers: Sequence[str]) -> str:

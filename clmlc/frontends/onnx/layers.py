@@ -15,9 +15,10 @@ from clmlc.ops import movement, normalization, reduction
 from clmlc.ops.checks import normalize_axis
 from clmlc.ops.convolution import Conv, ConvTranspose, outputs_first
 from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.matmul import matmul
 from clmlc.ops.pooling import PeakPositions, Pool
 from clmlc.ops.resize import Resize
-from clmlc.ops.sampling import grid_sample
+from clmlc.ops.sampling import GridSample, RoiAlign, grid_sample
 from clmlc.ops.scatter import scatter_elements
 from clmlc.ops.window import same_padding
 
@@ -156,6 +157,39 @@ def _grid_sample(node: OnnxNode) -> Node:
     method = node.attribute("mode", "linear").removeprefix("bi")
     padding, corners = node.attribute("padding_mode", "zeros"), node.attribute("align_corners", 0)
     return grid_sample(node[0], node[1], method, padding, corners)
+
+
+@converts("RoiAlign")
+def _roi_align(node: OnnxNode) -> Node:
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    return RoiAlign(
+        node.attribute("mode", "avg").lower(),
+        (node.attribute("output_height", 1), node.attribute("output_width", 1)),
+        node.attribute("spatial_scale", 1.0),
+        node.attribute("sampling_ratio", 0),
+        node.attribute("coordinate_transformation_mode", default) == "half_pixel",
+    )(node[0], node[1], node[2])
+
+
+@converts("DeformConv")
+def _deform_conv(node: OnnxNode) -> Node:
+    """Samples every tap, and then mixes taps and channels in one product."""
+    x, weight, mask = node[0], node[1], node.optional(4)
+    (batch, channels, *space), kernel = x.shape, weight.shape[2:]
+    op = Conv(groups=node.attribute("group", 1), **_window(node, kernel))
+    shape, parts = op.infer(x.type, weight.type).shape, node.attribute("offset_group", 1)
+    taps, points = math.prod(kernel), math.prod(shape[2:])
+    check_table_size(taps * points)
+    centres = np.argwhere(np.ones(shape[2:])) * op.strides - np.array(op.padding)[:, 0]
+    regular = (np.argwhere(np.ones(kernel)) * op.dilation)[:, None] + centres
+    offsets = movement.reshape(node[2], (batch * parts, taps, len(space), points))
+    pixels = movement.swap_last_axes(cast(offsets, "float32")) + regular
+    images = movement.reshape(x, (batch * parts, channels // parts, *space))
+    seen = GridSample("linear", "zeros", False, in_pixels=True)(images, movement.flip(pixels, [-1]))
+    seen = seen * movement.reshape(mask, (batch * parts, 1, taps, points)) if mask else seen
+    filters = movement.reshape(weight, (op.groups, shape[1] // op.groups, -1))
+    product = matmul(filters, movement.reshape(seen, (batch, op.groups, -1, points)))
+    return _with_bias(movement.reshape(product, shape), node.optional(3))
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

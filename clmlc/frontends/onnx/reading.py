@@ -79,3 +79,9 @@ def declared_shape(value: onnx.ValueInfoProto) -> Declared:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
         for dim in tensor.shape.dim
     ]
+
+
+def input_dtype(value: onnx.ValueInfoProto) -> str:
+    if not value.type.HasField("tensor_type"):
+        raise ModelError(f"Input {value.name!r} is not a tensor. Export it as one.")
+    return dtype_of(value.type.tensor_type.elem_type)

@@ -14,6 +14,7 @@ from clmlc.graph.rewriting import adopt
 MOST_UNROLLED_NODES = 20_000
 MOST_INLINED_NODES = 200_000
 _MOST_LISTED_NODES = 5
+_LARGEST_KEPT = 1024
 
 
 class NotStaticError(ModelError):
@@ -58,12 +59,18 @@ class State:
         if not self._is_static[root]:
             return None
         pending = post_order([root], self._evaluated.__contains__)
-        if (work := sum(n.type.size for n in pending if not n.is_constant)) > MOST_FOLDED_ELEMENTS:
+        # What is no larger than a tensor in the file costs about as much as reading the file.
+        stored = max((node.type.size for node in pending if node.is_constant), default=0)
+        if (
+            work := sum(n.type.size for n in pending if n.type.size > stored)
+        ) > MOST_FOLDED_ELEMENTS:
             raise ModelError(
                 f"Working out its constant inputs takes {work:,} elements, over the limit of "
                 f"{MOST_FOLDED_ELEMENTS:,}. Store them in the model instead."
             )
-        (self._evaluated[root],) = evaluate([root], self._evaluated)
+        # A loop's counter would otherwise be worked out from its start at every turn.
+        kept = [root, *(node for node in pending if node.type.size <= _LARGEST_KEPT)]
+        self._evaluated.update(zip(kept, evaluate(kept, self._evaluated), strict=True))
         return self._evaluated[root]
 
     def expect_unrolling(self, nodes: int) -> None:
