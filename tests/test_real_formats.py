@@ -1,8 +1,11 @@
 """Published TFLite and PyTorch models, against LiteRT and PyTorch. `-s` prints the errors."""
 
+import flatbuffers
 import numpy as np
 import pytest
 import skimage
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert._pywrap_tensorflow_lite_calibration_wrapper import CalibrationWrapper
 
 import clmlc
 from clmlc.testing import relative_error
@@ -41,6 +44,47 @@ def test_mediapipe(name, precision):
         s.name for s in module.steps if "transpose" in s.ops and "reshape" not in s.ops
     ]
     assert not layout_changes
+
+
+def quantised(path, image):
+    """LiteRT's own int8 version of a model with float16 weights, calibrated on one image."""
+    file = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+    graph, codes = file.subgraphs[0], [code.deprecatedBuiltinCode for code in file.operatorCodes]
+    widening = codes.index(schema.BuiltinOperator.DEQUANTIZE)
+    for op in graph.operators:
+        if op.opcodeIndex == widening:
+            halves = file.buffers[graph.tensors[op.inputs[0]].buffer].data.view(np.float16)
+            graph.tensors[op.outputs[0]].buffer = len(file.buffers)
+            file.buffers.append(schema.BufferT(halves.astype(np.float32).view(np.uint8)))
+    graph.operators = [op for op in graph.operators if op.opcodeIndex != widening]
+    file.operatorCodes[widening] = schema.OperatorCodeT()
+    builder = flatbuffers.Builder()
+    builder.Finish(file.Pack(builder), b"TFL3")
+    content = bytes(builder.Output())
+    calibrator = CalibrationWrapper(content, [], [])
+    calibrator.Prepare()
+    calibrator.FeedTensor([image])
+    calibrator.Calibrate()
+    real, byte, word = (np.dtype(name).num for name in ("float32", "int8", "int32"))
+    return calibrator.QuantizeModel(real, byte, False, byte, word, False, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("face_detection_short_range", 128), ("hand_landmark_lite", 224)]
+)
+def test_int8_is_as_close_to_litert_as_its_own_kernels_are(tmp_path, name, size):
+    path, image = tmp_path / "int8.tflite", portrait(size, size)
+    path.write_bytes(quantised(from_wheel("mediapipe==0.10.14", f"{name}.tflite"), image))
+    with pytest.warns(clmlc.ClmlcWarning, match="computed in float"):
+        module = clmlc.compile(path)
+    feeds = {module.inputs[0].name: image}
+    default = litert_outputs(path, feeds, xnnpack=True)
+    ours, its_own = (
+        max(np.abs(outputs[key].astype(int) - default[key]).max() for key in default)
+        for outputs in (module.run(feeds), litert_outputs(path, feeds))
+    )
+    print(f"\n{name} int8: {ours} steps from LiteRT, whose reference kernels are {its_own} from it")
+    assert ours <= its_own
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,11 @@ def test_results_inside_the_model_are_rounded_and_saturated(m):
     m.check(m.SIN(m.DEQUANTIZE(coarse)))
 
 
+@pytest.mark.filterwarnings("ignore::clmlc.ClmlcWarning")
+def test_a_cast_ignores_the_scale(m):
+    m.check(m.CAST(m.input(9, low=0, high=255, dtype="uint8", grid=(0.3, 40))))
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_quantised_weights_with_float_data(m, rng, dtype):
     steps, scales = rng.integers(-7, 8, (3, 5), np.int8), rng.uniform(0.1, 1, 3)

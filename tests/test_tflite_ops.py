@@ -4,8 +4,20 @@ import struct
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 
-from tests.tflite_support import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, Model, options
+import clmlc
+from clmlc.testing import assert_close
+from tests.tflite_support import (
+    RELU,
+    RELU6,
+    RELU_N1_TO_1,
+    SAME,
+    VALID,
+    Model,
+    litert_outputs,
+    options,
+)
 
 
 @pytest.fixture
@@ -211,6 +223,25 @@ def test_indexing(m):
         m.ONE_HOT(indices, m.const(4), on, off, options=options("OneHot", axis=1)),
         m.DYNAMIC_UPDATE_SLICE(x, m.input(3, 2, 2, 2), m.input(value=[0, 1, 9, 0], dtype="int32")),
     )
+
+
+@pytest.mark.parametrize(("per_class", "threshold"), [(False, 0.2), (False, 0.96), (True, 0.8)])
+def test_detection_post_processing(m, per_class, threshold):
+    settings = {"max_detections": 7, "max_classes_per_detection": 1, "num_classes": 3}
+    settings |= {"use_regular_nms": per_class, "detections_per_class": 3}
+    settings |= {"nms_score_threshold": threshold, "nms_iou_threshold": 0.4}
+    settings |= {"y_scale": 10.0, "x_scale": 8.0, "h_scale": 5.0, "w_scale": 4.0}
+    operands = m.input(1, 30, 4), m.input(1, 30, 4, low=0), m.weight(30, 4, low=0.3, high=0.7)
+    custom, dtypes = flexbuffers.Dumps(settings), ["float32"] * 4
+    path = m.save(*m.TFLite_Detection_PostProcess(*operands, custom=custom, dtypes=dtypes))
+    *expected, count = litert_outputs(path, m.feeds, xnnpack=True).values()
+    *actual, found = clmlc.compile(path).run(m.feeds).values()
+    assert found == count
+    assert (0 < count < 7) == (threshold > 0.9)
+    for got, wanted in zip(actual, expected, strict=True):
+        # LiteRT leaves the unused places as they were.
+        wanted[:, int(count[0]) :] = 0
+        assert_close(got, wanted, 1e-5)
 
 
 def test_shape_arithmetic_folds(m):

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 from clmlc.errors import ModelError
 
-_MOST_NAMES = 8
-
 
 class AlreadyBlockedError(Exception):
     """A node cannot be judged, because it needs the result of one that is blocked."""
@@ -36,10 +34,8 @@ class Blockers:
 
     def raise_any(self, remedy: str) -> None:
         if self:
-            lines = [f"  {what} Nodes: {_listed(list(who))}" for what, who in self._nodes.items()]
+            lines = [
+                f"  {problem} Nodes: {', '.join(map(repr, names))}"
+                for problem, names in self._nodes.items()
+            ]
             raise ModelError("\n".join(["The model cannot be compiled:", *lines, remedy]))
-
-
-def _listed(names: list[str]) -> str:
-    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(map(repr, names[:_MOST_NAMES])) + rest

@@ -56,9 +56,9 @@ def export(module: Any, example_inputs: object) -> Program:
             "A torch.nn.Module needs arguments to be traced with. Pass example_inputs=(x,), "
             "or a dict of keyword arguments."
         )
-    remedy = (
-        "Check that the module runs on example_inputs, and that no Python branch reads a tensor."
-    )
+    remedy = "Check that it runs on example_inputs, and that no Python branch reads a tensor."
+    if getattr(getattr(module, "config", None), "use_cache", False):
+        remedy += " A cache object cannot be an output: set model.config.use_cache = False."
     with _explained("torch.export cannot trace the module", remedy):
         # Export takes a tensor that is passed twice for one input.
         args, kwargs = pytree.tree_map_only(

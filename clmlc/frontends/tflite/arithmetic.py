@@ -4,6 +4,7 @@ import functools
 import operator
 
 from clmlc.errors import ModelError
+from clmlc.frontends.tflite.quantization import to_real, to_stored
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node
 from clmlc.ops import matmul, movement, reduction
@@ -98,9 +99,10 @@ def _select(node: TfliteNode) -> Node:
 
 @converts("CAST")
 def _cast(node: TfliteNode) -> Node:
-    if any(t and t.quantization for t in (*node.operator.inputs, *node.operator.outputs)):
-        raise ModelError("It casts a quantised tensor. Use QUANTIZE or DEQUANTIZE.")
-    return cast(node[0], node.result_dtype)
+    """It ignores scales, and casts the integers as they are stored."""
+    source, result = node.operator.inputs[0], node.operator.outputs[0]
+    stored = to_stored(node[0], source.quantization if source else None)
+    return to_real(cast(stored, result.dtype), result.quantization)
 
 
 @converts("QUANTIZE", "DEQUANTIZE")

@@ -1,0 +1,81 @@
+"""The converter for the custom op that ends SSD and EfficientDet models."""
+
+import struct
+from typing import Any
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from clmlc.errors import ModelError
+from clmlc.frontends.tflite.registry import TfliteNode, converts
+from clmlc.graph import Node, constant
+from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.gather import take
+from clmlc.ops.movement import (
+    concatenate,
+    pad,
+    pick,
+    reshape,
+    slice_axes,
+    split,
+    transpose,
+    unsqueeze,
+)
+from clmlc.ops.reduction import arg_reduce, reduce
+from clmlc.ops.sorting import argsort
+from clmlc.ops.suppression import non_max_suppression
+
+_DEFAULTS = {"detections_per_class": 100, "max_classes_per_detection": 1, "use_regular_nms": False}
+
+
+@converts("TFLite_Detection_PostProcess")
+def _detect(node: TfliteNode) -> list[Node]:
+    """Boxes, classes, scores and their count. Unused places hold zeros."""
+    options = _options(node)
+    per_class, most = options["use_regular_nms"], options["max_detections"]
+    if not per_class and options["max_classes_per_detection"] != 1:
+        raise ModelError("More than one class for each detection is not supported.")
+    if node[0].shape[0] != 1:
+        raise ModelError("It takes a batch of one.")
+    boxes = _decode(pick(node[0], 0, 0), node[2], options)
+    # A column for the background may come first.
+    scores = transpose(slice_axes(pick(node[1], 0, 0), {1: slice(-options["num_classes"], None)}))
+    rivals = scores if per_class else reduce("max", scores, [0], keepdims=True)
+    passes = elementwise("greater_equal", rivals, options["nms_score_threshold"])
+    rows = non_max_suppression(
+        unsqueeze(boxes, [0]),
+        unsqueeze(where(passes, rivals, -np.inf), [0]),
+        min(options["detections_per_class"], most) if per_class else most,
+        constant(options["nms_iou_threshold"], "float32"),
+        constant(-np.inf, "float32"),
+    )
+    rows = pad(rows, [(0, max(most - rows.shape[0], 0)), (0, 0)], constant(-1, rows.dtype))
+    classes, anchors = pick(rows, 1, 1), pick(rows, 1, 2)
+    found = elementwise("greater_equal", anchors, 0)
+    kept = where(found, take(reshape(rivals, [-1]), classes * boxes.shape[0] + anchors, 0), -np.inf)
+    if per_class:
+        best = argsort(kept, 0, descending=True, keep=most)
+        classes, anchors, found, kept = (take(x, best, 0) for x in (classes, anchors, found, kept))
+    else:
+        classes = take(arg_reduce("max", scores, 0, keepdims=False), anchors, 0)
+    return [
+        unsqueeze(where(unsqueeze(found, [1]), take(boxes, anchors, 0), 0), [0]),
+        *(unsqueeze(where(found, x, 0), [0]) for x in (cast(classes, "float32"), kept)),
+        reduce("sum", cast(found, "float32"), [0], keepdims=True),
+    ]
+
+
+def _options(node: TfliteNode) -> dict[str, Any]:
+    try:
+        return {**_DEFAULTS, **flexbuffers.Loads(node.operator.custom_options)}
+    except (struct.error, RecursionError) as error:
+        raise ModelError("Its options are damaged.") from error
+
+
+def _decode(encodings: Node, anchors: Node, options: dict[str, Any]) -> Node:
+    """From offsets against (y, x, height, width) anchors to corners."""
+    scales = [options[f"{letter}_scale"] for letter in "yxhw"]
+    shifts, growths = split(slice_axes(encodings, {1: slice(4)}) / scales, [2, 2], 1)
+    centres, sides = split(anchors, [2, 2], 1)
+    middles, halves = shifts * sides + centres, elementwise("exp", growths) * sides * 0.5
+    return concatenate([middles - halves, middles + halves], 1)
