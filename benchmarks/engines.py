@@ -20,7 +20,9 @@ from benchmarks.names import (
     TUNED,
 )
 from benchmarks.networks import RECORDS, inputs_of, model_file, torch_network
-from clmlc.runtime.timing import time_calls
+from clmlc.runtime.timing import Timing, time_calls
+
+_MILLISECONDS_A_PASS = 100
 
 
 @dataclass
@@ -30,10 +32,11 @@ class Row:
     """From arrays on the host to an array on the host."""
     launches: int | None = None
     device_bytes: int | None = None
-    timer: Callable[[], float] | None = None
+    timer: Callable[[int], Timing] | None = None
 
     def milliseconds(self) -> float:
-        return self.timer() if self.timer else time_calls(self.run, seconds=0.3).median_ms
+        runs = max(int(_MILLISECONDS_A_PASS / time_calls(self.run, 3).median_ms), 3)
+        return (self.timer(runs) if self.timer else time_calls(self.run, runs)).median_ms
 
 
 def reference(name: str, seed: int = 0) -> np.ndarray:
@@ -67,7 +70,7 @@ def clmlc_rows(name: str) -> Iterator[Row]:
         row = Row(engine, partial(module, *inputs.values()), len(module.steps), size)
         if engine == NATIVE:
             # The runner times itself, so that the pipe to it does not count.
-            row.timer = lambda module=module: module.benchmark(inputs, 200).median_ms
+            row.timer = partial(module.benchmark, inputs)
         yield row
 
 

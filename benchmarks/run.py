@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ def _serve(name: str, engine: str, expected: np.ndarray, parent: Connection) -> 
     except Exception:
         print(f"{engine} failed on {name}:\n{traceback.format_exc()}", file=sys.stderr)
         rows, errors = [], []
+    print(f"{engine} is ready for {name}", file=sys.stderr)
     parent.send(
         [
             {"engine": r.engine, "error": e, "launches": r.launches, "bytes": r.device_bytes}
@@ -56,7 +58,8 @@ def _serve(name: str, engine: str, expected: np.ndarray, parent: Connection) -> 
 def measure(networks: list[str], engines: list[str]) -> dict[str, Any]:
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "2"
     processes = multiprocessing.get_context("spawn")
-    with processes.Pool(min(len(networks), os.cpu_count() or 1)) as pool:
+    print("Exporting the networks", file=sys.stderr)
+    with ProcessPoolExecutor(min(len(networks), os.cpu_count() or 1), processes) as pool:
         prepared = dict(zip(networks, pool.map(_prepare_network, networks), strict=True))
     servers = []
     for name in networks:
@@ -67,7 +70,8 @@ def measure(networks: list[str], engines: list[str]) -> dict[str, Any]:
             theirs.close()
             servers.append((name, ours))
     ready = [(name, pipe, pipe.recv()) for name, pipe in servers]
-    for _ in range(_PASSES):
+    for number in range(_PASSES):
+        print(f"Timing, pass {number + 1} of {_PASSES}", file=sys.stderr)
         for _, pipe, rows in ready:
             pipe.send(True)
             for row, milliseconds in zip(rows, pipe.recv(), strict=True):

@@ -16,6 +16,8 @@ from clmlc.ops.matmul import MatMul
 
 class MatrixProduct(ProductTemplate):
     name = "matmul"
+    # The rows of a matrix lie far apart, so a group spreads over the columns and the depth.
+    most_group_rows = 4
 
     def accepts(self, site: Site) -> bool:
         anchor = site.group.anchor

@@ -20,6 +20,8 @@ from clmlc.backends.opencl.templates.sums import Sums, vector_named
 from clmlc.expr import Expr
 
 _FEW_TILES = 16
+_DEEPEST_SPLIT = 64
+"""NVIDIA allows no more along the third axis of a work-group."""
 _MOST_SUMS = 16
 """Vectors of sums in one item. More spill on every GPU."""
 
@@ -42,6 +44,9 @@ class Problem:
 
 
 class ProductTemplate(Template):
+    most_group_rows = 32
+    """By default. Neighbouring rows of a blocked tensor are neighbours in memory."""
+
     @abstractmethod
     def problem(self, site: Site, config: Config) -> Problem: ...
 
@@ -63,7 +68,7 @@ class ProductTemplate(Template):
         return {
             **tiles,
             "tile_c": list(range(1, min(finest.slices, 8) + 1)),
-            "split": base.powers_to(min(finest.depth // 4, threads)),
+            "split": base.powers_to(min(finest.depth // 4, threads, _DEEPEST_SPLIT)),
             "group_rows": base.powers_to(min(base.power_above(finest.row_tiles), threads)),
             "group_columns": base.powers_to(min(base.power_above(finest.slices), threads)),
             "rounds": [1, 2, 4],
@@ -103,10 +108,12 @@ class ProductTemplate(Template):
         shared = min(shared, 128) if target.kind == "adreno" else shared
         # A part must do enough work to pay for adding the parts.
         deepest = problem.depth // 4 // (1 if problem.taps > 1 or tiles < _FEW_TILES else 4)
-        split = min(base.power_above(site.items_to_fill / tiles), base.power_below(deepest))
+        split = min(
+            base.power_above(site.items_to_fill / tiles), base.power_below(deepest), _DEEPEST_SPLIT
+        )
         split = 1 if target.kind == "cpu" else min(split, base.power_below(shared / min(tiles, 4)))
         room = base.power_below(shared // split if split > 1 else min(target.max_threads, 128))
-        rows = min(base.power_above(problem.row_tiles), room, 32)
+        rows = min(base.power_above(problem.row_tiles), room, self.most_group_rows)
         while rows > 4 and -problem.row_tiles % rows > problem.row_tiles / 6:
             rows //= 2
         config = {
@@ -115,7 +122,7 @@ class ProductTemplate(Template):
             "group_rows": rows,
             "group_columns": min(base.power_above(columns), room // rows),
             "rounds": rounds,
-            "unroll": 1,
+            "unroll": 2 if target.kind == "gpu" and problem.taps == 1 else 1,
             "weights": self.weight_choices(site)[0],
         }
         return config, tiles * split
