@@ -6,6 +6,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from clmlc.errors import OptionError, unknown
+from clmlc.runtime.remote import DeviceRequest
 
 ADRENO_COMPUTE_UNITS = {
     "630": 2,
@@ -55,7 +56,7 @@ class Target:
     """With `device_name`, the device at hand; both are empty for a profile."""
 
 
-def parse_target(text: str, device: str | int | None = None) -> Target:
+def parse_target(text: str, device: DeviceRequest = None) -> Target:
     """Only a target without `-device=adreno` looks at a device."""
     if not isinstance(text, str):
         raise OptionError("The target must be a string, such as 'opencl -device=adreno'.")
@@ -107,7 +108,7 @@ def _split(text: str) -> tuple[dict[str, str], tuple[str, ...]]:
     return attributes, tuple(dict.fromkeys(libs))
 
 
-def _base_profile(text: str, attributes: dict[str, str], device: str | int | None) -> Target:
+def _base_profile(text: str, attributes: dict[str, str], device: DeviceRequest) -> Target:
     keys = attributes["keys"].split("+") if "keys" in attributes else []
     for key in keys:
         if key not in ("adreno", "opencl", "gpu"):
@@ -122,7 +123,7 @@ def _base_profile(text: str, attributes: dict[str, str], device: str | int | Non
     return Target(text, model=model, compute_units=ADRENO_COMPUTE_UNITS[model])
 
 
-def _profile_of_device(text: str, request: str | int | None) -> Target:
+def _profile_of_device(text: str, request: DeviceRequest) -> Target:
     from clmlc.runtime.devices import choose_device
 
     device = choose_device(request)

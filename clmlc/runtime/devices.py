@@ -11,7 +11,7 @@ import pyopencl as cl
 from attrs import field, frozen
 
 from clmlc.errors import DeviceError
-from clmlc.runtime.remote import remote_address
+from clmlc.runtime.remote import DeviceRequest, remote_address
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or a CPU runtime: `pip install intel-opencl-rt "
@@ -37,6 +37,7 @@ class Device:
     """0 without image support."""
     max_allocation: int
     memory_bytes: int
+    base_alignment_bits: int
     extensions: frozenset[str]
     handle: cl.Device = field(repr=False)
     link: str = ""
@@ -57,12 +58,14 @@ def list_devices() -> tuple[Device, ...]:
         except cl.Error:
             continue
         # Two loaders can list one platform twice.
-        found.update((handle.int_ptr, _describe(handle)) for handle in handles)
+        found.update((handle.int_ptr, describe(handle)) for handle in handles)
     return tuple(sorted(found.values(), key=_rank))
 
 
-def choose_device(request: str | int | None = None) -> Device:
-    """`request` is an index, a kind, part of a device's or platform's name, or an address."""
+def choose_device(request: DeviceRequest = None) -> Device:
+    """`request` is an index, a kind, part of a name, an address or a workspace."""
+    if isinstance(of_workspace := getattr(request, "device", None), Device):
+        return of_workspace
     if address := remote_address(request):
         from clmlc.runtime.remote.session import session
 
@@ -138,7 +141,7 @@ def _intel_cpu_library() -> Path | None:
     return next((path for path in candidates if path.exists()), None)
 
 
-def _describe(handle: cl.Device) -> Device:
+def describe(handle: cl.Device) -> Device:
     # Many Adreno drivers give the model in the version string only; Mesa calls it FD740.
     identity = f"{handle.name} {handle.version}"
     model = re.search(r"(?:Adreno\D*|\bFD)(\d{3})\b", identity)
@@ -156,6 +159,7 @@ def _describe(handle: cl.Device) -> Device:
         max_image_side=min(handle.image2d_max_width, handle.image2d_max_height) if images else 0,
         max_allocation=handle.max_mem_alloc_size,
         memory_bytes=handle.global_mem_size,
+        base_alignment_bits=handle.mem_base_addr_align,
         extensions=frozenset(handle.extensions.split()),
         handle=handle,
     )

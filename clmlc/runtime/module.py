@@ -12,17 +12,17 @@ from clmlc.files import PathLike
 from clmlc.plan import Plan, Role, Step, Tensor, artifact
 from clmlc.runtime.inputs import prepare_inputs
 from clmlc.runtime.profile import Profile, profiling_requested
-from clmlc.runtime.remote import remote_address
+from clmlc.runtime.remote import DeviceRequest, remote_address
 from clmlc.runtime.timing import Timing, time_calls
 
 if TYPE_CHECKING:
     from clmlc.runtime.devices import Device
-    from clmlc.runtime.executor import Executor
+    from clmlc.runtime.embedding import Buffers, EmbeddedExecutor, PendingRun
     from clmlc.runtime.remote.executor import RemoteExecutor
     from clmlc.runtime.workspace import Workspace
 
 
-def load(path: PathLike, device: str | int | None = None) -> "Module":
+def load(path: PathLike, device: DeviceRequest = None) -> "Module":
     """Opens a file written by `Module.save`."""
     return Module(artifact.load(path), device)
 
@@ -30,14 +30,15 @@ def load(path: PathLike, device: str | int | None = None) -> "Module":
 class Module:
     """Made by `clmlc.compile` and `clmlc.load`. It opens the device when it first runs."""
 
-    def __init__(self, plan: Plan, device: str | int | None = None) -> None:
+    def __init__(self, plan: Plan, device: DeviceRequest = None) -> None:
         self._plan = plan
         self._device = device
-        self._loaded: Executor | None = None
+        self._loaded: EmbeddedExecutor | None = None
         self._remote: RemoteExecutor | None = None
         self._load_lock = threading.Lock()
         self.inputs: tuple[Tensor, ...] = tuple(plan.tensors[index] for index in plan.inputs)
         self.outputs: tuple[Tensor, ...] = tuple(plan.tensors[index] for index in plan.outputs)
+        self._unbound_inputs, self._unbound_outputs = self.inputs, self.outputs
 
     @property
     def target(self) -> str:
@@ -80,17 +81,20 @@ class Module:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Runs once, and returns new arrays by name, in the model's output order."""
-        arrays = prepare_inputs(self.inputs, inputs)
+        arrays = prepare_inputs(self._unbound_inputs, inputs)
         executor = self._runner or self._executor
         if profiling_requested():
             results, profile = executor.run_profiled(arrays)
             print(profile, file=sys.stderr)
         else:
             results = executor.run(arrays)
-        return {tensor.name: result for tensor, result in zip(self.outputs, results, strict=True)}
+        return {
+            tensor.name: result
+            for tensor, result in zip(self._unbound_outputs, results, strict=True)
+        }
 
     def __call__(self, *inputs: ArrayLike) -> NDArray[Any] | tuple[NDArray[Any], ...]:
-        names = [tensor.name for tensor in self.inputs]
+        names = [tensor.name for tensor in self._unbound_inputs]
         if len(inputs) != len(names):
             raise InputError(f"Got {len(inputs)} inputs. Pass one array for each of {names}.")
         results = tuple(self.run(dict(zip(names, inputs, strict=True))).values())
@@ -98,18 +102,55 @@ class Module:
 
     def profile(self, inputs: Mapping[str, ArrayLike]) -> Profile:
         """Runs once, and returns the device time of each step."""
-        arrays, runner = prepare_inputs(self.inputs, inputs), self._runner
+        arrays, runner = prepare_inputs(self._unbound_inputs, inputs), self._runner
         return runner.profile(arrays) if runner else self._executor.run_profiled(arrays)[1]
 
     def benchmark(self, inputs: Mapping[str, ArrayLike], runs: int | None = None) -> Timing:
         """Times `runs` runs, or a second's worth, from input to output on the device's own host."""
         if runs is not None and not (isinstance(runs, int) and 0 < runs < 2**31):
             raise OptionError(f"runs must be a whole number from 1, or None, not {runs!r}.")
-        arrays = prepare_inputs(self.inputs, inputs)
+        arrays = prepare_inputs(self._unbound_inputs, inputs)
         if runner := self._runner:
             return runner.benchmark(arrays, runs)
         executor = self._executor
         return time_calls(lambda: executor.run(arrays), runs)
+
+    def start(self, inputs: Mapping[str, ArrayLike]) -> "PendingRun":
+        """Enqueues a run and returns at once. The result has `done()` and `result()`."""
+        return self._executor.start(prepare_inputs(self._unbound_inputs, inputs))
+
+    def bind(self, inputs: "Buffers | None" = None, outputs: "Buffers | None" = None) -> None:
+        """Makes kernels use your `pyopencl.Buffer`s, by name, with no copy. None undoes that.
+
+        A run neither takes a bound input nor returns a bound output.
+        """
+        self._executor.bind({} if inputs is None else inputs, {} if outputs is None else outputs)
+        self._unbound_inputs, self._unbound_outputs = self._executor.unbound()
+
+    def record(self, wanted: bool = True) -> bool:
+        """Replays recorded launches from now on, where the driver can. Returns whether it does."""
+        return self._executor.record(wanted)
+
+    @property
+    def flush_interval(self) -> int:
+        """The steps between flushes of the queue; 0 for none. Loads the module."""
+        return self._executor.flush_interval
+
+    @flush_interval.setter
+    def flush_interval(self, steps: int) -> None:
+        if not isinstance(steps, int) or steps < 0:
+            raise OptionError(f"flush_interval must be a whole number from 0, not {steps!r}.")
+        executor = self._executor
+        executor.flush_interval = steps
+        executor.record(executor.recordings is not None)
+
+    @property
+    def peak_memory(self) -> int:
+        """The bytes of tensors on the device, without loading them. An estimate with CLML."""
+        from clmlc.runtime.devices import choose_device
+        from clmlc.runtime.footprint import peak_bytes
+
+        return peak_bytes(self._plan, choose_device(self._device))
 
     def save(self, path: PathLike) -> None:
         artifact.save(self._plan, path)
@@ -128,7 +169,7 @@ class Module:
             return self._remote
 
     @property
-    def _executor(self) -> "Executor":
+    def _executor(self) -> "EmbeddedExecutor":
         if runner := self._runner:
             raise DeviceError(
                 f"This module runs in another process, on {runner.device}. For its workspace or "
@@ -137,8 +178,8 @@ class Module:
         with self._load_lock:
             if self._loaded is None:
                 # Compiling and saving must work where there is no OpenCL at all.
-                from clmlc.runtime.executor import Executor
+                from clmlc.runtime.embedding import EmbeddedExecutor
                 from clmlc.runtime.workspace import workspace
 
-                self._loaded = Executor(self._plan, workspace(self._device))
+                self._loaded = EmbeddedExecutor(self._plan, workspace(self._device))
             return self._loaded

@@ -84,7 +84,9 @@ class ProgramCache:
     def _store(self, path: Path, program: Program) -> None:
         # A cache that cannot be written costs time, and nothing else.
         with contextlib.suppress(OSError, cl.Error):
-            (binary,) = program.get_info(cl.program_info.BINARIES)
+            # An adopted context may have several devices.
+            position = program.get_info(cl.program_info.DEVICES).index(self._device.handle)
+            binary = program.get_info(cl.program_info.BINARIES)[position]
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with replacing(path, durable=False) as stream:
                 stream.write(_digest(path, binary) + binary)

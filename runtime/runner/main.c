@@ -165,7 +165,7 @@ static clmlc_status execute(job *self, clmlc_workspace *workspace, const argumen
                    time.min_ms, time.runs);
         }
         const char *clml = clmlc_module_clml(self->module);
-        printf("Ran on %s%s%s\n", workspace->device.label, clml ? " with " : "", clml ? clml : "");
+        printf("Ran on %s%s%s\n", workspace->device.label, clml ? ", with " : "", clml ? clml : "");
     }
     return given->output ? write_outputs(self, given->output) : CLMLC_OK;
 }

@@ -4,14 +4,19 @@
  * starts with a u32 command. A reply starts with a u32 status, and a text if that is not 0. The
  * runner is built from the client's own sources, so the protocol has no versions.
  */
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "runner.h"
+
+#ifndef POLLRDHUP
+#define POLLRDHUP POLLHUP
+#endif
 
 enum { DESCRIBE, LOAD, RUN, PROFILE, BENCHMARK };
 
@@ -30,6 +35,7 @@ static struct {
     clm_bytes *inputs;
     size_t input_count;
     FILE *link, *reply;
+    atomic_bool is_busy;
 } server;
 
 static void put_number(FILE *stream, uint64_t value, int bytes) {
@@ -55,9 +61,10 @@ static clmlc_status describe(void) {
     const clmlc_device *device = clmlc_workspace_device(server.workspace);
     const char *texts[] = {device->name, device->platform, device->driver, device->kind,
                            device->extensions};
-    uint64_t numbers[] = {device->adreno_model,   device->compute_units,  device->max_work_group,
-                          device->local_bytes,    device->max_image_side, device->max_allocation,
-                          device->memory_bytes};
+    uint64_t numbers[] = {device->adreno_model,   device->compute_units,
+                          device->max_work_group, device->local_bytes,
+                          device->max_image_side, device->max_allocation,
+                          device->memory_bytes,   server.workspace->device.base_alignment_bits};
     for (size_t i = 0; i < COUNT(texts); i++) put_text(texts[i]);
     for (size_t i = 0; i < COUNT(numbers); i++) put_u64(numbers[i]);
     return CLMLC_OK;
@@ -201,7 +208,9 @@ static bool send_reply(clm_reader *request) {
     char *reply = NULL;
     size_t size = 0;
     if (!(server.reply = open_memstream(&reply, &size))) return false;
+    server.is_busy = true;
     clmlc_status status = answer(request);
+    server.is_busy = false;
     bool failed = ferror(server.reply);
     if ((fclose(server.reply) || failed) && !status) status = clm_out_of_memory();
     server.reply = server.link;
@@ -217,8 +226,10 @@ static bool send_reply(clm_reader *request) {
 
 /* A kernel that hangs must not keep the device busy after the client has gone. */
 static void *exit_when_abandoned(void *unused) {
-    struct pollfd link = {.fd = fileno(server.link)};
-    while (poll(&link, 1, -1) < 0) continue;
+    enum { PAUSE_MS = 50 };
+    struct pollfd requests = {.fd = STDIN_FILENO, .events = POLLRDHUP};
+    while (poll(&requests, 1, -1) < 0) continue;
+    while (!server.is_busy) poll(NULL, 0, PAUSE_MS);
     _exit(EXIT_FAILURE);
     return unused;
 }

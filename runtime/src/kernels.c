@@ -58,7 +58,8 @@ static clmlc_status try_launch(clmlc_workspace *workspace, const clm_step *step,
 }
 
 /* Some drivers refuse a required work-group size while they build, so any failure moves on. */
-static clmlc_status first_that_fits(clmlc_module *module, const clm_step *step, clm_kernel *kernel) {
+static clmlc_status first_that_fits(clmlc_module *module, const clm_step *step,
+                                    clm_kernel *kernel) {
     clmlc_status status = CLMLC_OK;
     for (size_t i = 0; i < step->launch_count; i++) {
         if (!(status = try_launch(module->workspace, step, &step->launches[i], kernel))) break;

@@ -135,10 +135,10 @@ clmlc_status clm_poison(clmlc_module *module, cl_command_queue queue) {
         memset(ones, 0xFF, bytes);
         size_t origin[3] = {0}, sides[3] = {tensor->width, tensor->height, 1};
         cl_mem object = module->objects[i];
-        cl_int code =
-            tensor->is_image
-                ? cl.EnqueueWriteImage(queue, object, true, origin, sides, 0, 0, ones, 0, NULL, NULL)
-                : cl.EnqueueWriteBuffer(queue, object, true, 0, bytes, ones, 0, NULL, NULL);
+        cl_int code = tensor->is_image ? cl.EnqueueWriteImage(queue, object, true, origin, sides, 0,
+                                                              0, ones, 0, NULL, NULL)
+                                       : cl.EnqueueWriteBuffer(queue, object, true, 0, bytes, ones,
+                                                               0, NULL, NULL);
         free(ones);
         TRY(clm_check(code, "fill a tensor"));
     }

@@ -50,6 +50,14 @@ static clm_numbers numbers(parser *p) {
     return (clm_numbers){values, count};
 }
 
+/* A text that is compared, which a zero byte must not cut short. */
+static const char *keyword(parser *p) {
+    const char *text = clm_text(&p->in);
+    if (!p->in.fault && text + strlen(text) + 1 != (const char *)p->in.left.data)
+        clm_refuse(&p->in, "a text holds a zero byte");
+    return text;
+}
+
 static void skip_texts(parser *p, size_t count) {
     while (count--) clm_text(&p->in);
 }
@@ -72,9 +80,9 @@ static void read_tensor(parser *p, clm_tensor *tensor) {
     clm_numbers shape = numbers(p);
     tensor->facts.shape = shape.at;
     tensor->facts.rank = shape.count;
-    tensor->facts.dtype = clm_text(&p->in);
-    tensor->storage = clm_text(&p->in);
-    tensor->scope = clm_text(&p->in);
+    tensor->facts.dtype = keyword(p);
+    tensor->storage = keyword(p);
+    tensor->scope = keyword(p);
     skip_texts(p, 2); /* The layout and the reason. */
     tensor->elements = clm_u32(&p->in);
     tensor->width = clm_u32(&p->in);
@@ -95,7 +103,7 @@ static void read_launch(parser *p, clm_launch *launch) {
 
 static void read_step(parser *p, clm_step *step) {
     step->name = clm_text(&p->in);
-    const char *backend = clm_text(&p->in);
+    const char *backend = keyword(p);
     skip_text_list(p); /* The nodes. */
     skip_text_list(p); /* The ops. */
     step->reads = numbers(p);

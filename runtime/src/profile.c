@@ -75,7 +75,7 @@ void clm_print_profile(const clmlc_module *module, void (*print_line)(const char
     }
     const char *clml = clmlc_module_clml(module);
     snprintf(line, sizeof line, "Device time on %s%s%s", module->workspace->device.label,
-             clml ? " with " : "", clml ? clml : "");
+             clml ? ", with " : "", clml ? clml : "");
     print_line(line);
     snprintf(line, sizeof line, "%-*s  backend  time (ms)   share", width, "step");
     print_line(line);

@@ -26,7 +26,8 @@ static void seal(const char *key, clm_bytes binary, unsigned char digest[CLM_DIG
 
 static bool entry_path(const clmlc_workspace *workspace, const char *key, char *path) {
     const char *folder = workspace->cache_directory;
-    return *folder && snprintf(path, CLM_PATH_BYTES, "%s/programs/%s", folder, key) < CLM_PATH_BYTES;
+    return *folder &&
+           snprintf(path, CLM_PATH_BYTES, "%s/programs/%s", folder, key) < CLM_PATH_BYTES;
 }
 
 static cl_int build(const clmlc_workspace *workspace, cl_program program) {
@@ -133,7 +134,7 @@ clmlc_status clm_get_program(clmlc_workspace *workspace, clm_bytes source, cl_pr
     if ((*program = recall(workspace, key)) != NULL) return CLMLC_OK;
     if (!(*program = load(workspace, key))) {
         TRY(compile(workspace, source, program));
-        store(workspace, key, *program);
+        if (strcmp(clm_environment("CLMLC_PROGRAM_CACHE"), "0")) store(workspace, key, *program);
     }
     remember(workspace, key, *program);
     return CLMLC_OK;

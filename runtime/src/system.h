@@ -9,7 +9,8 @@
 typedef struct clm_mutex {
     void *slim_lock;
 } clm_mutex;
-#define CLM_MUTEX_INITIALIZER {0}
+#define CLM_MUTEX_INITIALIZER                                                                      \
+    { 0 }
 #else
 #include <pthread.h>
 typedef pthread_mutex_t clm_mutex;

@@ -177,7 +177,8 @@ static const char *misfit(const clmlc_module *module, const clm_port *port, cl_m
     if (size < port->bytes) return "is too small";
     if (flags & (is_input ? CL_MEM_WRITE_ONLY : CL_MEM_READ_ONLY))
         return is_input ? "is write-only" : "is read-only";
-    for (const clm_port *other = module->inputs; other < module->inputs + port_count(module); other++)
+    for (const clm_port *other = module->inputs; other < module->inputs + port_count(module);
+         other++)
         if (other != port && other->bound == buffer && (!is_input || other >= module->outputs))
             return "would be both an output and another tensor";
     return NULL;

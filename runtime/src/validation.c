@@ -9,6 +9,9 @@
 /* Far beyond any device, and far from overflowing a sum. */
 #define MOST_OFFSET (UINT64_C(1) << 48)
 
+/* Of CLML's slots, for an estimate of their memory. */
+#define TRACKED_SLOTS 256u
+
 #define REQUIRE(condition, kind, name, fault)                                                      \
     do {                                                                                           \
         if (!(condition)) return inconsistent(kind, name, fault);                                  \
@@ -156,9 +159,8 @@ static clmlc_status check_launch(const clm_plan *plan, const clm_step *step,
 }
 
 /* Checks what the shim cannot: that the borders and the labels, which size the events, fit. */
-static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t *working_bytes) {
-    enum { SLOT, CONSTANT, BORDER, TENSOR_BYTES = 40, TRACKED_SLOTS = 64 };
-    uint64_t slots[TRACKED_SLOTS] = {0}, working = 0;
+static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t *slots) {
+    enum { SLOT, CONSTANT, BORDER, TENSOR_BYTES = 40 };
     clm_reader in = {step->program, NULL};
     clm_bytes magic = clm_take(&in, 4);
     STEP(magic.size && !memcmp(magic.data, "CLML", 4), "has no CLML program");
@@ -179,14 +181,12 @@ static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t
              "does not fit its borders");
     }
     STEP(clm_u32(&in) == step->label_count && !in.fault, "has not one label for each call");
-    for (size_t i = 0; i < TRACKED_SLOTS; i++) working += slots[i];
-    *working_bytes = MAX(*working_bytes, working);
     plan->clml_steps++;
     return CLMLC_OK;
 }
 
 static clmlc_status check_steps(clm_plan *plan, marks *seen) {
-    uint64_t clml_working_bytes = 0;
+    uint64_t clml_slots[TRACKED_SLOTS] = {0};
     PLAN(lists_each_once(plan, plan->inputs, CLM_INPUT, seen),
          "the list of inputs does not match the tensors");
     PLAN(lists_each_once(plan, plan->outputs, CLM_OUTPUT, seen),
@@ -205,12 +205,12 @@ static clmlc_status check_steps(clm_plan *plan, marks *seen) {
             seen[index].written = true;
             seen[index].declared_by = step;
         }
-        if (step->is_clml) TRY(check_program(plan, step, &clml_working_bytes));
+        if (step->is_clml) TRY(check_program(plan, step, clml_slots));
         STEP(step->is_clml || step->launch_count, "has no kernel");
         for (size_t i = 0; i < step->launch_count; i++)
             TRY(check_launch(plan, step, &step->launches[i], seen));
     }
-    plan->clml_bytes += clml_working_bytes;
+    for (size_t i = 0; i < TRACKED_SLOTS; i++) plan->clml_bytes += clml_slots[i];
     for (size_t i = 0; i < plan->outputs.count; i++)
         PLAN(is_ready(plan, seen, plan->outputs.at[i]), "an output is never written");
     return CLMLC_OK;

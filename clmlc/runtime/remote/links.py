@@ -22,6 +22,7 @@ EXIT_NOTICE = "clmlc-runner exited with "
 _FORWARDED = (
     "CLMLC_ARENA",
     "CLMLC_POISON",
+    "CLMLC_PROGRAM_CACHE",
     "CLMLC_CLML_RECORD",
     "CLMLC_CLML_ON_CHIP",
     "CLML_TUNING_CACHE",

@@ -149,10 +149,10 @@ class Session:
     def _describe(self) -> Device:
         reply = self.request(Command.DESCRIBE)
         name, platform, driver, kind, extensions = (read_text(reply) for _ in range(5))
-        model, units, group, local, side, allocation, memory = (reply.u64() for _ in range(7))
+        model, units, group, local, side, allocation, memory, bits = (reply.u64() for _ in range(8))
         return Device(
             name, platform, driver, kind, model or None, units, group, local, side,
-            allocation, memory, frozenset(extensions.split()), None, self.link.name,
+            allocation, memory, bits, frozenset(extensions.split()), None, self.link.name,
         )  # fmt: skip
 
 

@@ -1,0 +1,172 @@
+"""What an application adds to an executor: its own buffers, runs that do not block, recordings."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyopencl as cl
+from attrs import evolve
+
+from clmlc.errors import InputError, unknown
+from clmlc.plan import Plan, Role, Tensor
+from clmlc.runtime.executor import Executor
+from clmlc.runtime.profile import profiling_requested
+from clmlc.runtime.qualcomm import Recordings
+from clmlc.runtime.transfers import Array, Transfers
+from clmlc.runtime.workspace import Workspace, device_errors
+
+Buffers = Mapping[str, cl.Buffer | None]
+
+
+class PendingRun:
+    """A run that `Module.start` enqueued. Dropping it waits for the run."""
+
+    def __init__(
+        self, outputs: dict[str, Array], events: Sequence[cl.Event], owner: object
+    ) -> None:
+        self._outputs, self._owner = outputs, owner
+        self._events = events
+
+    def done(self) -> bool:
+        # A negative status is an error, which `result` raises.
+        complete = cl.command_execution_status.COMPLETE
+        return all(event.command_execution_status <= complete for event in self._events[-1:])
+
+    def result(self) -> dict[str, Array]:
+        """Waits, and returns what `Module.run` would."""
+        with device_errors("run the model"):
+            for event in self._events:
+                event.wait()
+        return self._outputs
+
+
+class EmbeddedExecutor(Executor):
+    """Transfers, and so takes and returns, only the inputs and outputs that are not bound."""
+
+    def __init__(self, plan: Plan, workspace: Workspace) -> None:
+        super().__init__(plan, workspace)
+        self._own = {i: self.memory.objects[i] for i in (*self.plan.inputs, *self.plan.outputs)}
+        self._buffers: dict[int, cl.Buffer] = {}
+        self._unbound = self.plan
+        self._fence: cl.Buffer | None = None
+        self.recordings: Recordings | None = None
+
+    def unbound(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """The inputs, and the outputs."""
+        plan = self._unbound
+        tensor = plan.tensors.__getitem__
+        return tuple(map(tensor, plan.inputs)), tuple(map(tensor, plan.outputs))
+
+    def bind(self, inputs: Buffers, outputs: Buffers) -> None:
+        plan = self.plan
+        changes = self._by_index(inputs, plan.inputs, "input")
+        changes |= self._by_index(outputs, plan.outputs, "output")
+        with self.workspace.lock, device_errors("bind a buffer"):
+            bound = {
+                i: buffer for i, buffer in (self._buffers | changes).items() if buffer is not None
+            }
+            for index in bound:
+                self._check_buffer(index, bound)
+            if bound == self._buffers:
+                return
+            # A recording holds no reference to the buffers that it uses.
+            was_recording = self.recordings is not None
+            self.record(False)
+            for index in changes:
+                self.rebind(index, bound.get(index, self._own[index]))
+            if bound.keys() != self._buffers.keys():
+                self._unbound = evolve(
+                    plan,
+                    inputs=tuple(index for index in plan.inputs if index not in bound),
+                    outputs=tuple(index for index in plan.outputs if index not in bound),
+                )
+                self.transfers = Transfers(self._unbound, self.workspace)
+            self._buffers = bound
+            self.record(was_recording)
+
+    def record(self, wanted: bool) -> bool:
+        workspace = self.workspace
+        with workspace.lock, device_errors("record the launches"):
+            if self.recordings:
+                workspace.queue.finish()
+            self.recordings = None
+            if wanted and all(step.backend == "opencl" for step in self.plan.steps):
+                launches = [kernel._call for kernel in self.kernels]
+                made = Recordings(
+                    workspace.context, workspace.device, launches, self.flush_interval
+                )
+                self.recordings = made if made.parts else None
+            return self.recordings is not None
+
+    def enqueue(self) -> list[cl.Event]:
+        workspace = self.workspace
+        if workspace.is_profiling:
+            workspace.wait_for_caller()
+        elif self.recordings:
+            self.recordings.replay(workspace.queue, bool(self.flush_interval))
+            return []
+        return super().enqueue()
+
+    def start(self, inputs: Sequence[Array]) -> PendingRun:
+        workspace, plan, objects = self.workspace, self._unbound, self.memory.objects
+        tensors = self.unbound()[1]
+        with workspace.lock, device_errors("start the model"):
+            if profiling_requested():
+                results, profile = self.run_profiled(inputs)
+                print(profile, file=sys.stderr)
+                return PendingRun(_by_name(tensors, results), (), self)
+            if workspace.is_profiling:
+                return PendingRun(_by_name(tensors, self.run(inputs)), (), self)
+            # The caller may reuse its arrays at once, so the device reads copies.
+            writes = [
+                (objects[i], a.copy()) for i, a in zip(plan.inputs, inputs, strict=True) if a.size
+            ]
+            events = [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in writes]
+            self.enqueue()
+            results = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
+            reads = [(a, objects[i]) for i, a in zip(plan.outputs, results, strict=True) if a.size]
+            reads = reads or [self._fence_read()]
+            events += [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in reads]
+            workspace.queue.flush()
+        return PendingRun(_by_name(tensors, results), events, self)
+
+    def _fence_read(self) -> tuple[Array, cl.Buffer]:
+        """A read to wait for, since LiteRT found the events of markers unreliable on Adreno."""
+        if self._fence is None:
+            self._fence = cl.Buffer(self.workspace.context, cl.mem_flags.READ_WRITE, 4)
+        return np.empty(4, np.uint8), self._fence
+
+    def _by_index(
+        self, buffers: Buffers, indices: Sequence[int], role: str
+    ) -> dict[int, cl.Buffer | None]:
+        known = {self.plan.tensors[index].name: index for index in indices}
+        if not isinstance(buffers, Mapping):
+            raise InputError(f"The {role}s to bind must be a dict with keys among {list(known)}.")
+        for name in buffers:
+            if name not in known:
+                raise InputError(unknown(role, name, known))
+        return {known[name]: buffer for name, buffer in buffers.items()}
+
+    def _check_buffer(self, index: int, bound: Mapping[int, cl.Buffer]) -> None:
+        tensor, buffer = self.plan.tensors[index], bound[index]
+        is_input = tensor.role is Role.INPUT
+        if not isinstance(buffer, cl.Buffer):
+            fault = "is not a buffer"
+        elif buffer.context != self.workspace.context:
+            fault = "belongs to another context"
+        elif buffer.size < tensor.nbytes:
+            fault = "is too small"
+        elif buffer.flags & (cl.mem_flags.WRITE_ONLY if is_input else cl.mem_flags.READ_ONLY):
+            fault = "is write-only" if is_input else "is read-only"
+        elif not is_input and list(bound.values()).count(buffer) > 1:
+            fault = "would be both an output and another tensor"
+        else:
+            return
+        raise InputError(
+            f"The memory for {tensor.name!r} {fault}. Pass a pyopencl.Buffer of its own, from "
+            f"module.workspace.context, of {tensor.nbytes} bytes or more."
+        )
+
+
+def _by_name(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> dict[str, Array]:
+    return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}

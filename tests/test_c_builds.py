@@ -1,0 +1,194 @@
+"""The C runtime under strict compilers and sanitizers, and on other machines."""
+
+import contextlib
+import json
+import os
+import re
+import struct
+import zlib
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pytest
+from attrs import evolve
+
+import clmlc
+from clmlc.files import c_sources
+from clmlc.plan import artifact
+from clmlc.runtime.devices import opencl_environment
+from clmlc.runtime.remote.executor import RemoteExecutor
+from clmlc.runtime.remote.links import Link
+from clmlc.runtime.remote.session import Session
+from tests.native import (
+    ASAN_WITH_A_DRIVER,
+    C_TESTS,
+    assert_identical,
+    call,
+    calls,
+    layered,
+    sanitized,
+    save_case,
+    succeed,
+)
+from tests.support import residual_block
+
+pytestmark = pytest.mark.needs("cc")
+EXTREMES = [0, 1, 2, 3, 5, 64, 1024, 2**16, 2**31 - 1, 2**31, 2**32 - 1024, 2**32 - 1]
+
+
+@pytest.fixture
+def case(tmp_path):
+    return save_case(tmp_path)
+
+
+def cmake(folder, *settings):
+    succeed("cmake", "-S", c_sources(), "-B", folder, "-DCLMLC_WERROR=ON", *settings)
+    succeed("cmake", "--build", folder)
+    return folder
+
+
+@pytest.mark.needs("cmake", "make", "c++")
+def test_the_library_is_small_and_exports_only_its_header(case, tmp_path):
+    library = cmake(tmp_path / "build") / "libclmlc.so"
+    header = c_sources() / "include" / "clmlc.h"
+    exported = re.findall(r" [A-Z] (\w+)", succeed("nm", "-D", "--defined-only", library).stdout)
+    assert set(exported) == set(re.findall(r"CLMLC_API [^(\n]*?(clmlc_\w+)\(", header.read_text()))
+    needed = re.findall(r"NEEDED.*\[(\S+?)\.so", succeed("readelf", "-d", library).stdout)
+    assert all(re.fullmatch("libc|libdl|libpthread|ld-.*", name) for name in needed)
+    assert not re.search(r" U (abort|_?exit|__assert)", succeed("nm", "-D", library).stdout)
+    succeed("strip", library)
+    assert library.stat().st_size < 200_000
+    succeed("c++", "-fsyntax-only", "-Wall", "-Wpedantic", "-Werror", "-x", "c++", header)
+    printed = succeed(tmp_path / "build" / "classify", tmp_path / "m.clmlc", tmp_path / "in0.bin")
+    best = np.fromfile(tmp_path / "out0.bin", np.float32).argmax()
+    assert printed.stdout.startswith(f"class {best},")
+
+
+@pytest.mark.needs("cmake", "make", "aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_loads_an_artifact_on_aarch64(case, tmp_path):
+    cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc"]
+    folder = cmake(tmp_path / "build", *cross, "-DCMAKE_C_FLAGS=-D__ANDROID__")
+    emulated = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "clmlc-runner")
+    plan, model = case._plan, tmp_path / "m.clmlc"
+    assert succeed(*emulated, "check", model).stdout.splitlines() == [
+        f"{model} is valid, and needs at most "
+        f"{max(plan.device_bytes(True), plan.device_bytes(False))} bytes on a device",
+        "  input x0: float32 (1, 32, 5, 7)",
+        f"  output {case.outputs[0].name}: float32 (1, 7, 1, 1)",
+    ]
+    # There is no driver for aarch64 here, so it looks in all of Android's places.
+    error = call(*emulated, "run", model, CLMLC_OPENCL_LIBRARY="").stderr
+    assert "/vendor/lib64/libOpenCL.so cannot be loaded" in error
+    assert "<uses-native-library>" in error
+
+
+@pytest.mark.slow
+@pytest.mark.needs("cmake", "make", "x86_64-w64-mingw32-gcc")
+def test_compiles_for_windows(tmp_path):
+    cross = ["-DCMAKE_SYSTEM_NAME=Windows", "-DCMAKE_C_COMPILER=x86_64-w64-mingw32-gcc"]
+    assert (cmake(tmp_path, *cross) / "classify.exe").exists()
+
+
+@pytest.mark.portable
+def test_an_application_under_sanitizers(case, tmp_path):
+    files = [tmp_path / name for name in ("m.clmlc", "in0.bin", "out0.bin", "in1.bin", "out1.bin")]
+    result = succeed(sanitized(C_TESTS / "app.c"), *files, **layered(tmp_path / "log"))
+    assert int(result.stdout) == case.peak_memory
+    kinds = {line.split()[0] for line in calls(tmp_path / "log", "replay", "performance 40C5")}
+    assert kinds == {"replay", "performance"}
+
+
+def sanitized_runner():
+    return sanitized(*sorted(c_sources().glob("runner/*.c")))
+
+
+def repaired(content):
+    struct.pack_into("<I", content, 12, zlib.crc32(content[32:]))
+    return bytes(content)
+
+
+def mutants(content, rng, count):
+    """Damage in the header's sizes and in the tables, under a right checksum."""
+    (tables_end,) = struct.unpack_from("<Q", content, 24)
+    for _ in range(count):
+        damaged = bytearray(content)
+        for position in rng.integers(16, tables_end, rng.choice([1, 1, 1, 3])):
+            if rng.random() < 0.5:
+                damaged[position] = rng.integers(256)
+            else:
+                struct.pack_into("<I", damaged, position, rng.choice(EXTREMES))
+        yield repaired(damaged)
+
+
+def without_notes(plan):
+    return evolve(plan, notes={}, fallback=plan.fallback and without_notes(plan.fallback))
+
+
+def small_artifact(target="opencl -device=adreno"):
+    m, y = residual_block()
+    return b"".join(artifact.encode(without_notes(clmlc.compile(m.proto(y), target)._plan)))
+
+
+def accepted_in_c(folder, contents):
+    paths = [folder / str(index) for index in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    # This needs no driver, so leaks count too.
+    result = call(sanitized_runner(), "check", *paths, ASAN_OPTIONS="exitcode=9")
+    assert result.returncode in (0, 1)
+    assert not re.search("Sanitizer|runtime error", result.stderr), result.stderr[-3000:]
+    valid = set(re.findall(r"^(\S+) is valid", result.stdout, re.MULTILINE))
+    assert len(re.findall("^error: ", result.stderr, re.MULTILINE)) == len(paths) - len(valid)
+    return [str(path) in valid for path in paths]
+
+
+def test_every_truncation_and_flipped_bit_is_refused(tmp_path):
+    content, damaged = small_artifact(), []
+    for position in [*range(40), *range(40, len(content), 97)]:
+        flipped = bytearray(content)
+        flipped[position] ^= 1 << position % 8
+        damaged += [content[:position], bytes(flipped)]
+    assert accepted_in_c(tmp_path, [content, *damaged]) == [True] + [False] * len(damaged)
+
+
+def test_mutants_that_python_finds_inconsistent_are_refused(tmp_path, rng):
+    contents = list(mutants(small_artifact(), rng, 3000))
+    verdicts = accepted_in_c(tmp_path, contents)
+    assert 50 < sum(verdicts) < 2000
+    for content, is_accepted in zip(contents, verdicts, strict=True):
+        try:
+            if is_accepted:
+                artifact.decode(content, "m")
+        except clmlc.ArtifactError as error:
+            # C decodes neither texts nor notes.
+            assert isinstance(error.__cause__, UnicodeError | json.JSONDecodeError), error
+
+
+def test_valid_mutants_load_or_fail_cleanly(rng):
+    """Whatever passes validation is allocated and bound. Running it would trust its kernels."""
+    original = small_artifact()
+    plans = []
+    for content in mutants(original, rng, 1500):
+        with contextlib.suppress(clmlc.ArtifactError):
+            plans.append(artifact.decode(content, "m"))
+    known = {step.source for step in artifact.decode(original, "m").steps}
+    plans = [p for p in plans if all(step.source in known for step in p.steps)]
+    settings = {**opencl_environment(), **os.environ, "ASAN_OPTIONS": ASAN_WITH_A_DRIVER}
+    link = Link("sanitized", (), settings)
+    runner, outcomes = Session(link, [sanitized_runner(), "serve"]), Counter()
+    with mock.patch("clmlc.runtime.remote.executor.session", return_value=runner):
+        for plan in plans:
+            try:
+                RemoteExecutor(plan, "native")
+                outcomes["loaded"] += 1
+            except clmlc.Error as error:
+                assert runner.is_open, error
+                outcomes["refused"] += 1
+        m, y = residual_block()
+        module = m.check(y)
+        assert_identical(clmlc.Module(module._plan, "native").run(m.feeds), module.run(m.feeds))
+    runner.close()
+    assert runner._process.returncode == 0
+    assert outcomes["loaded"] > 30
+    assert outcomes["refused"] > 3

@@ -1,0 +1,258 @@
+"""The C runtime against the Python runtime, which other tests compare with onnxruntime."""
+
+import gc
+import json
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from attrs import asdict, evolve
+
+import clmlc
+from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.remote.session import Command, session
+from clmlc.target import parse_target
+from clmlc.tools import zoo
+from tests.native import (
+    assert_identical,
+    call,
+    calls,
+    layer,
+    layered,
+    runner,
+    save_case,
+    succeed,
+)
+from tests.support import BUFFERS, TEXTURES, Model, residual_block, run_cli
+
+pytestmark = pytest.mark.needs("cc")
+PRECISIONS = ["float32", "float16_acc32"]
+
+
+def in_c(module):
+    return clmlc.Module(module._plan, "native")
+
+
+def check_identical(module, feeds):
+    expected = module.run(feeds)
+    assert all(np.isfinite(array).all() for array in expected.values())
+    assert_identical(in_c(module).run(feeds), expected)
+
+
+@pytest.fixture
+def case(tmp_path):
+    return save_case(tmp_path)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("arena", ["1", "0"])
+@pytest.mark.parametrize("target", [TEXTURES, BUFFERS])
+def test_a_block_gives_identical_bytes(monkeypatch, target, arena):
+    monkeypatch.setenv("CLMLC_ARENA", arena)
+    m, y = residual_block()
+    check_identical(m.check(y, target=target), m.feeds)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+def test_networks_give_identical_bytes(name, precision):
+    module = clmlc.compile(zoo.build_model(name), precision=precision)
+    check_identical(module, seeded_inputs(module.inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_minilm_gives_identical_bytes(rng, precision):
+    from huggingface_hub import hf_hub_download
+
+    model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    shapes = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], (1, 128))
+    module = clmlc.compile(model, shapes=shapes, precision=precision)
+    feeds = {**seeded_inputs(module.inputs), "input_ids": rng.integers(0, 30522, (1, 128))}
+    check_identical(module, feeds)
+
+
+@pytest.mark.portable
+def test_inputs_and_outputs_of_every_size_and_kind(rng):
+    m = Model()
+    large, empty, scalar = m.input(1100, 1000), m.input(0, 3), m.input()
+    integers = m.input(value=rng.integers(-9, 9, (3, 5)))
+    outputs = m.Mul(large, scalar), m.Relu(empty), m.Less(integers, m.ints(2)), m.Neg(scalar)
+    check_identical(m.check(*outputs), m.feeds)
+
+
+@pytest.mark.portable
+def test_describes_the_device_as_python_does(device):
+    native = session("native").device
+    assert "C runtime" in str(native)
+    assert asdict(evolve(native, link="")) == asdict(evolve(device, handle=None))
+    assert parse_target("opencl", "native") == parse_target("opencl")
+    assert f"name: {device.name}\n" in succeed(runner(), "describe").stdout
+    with pytest.raises(clmlc.DeviceError, match="No OpenCL device matches 'toaster'") as error:
+        session("native:toaster")
+    assert device.name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("QUALCOMM Adreno(TM) 750", 750), ("FD630", 630), ("Adreno X1-85", None)],
+)
+def test_recognises_an_adreno(monkeypatch, name, model):
+    monkeypatch.setenv("OPENCL_LAYERS", str(layer()))
+    monkeypatch.setenv("LAYER_NAME", name)
+    address = "native:adreno"
+    session(address).close()
+    assert (session(address).device.kind, session(address).device.adreno_model) == ("adreno", model)
+    assert parse_target("opencl", address).textures
+
+
+def test_profiles_and_times(case, monkeypatch, capsys):
+    native, feeds = in_c(case), seeded_inputs(case.inputs)
+    rows = [[evolve(row, milliseconds=0) for row in m.profile(feeds)] for m in (case, native)]
+    assert rows[0] == rows[1]
+    assert all(row.milliseconds > 0 for row in native.profile(feeds))
+    for module in (case, native):
+        timing = module.benchmark(feeds, 5)
+        assert timing.runs == 5
+        assert 0 < timing.min_ms <= timing.median_ms <= timing.max_ms
+        with pytest.raises(clmlc.OptionError, match="runs must be"):
+            module.benchmark(feeds, 0)
+    expected = case.run(feeds)
+    monkeypatch.setenv("CLML_PROFILING", "1")
+    assert_identical(native.run(feeds), expected)
+    assert capsys.readouterr().err.count("Device time on") == 1
+
+
+def test_threads_share_one_runner(case, rng):
+    modules = [in_c(case), in_c(case)]
+    arrays = rng.standard_normal((24, *case.inputs[0].shape))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda i: modules[i % 2](arrays[i]), range(len(arrays))))
+    np.testing.assert_array_equal(results, [case(array) for array in arrays])
+
+
+def test_an_input_changed_in_place_is_sent_again(case):
+    native, x = in_c(case), seeded_inputs(case.inputs)["x0"]
+    native(x)
+    x[0, 3, 2, 2] = 9
+    np.testing.assert_array_equal(native(x), case(x))
+
+
+def test_dropped_modules_leave_the_runner(case):
+    native, feeds = in_c(case), seeded_inputs(case.inputs)
+    native.run(feeds)
+    again = (Command.RUN, struct.pack("<III", native._runner._identifier, 0, False))
+    session("native").request(*again)
+    del native
+    gc.collect()
+    with pytest.raises(clmlc.DeviceError, match="not loaded"):
+        session("native").request(*again)
+
+
+def test_what_needs_the_workspace_says_so(case):
+    for use in (lambda: in_c(case).workspace, lambda: clmlc.workspace("native")):
+        with pytest.raises(clmlc.DeviceError, match="in another process"):
+            use()
+
+
+def test_the_command_line_takes_the_device_from_a_flag_or_the_environment(case, tmp_path):
+    m, y = residual_block()
+    onnx.save(m.proto(y), tmp_path / "m.onnx")
+    flagged = run_cli("run", tmp_path / "m.onnx", "--device", "native", "--target", "opencl")
+    assert "C runtime, native" in flagged.stdout, flagged.stderr
+    timed = run_cli("bench", tmp_path / "m.clmlc", "--runs", 4, "--json", CLMLC_DEVICE="native")
+    assert "C runtime, native" in json.loads(timed.stdout)["device"]
+
+
+def test_no_compiler_and_no_opencl_are_explained(case, tmp_path):
+    arguments = ("run", tmp_path / "m.clmlc", "--device", "native")
+    assert "No C compiler was found" in run_cli(*arguments, PATH=tmp_path, CC="").stderr
+    assert "could not build the runner" in run_cli(*arguments, CC="false").stderr
+    result = run_cli(*arguments, CLMLC_OPENCL_LIBRARY="libm.so.6")
+    assert result.stderr.startswith("error: No OpenCL device was found:\n  libm.so.6 is not OpenCL")
+
+
+class TestRunner:
+    @pytest.fixture(autouse=True)
+    def files(self, case, tmp_path):
+        self.folder, self.log, self.steps = tmp_path, tmp_path / "log", len(case.steps)
+
+    def run(self, *options, command="run", **environment):
+        files = self.folder / "m.clmlc", self.folder / "in1.bin", "--output", self.folder / "got"
+        result = succeed(runner(), command, *files, *options, **layered(self.log, **environment))
+        got, wanted = (np.fromfile(self.folder / n, np.float32) for n in ("got0.bin", "out1.bin"))
+        np.testing.assert_allclose(got, wanted, 1e-5 if "LAYER_GROUP" in environment else 0)
+        return result
+
+    @pytest.mark.parametrize("value", ["", "0"])
+    def test_a_run_makes_no_event_and_prints_no_profile(self, value):
+        assert self.run(CLML_PROFILING=value).stderr == ""
+        launches = calls(self.log, "launch", "flush")
+        assert len(launches) == self.steps
+        assert not any("event" in line for line in launches)
+
+    def test_profiles(self, case):
+        for table in (self.run(CLML_PROFILING=1).stderr, self.run(command="profile").stdout):
+            rows = [line.split() for line in table.splitlines()[2:]]
+            assert [row[0] for row in rows] == [*(step.name for step in case.steps), "total"]
+            assert sum(float(row[-1][:-1]) for row in rows[:-1]) == pytest.approx(100, abs=0.5)
+
+    def test_benchmarks(self):
+        assert "over 7 runs" in self.run("--runs", 7, command="bench").stdout
+        assert len(calls(self.log, "write")) >= 7
+
+    def test_fits_work_groups_as_python_does(self):
+        self.run(LAYER_GROUP=6)
+        ours = calls(self.log, "launch")
+        run_cli("run", self.folder / "m.clmlc", **layered(self.log, LAYER_GROUP=6))
+        assert ours == calls(self.log, "launch")
+        self.run()
+        assert ours != calls(self.log, "launch")
+
+    def test_shares_the_program_cache_and_repairs_it(self):
+        cache = {"CLMLC_CACHE_DIR": self.folder / "a" / "cache"}
+        self.run(**cache)
+        assert len(calls(self.log, "compile")) == self.steps
+        assert not run_cli("run", self.folder / "m.clmlc", **layered(self.log, **cache)).returncode
+        assert calls(self.log, "compile") == []
+        first, second, *_ = (self.folder / "a" / "cache" / "programs").iterdir()
+        first.write_bytes(first.read_bytes()[:-9])
+        second.write_bytes(b"")
+        self.run(**cache, CLMLC_PROGRAM_CACHE=0)
+        assert len(calls(self.log, "compile")) == 2
+        self.run(**cache)
+        assert len(calls(self.log, "compile")) == 2
+        self.run(**cache)
+        assert calls(self.log, "compile") == []
+
+    def test_sets_hints_and_the_flush_interval(self):
+        self.run("--performance", "high", "--priority", "low", "--flush", 2)
+        flushes = ["flush"] * (self.steps // 2)
+        wanted = ["performance 40C3", "priority 40CC", *flushes]
+        assert calls(self.log, "performance", "priority", "flush") == wanted
+
+    def test_replays_recordings_or_goes_on_without(self):
+        self.run("--record")
+        replays = calls(self.log, "replay", "launch")
+        assert sum(int(line.removeprefix("replay ")) for line in replays) == self.steps
+        assert "does not record" in self.run("--record", LAYER_FAULT="refuse").stderr
+        assert len(calls(self.log, "replay", "launch")) == self.steps
+
+    def test_explains_mistakes(self):
+        model, other = self.folder / "m.clmlc", self.folder / "out0.bin"
+        for words, message in [
+            (["run", self.folder / "absent"], "Cannot read"),
+            (["run", self.folder], "Is a directory"),
+            (["run", other], "not a .clmlc file"),
+            (["run", model, other], "bytes of float32, not 28"),
+            (["run", model, other, other], "Got 2 input files"),
+            (["run", model, "--output", other / "x"], "Cannot write"),
+            (["bench", model, "--runs", "-1"], "Usage"),
+            (["run", model, "--flush"], "Usage"),
+            ([], "Usage"),
+        ]:
+            result = call(runner(), *words)
+            assert result.returncode > 0
+            assert message in result.stderr
