@@ -201,7 +201,7 @@ def partition_into_kernels(function: Function, options: Options) -> tuple[Functi
     if options.opt_level:
         groups = pair_with_producers(function, groups, layouts, target)
     function, groups, layouts = insert_copies(function, groups, layouts, target)
-    storage = storage_types(function, options.precision, options.keep_float32)
+    storage = storage_types(function, options.precision, options.keep_float32, groups)
     storage |= border_storage(function, options.precision)
     scoped = assign_scopes(groups, layouts, storage, target)
     if options.opt_level:

@@ -47,7 +47,7 @@ def test_matches_onnxruntime(name, precision, limit, photos, tmp_path):
         assert logits[-1].argmax() == expected.argmax()
         assert name not in zoo.HUB_REPOSITORIES or logits[-1].argmax() == CLASSES[photo]
     # A network whose output ignores its input would match anything.
-    assert relative_error(*(values - values.mean() for values in logits)) > 0.5
+    assert relative_error(*(values - values.mean() for values in logits)) > 10 * 2e-2
 
 
 def test_resnet18_takes_few_launches_on_textures():

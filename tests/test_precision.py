@@ -235,6 +235,23 @@ def test_pins_hold_for_nodes_that_folding_merged(precision):
     m.check(y, precision=precision, keep_float32=["conv", "relu"])
 
 
+@pytest.mark.parametrize("pin", ["conv", "norm", "relu"])
+@pytest.mark.parametrize("precision", ["float16_acc32", "float16"])
+def test_a_pin_holds_for_its_whole_kernel(precision, pin):
+    m, y = overflowing_layers()
+    module = m.check(y, precision=precision, keep_float32=[pin])
+    (step,) = (step for step in module.steps if pin in step.nodes)
+    assert {"conv", "norm", "relu"} <= set(step.nodes)
+    assert "half" not in step.source
+    assert any(tensor.storage == "float16" for tensor in module.tensors)
+
+
+def test_a_pinned_product_of_two_views_sums_in_float32():
+    m = Model()
+    left, right = (m.Transpose(m.input(*shape, low=200, high=300)) for shape in ((8, 3), (5, 8)))
+    m.check(m.MatMul(left, right, name="scores"), precision="float16", keep_float32=["scores"])
+
+
 def test_a_pin_holds_for_a_repeated_node_and_for_a_folded_weight():
     m = Model()
     x = m.input(3, 7)
@@ -277,6 +294,6 @@ def test_the_command_line_takes_pins(tmp_path):
     summary = json.loads(result.stdout)["outputs"][y]
     assert summary["min"] > 65504
     assert not summary["not_finite"]
-    for command in ("compile", "bench"):
+    for command in ("compile", "bench", "inspect", "tune"):
         refused = run_cli(command, tmp_path / "m.onnx", "--keep-float32", "cnov")
         assert "Did you mean 'conv'" in refused.stderr

@@ -1,6 +1,7 @@
 """Spelled-out norms, GELU and attention: the same values as onnxruntime, in few launches."""
 
 import math
+import re
 
 import numpy as np
 import onnx
@@ -223,6 +224,14 @@ def test_an_encoder_layer_takes_nine_launches(style, precision):
     module = m.check(y, precision=precision)
     assert len(module.steps) == 1 + 2 * 9
     assert {name for step in module.steps for name in step.nodes} == {n.name for n in m.nodes}
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_transposed_operand_is_read_in_fours(precision):
+    m = Model()
+    y = m.MatMul(m.input(2, 7, 24), m.Transpose(m.input(2, 9, 24), perm=[0, 2, 1]))
+    (step,) = m.check(y, precision=precision).steps
+    assert not re.search(r"const float t\d+ = tensor", step.source)
 
 
 def test_a_guard_against_nan_costs_no_launch_and_still_guards():

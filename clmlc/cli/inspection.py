@@ -18,6 +18,7 @@ def inspect(
     target: common.Target = None,
     shape: common.Shapes = None,
     precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -34,7 +35,9 @@ def inspect(
         raise OptionError("--assembly needs a GPU to compile for. Add --adreno 740.")
     if adreno in ADRENO_COMPUTE_UNITS and not target and not is_artifact(model):
         target = f"opencl -device=adreno -model={adreno}"
-    module = common.open_module(model, target, shape, precision, device, tuning=tuning)
+    module = common.open_module(
+        model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning
+    )
     steps = [
         {"name": step.name, "backend": step.backend, "ops": step.ops, "nodes": step.nodes}
         for step in module.steps

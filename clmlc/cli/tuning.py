@@ -20,6 +20,7 @@ def tune(
     target: common.Target = None,
     shape: common.Shapes = None,
     precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
@@ -37,6 +38,7 @@ def tune(
             seconds=seconds,
             shapes=common.parse_shapes(shape),
             precision=precision or "float32",
+            keep_float32=keep_float32 or (),
             device=device,
         )
     except KeyboardInterrupt:

@@ -4,7 +4,7 @@ from typing import Any
 
 from attrs import define, evolve, field
 
-from clmlc.graph import Group, Node
+from clmlc.graph import Group, Node, post_order
 from clmlc.passes.scopes import ScopedGroup, Stored, place
 from clmlc.placement import Placement
 from clmlc.target import Target
@@ -53,7 +53,8 @@ class Site:
     @property
     def computes_in_half(self) -> bool:
         """Whether the anchor's products and sums may be half, where the device can do that."""
-        operands = [self.stored[arg] for arg in self.anchor.args if arg in self.stored]
+        read = post_order(self.anchor.args, operands=lambda n: () if n in self.stored else n.args)
+        operands = [self.stored[node] for node in read if node in self.stored]
         return self.precision == "float16" and all(s.placement.dtype == "float16" for s in operands)
 
     def pack_constant(

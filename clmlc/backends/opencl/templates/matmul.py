@@ -9,6 +9,7 @@ from clmlc.backends.opencl.templates import product
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile
 from clmlc.expr import Expr
+from clmlc.expr.vectors import vectorize
 from clmlc.graph import Index, Shape
 from clmlc.ops.checks import broadcast_index
 from clmlc.ops.matmul import MatMul
@@ -57,14 +58,23 @@ class MatrixProduct(ProductTemplate):
         rows = [locate(expr.const(number))[0] for number in range(config["tile_x"])]
         right_batch = broadcast_index(rows[0][:-1], right.shape[:-2])
 
+        def right_slice(k: Expr, lane: int, column: Expr) -> Expr:
+            last = right.type.rank - 1
+            across = kernel.read4(right, (*right_batch, k + lane, column), last)
+            if across.op != "vector":
+                return across
+            # A transposed operand, such as attention's K, is read along the depth instead.
+            down = [kernel.read4(right, (*right_batch, k, column + n), last - 1) for n in range(4)]
+            if any(vector.op != "load" for vector in down):
+                return across
+            return vectorize([expr.lane(vector, lane) for vector in down])
+
         def accumulate(k: Expr, lanes: int) -> None:
             starts = ((*broadcast_index(row, left.shape[:-1]), k) for row in rows)
             tile.accumulate(
                 [kernel.read4(left, start, len(start) - 1) for start in starts],
                 lanes,
-                lambda lane, column: kernel.read4(
-                    right, (*right_batch, k + lane, column), right.type.rank - 1
-                ),
+                lambda lane, column: right_slice(k, lane, column),
             )
 
         for k, lanes in tile.over_depth():
