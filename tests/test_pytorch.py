@@ -8,7 +8,7 @@ import pytest
 
 import clmlc
 from clmlc.testing import assert_close
-from tests.support import TIGHT, run_python
+from tests.support import TIGHT, run_cli, run_python
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -222,6 +222,22 @@ def test_a_saved_program_with_a_dynamic_batch(tmp_path):
         clmlc.compile(tmp_path / "m.pt2", shapes={"input": (5, 3, 8, 8)})
 
 
+@pytest.mark.slow
+def test_a_new_process_runs_a_saved_hugging_face_model(tmp_path):
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(vocab_size=50, hidden_size=24, num_hidden_layers=1)).eval()
+    ids, dynamic = torch.randint(50, (1, 9)), [{1: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(model, (ids[:, :4].clone(),), dynamic_shapes=dynamic)
+    torch.export.save(program, tmp_path / "m.pt2")
+    np.savez(tmp_path / "in.npz", input_ids=ids.numpy())
+    files = "--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz"
+    result = run_cli("run", tmp_path / "m.pt2", "--shape", "input_ids=1,9", *files)
+    assert result.returncode == 0, result.stderr
+    for name, wanted in model(ids).items():
+        assert_close(np.load(tmp_path / "out.npz")[name], wanted.detach(), 1e-5)
+
+
 def test_params_freeze_inputs_of_a_program():
     x, y = torch.randn(2, 3), torch.randn(3)
     module = clmlc.compile(torch.export.export(Call(torch.sub), (x, y)), params={"xs_1": y})
@@ -260,8 +276,9 @@ def test_only_a_whole_pt2_reaches_the_deserialiser(tmp_path, monkeypatch):
     content = path.read_bytes()
     with zipfile.ZipFile(tmp_path / "hollow.pt2", "w") as archive:
         archive.writestr("m/archive_format", "pt2")
-    with pytest.raises(clmlc.ModelError, match="PyTorch cannot load"):
+    with pytest.raises(clmlc.ModelError, match="PyTorch cannot load") as caught:
         clmlc.compile(tmp_path / "hollow.pt2")
+    assert "warnings above" not in str(caught.value)
     script = f"import sys, clmlc; sys.modules['torch'] = None; clmlc.compile({str(path)!r})"
     assert "`torch` extra" in run_python("-c", script).stderr
     monkeypatch.setattr(torch.export, "load", lambda _: pytest.fail("It was deserialised."))

@@ -1,6 +1,10 @@
 """From a module, a file or an exported program to a program of static, functional ATen calls."""
 
+import importlib
+import logging
+import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +22,7 @@ Program = Any
 """A `torch.export.ExportedProgram`."""
 
 _MOST_QUOTED_LINES = 4
+_HUGGING_FACE_OUTPUT = re.compile(rb'type\\": \\"(transformers(?:\.\w+)+)\.\w+')
 
 
 @contextmanager
@@ -40,7 +45,37 @@ def load(path: Path) -> Program:
         f"classes, or export it again with this PyTorch ({torch.__version__})."
     )
     with _explained(f"PyTorch cannot load {path}", remedy), path.open("rb") as stream:
-        return torch.export.load(stream)
+        _import_output_classes(path)
+        with _raising_logged_errors():
+            return torch.export.load(stream)
+
+
+def _import_output_classes(path: Path) -> None:
+    """PyTorch can rebuild a Hugging Face model's outputs only once their class is imported."""
+    with zipfile.ZipFile(path) as archive:
+        graphs = [archive.read(name) for name in archive.namelist() if name.endswith("model.json")]
+    for module in set(_HUGGING_FACE_OUTPUT.findall(b"".join(graphs))):
+        importlib.import_module(module.decode())
+
+
+@contextmanager
+def _raising_logged_errors() -> Iterator[None]:
+    """The loader logs the real cause as a traceback, and raises an error that points at the log."""
+    causes: list[BaseException] = []
+
+    def holds_no_error(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return not record.exc_info
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(holds_no_error)
+    try:
+        yield
+    except RuntimeError as error:
+        raise (causes or [error])[0] from None
+    finally:
+        logger.removeFilter(holds_no_error)
 
 
 def export(module: Any, example_inputs: object) -> Program:
