@@ -20,7 +20,7 @@ from clmlc.frontends import import_model
 from clmlc.graph import Function
 from clmlc.graph.printer import format_reasons
 from clmlc.graph.regions import regions_of
-from clmlc.passes.borders import border_storage, convert_inputs
+from clmlc.passes.borders import border_storage, convert_borders
 from clmlc.passes.fusion import fuse
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
@@ -180,8 +180,8 @@ def _with_regions(source: Function, plain: Plan, options: Options) -> Plan:
     """The plan that uses the target's libraries, with `plain` as its fallback."""
     plan, offloaded = plain, _offload(source, options)
     if regions_of(offloaded):
-        function = convert_inputs(offloaded, options.precision)
-        function, sites = partition_into_kernels(function, options)
+        options = evolve(options, keep_float32=sorted(offloaded.pins))
+        function, sites = partition_into_kernels(convert_borders(offloaded), options)
         # The plain plan has already warned if no record fits the model.
         wanted = {(workload_of(site), site.precision) for site in sites}
         records = [r for r in options.records or () if (r.workload, r.precision) in wanted]
@@ -202,7 +202,7 @@ def partition_into_kernels(function: Function, options: Options) -> tuple[Functi
         groups = pair_with_producers(function, groups, layouts, target)
     function, groups, layouts = insert_copies(function, groups, layouts, target)
     storage = storage_types(function, options.precision, options.keep_float32, groups)
-    storage |= border_storage(function, options.precision)
+    storage |= border_storage(function)
     scoped = assign_scopes(groups, layouts, storage, target)
     if options.opt_level:
         scoped = share_storage(scoped)
@@ -218,7 +218,7 @@ def generate(
         Lowered(site.group, site.stored, ()) if is_region(site.group) else lower(site, schedule)
         for site, schedule in kernels
     ]
-    lowered = lower_regions(lowered, BACKENDS, options.precision)
+    lowered = lower_regions(lowered, BACKENDS)
     plan = assemble(function, lowered, options.target.text, options.precision)
     plan = plan_memory(plan)
     validate(plan)

@@ -16,17 +16,15 @@ from clmlc.plan import Step
 @frozen
 class Backend:
     rules: Rules
-    generate: Callable[[Region, Step, str], Step]
-    """Completes a region's step, given the precision. Its reads and writes are dense buffers."""
+    generate: Callable[[Region, Step], Step]
+    """Completes a region's step. Its reads and writes are dense buffers."""
 
 
 def is_region(group: Group) -> bool:
     return isinstance(group.root.op, RegionResult)
 
 
-def lower_regions(
-    lowered: Sequence[Lowered], backends: Mapping[str, Backend], precision: str
-) -> list[Lowered]:
+def lower_regions(lowered: Sequence[Lowered], backends: Mapping[str, Backend]) -> list[Lowered]:
     """Gives a step to the first result of each region."""
     outputs = _written_in_place(lowered)
     results: dict[tuple[Region, int], Stored] = {}
@@ -42,7 +40,7 @@ def lower_regions(
         region = root.op.region
         reads = tuple(item.stored[arg] for arg in root.args)
         writes = tuple(results[region, index] for index in range(len(region.results)))
-        draft = _draft(region, backends[region.backend], reads, writes, precision)
+        draft = _draft(region, backends[region.backend], reads, writes)
         return evolve(item, drafts=(draft,))
 
     return [finish(item) for item in lowered]
@@ -71,11 +69,7 @@ def _region_of(node: Node) -> Region | None:
 
 
 def _draft(
-    region: Region,
-    backend: Backend,
-    reads: tuple[Stored, ...],
-    writes: tuple[Stored, ...],
-    precision: str,
+    region: Region, backend: Backend, reads: tuple[Stored, ...], writes: tuple[Stored, ...]
 ) -> Draft:
     def finish(numbers: Mapping[Stored, int]) -> Step:
         outline = Step(
@@ -86,6 +80,6 @@ def _draft(
             tuple(numbers[stored] for stored in reads),
             tuple(numbers[stored] for stored in writes),
         )
-        return backend.generate(region, outline, precision)
+        return backend.generate(region, outline)
 
     return Draft(reads, writes, finish)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from clmlc.backends import clml
 from clmlc.backends.external import Backend
 from clmlc.graph import Function
-from clmlc.passes.borders import float32_veto
+from clmlc.passes.borders import kept_in_float32, precision_chooser
 from clmlc.passes.partition import Partitioned, partition
 from clmlc.passes.simplify import simplify
 
@@ -25,8 +25,12 @@ class Offloaded(Partitioned):
         keep_small_regions: bool,
     ) -> None:
         result = Partitioned(simplify(source, opt_level), {})
+        self.pins = set(pins)
+        """The nodes to keep in float32. A region hides what made some of them so."""
         for name in libs:
-            veto = float32_veto(result, precision, pins)
-            result = partition(result, BACKENDS[name].rules, keep_small_regions, veto)
+            kept = kept_in_float32(result, precision, self.pins)
+            self.pins.update(pin for node in kept if node.args for pin in node.origins)
+            choose = precision_chooser(kept, precision)
+            result = partition(result, BACKENDS[name].rules, keep_small_regions, choose)
         super().__init__(result, result.reasons)
         self.source, self.libs, self.keep_small_regions = source, tuple(libs), keep_small_regions

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import clmlc
-from clmlc.cli import demo, inspection, models, tuning
+from clmlc.cli import clml, demo, inspection, models, tuning
 
 app = typer.Typer(
     help="Compile neural networks for Adreno GPUs, and run them with OpenCL.",
@@ -24,6 +24,7 @@ app.command("bench")(models.bench)
 app.command("tune")(tuning.tune)
 app.command("inspect")(inspection.inspect)
 app.command("adreno-setup")(inspection.adreno_setup)
+app.add_typer(clml.app, name="clml")
 
 
 @app.callback(invoke_without_command=True)

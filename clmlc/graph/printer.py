@@ -25,7 +25,7 @@ def format_reasons(reasons: Mapping[str, str]) -> str:
 
 def _format_region(region: Region) -> str:
     printer = _Printer()
-    lines = [printer.header(region.body, region.name)]
+    lines = [f"{printer.header(region.body, region.name)}  // {region.precision}"]
     for composite in region.composites:
         constants = [n for n in composite.inputs if printer.has_line(n) and n not in printer.labels]
         lines += [f"  {printer.binding(node)}" for node in constants]

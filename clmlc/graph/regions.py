@@ -39,6 +39,7 @@ class Region:
 
     name: str
     backend: str
+    precision: str
     body: Function = field(repr=False)
     composites: tuple[Composite, ...] = field(repr=False)
 

@@ -1,11 +1,10 @@
-"""The storage types of regions. In a half precision, a region holds nothing but halves."""
+"""The precision of regions. All tensors of one have the same storage type, its borders included."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from clmlc.graph import Function, Input, Node
-from clmlc.graph.regions import Composite, RegionResult
+from clmlc.graph.regions import Composite, Region, RegionResult
 from clmlc.ops.elementwise import Copy
-from clmlc.passes.partition import Check
 from clmlc.passes.precision import storage_types
 
 
@@ -13,36 +12,51 @@ def region_storage(node: Node, precision: str) -> str:
     return "float16" if node.dtype == "float32" and precision != "float32" else node.dtype
 
 
-def float32_veto(function: Function, precision: str, pins: Collection[str]) -> Check:
-    """Keeps out of regions what is pinned to float32, or may not fit a half."""
-    # Inputs and outputs are float32 for another reason, and are converted at the border.
+def kept_in_float32(function: Function, precision: str, pins: Collection[str]) -> set[Node]:
+    """What is pinned, or may not fit a half."""
+    # Inputs and outputs are float32 for another reason, and are converted at a border.
     inner = Function((), [Copy("output")(node) for node in function.outputs.values()])
     storage = storage_types(inner, precision, pins)
-
-    def veto(composite: Composite) -> str | None:
-        for node in (*composite.inputs, *composite.nodes):
-            if not node.is_literal and storage[node] != region_storage(node, precision):
-                return f"{node.name!r} is kept in float32"
-        return None
-
-    return veto
+    nodes = (node for node in function.nodes() if not node.is_literal)
+    return {node for node in nodes if storage[node] != region_storage(node, precision)}
 
 
-def convert_inputs(function: Function, precision: str) -> Function:
-    """Gives regions a half copy of each float32 input of the model."""
-    halves = {
-        param: Node(Copy("convert"), (param,), param.type, f"{param.name}/half")
-        for param in function.params
-        if region_storage(param, precision) != param.dtype
-    }
+def precision_chooser(kept: set[Node], precision: str) -> Callable[[Composite], str]:
+    return lambda part: precision if kept.isdisjoint((*part.inputs, *part.nodes)) else "float32"
+
+
+def convert_borders(function: Function) -> Function:
+    """Gives a region a converted copy of each operand that has to be stored in another type."""
+    fixed = {param: param.dtype for param in function.params}
+    calls = [(n, n.op.region) for n in function.nodes() if isinstance(n.op, RegionResult)]
+    fixed.update((node, region_storage(node, region.precision)) for node, region in calls)
+    for node, region in calls:
+        if region.precision == "float32":
+            fixed.update({arg: arg.dtype for arg in node.args if arg not in fixed})
     rebuilt: dict[Node, Node] = {}
+    copies: dict[Node, Node] = {}
+
+    def operand(arg: Node, region: Region) -> Node:
+        wanted = region_storage(arg, region.precision)
+        if fixed.get(arg, wanted) == wanted:
+            return rebuilt[arg]
+        copy = Node(Copy("convert"), (rebuilt[arg],), arg.type, f"{arg.name}/{wanted}")
+        return copies.setdefault(arg, copy)
+
     for node in function.nodes():
-        converted = halves if isinstance(node.op, RegionResult) else {}
-        rebuilt[node] = node.with_args(*(converted.get(arg, rebuilt[arg]) for arg in node.args))
+        op = node.op
+        args = (
+            operand(a, op.region) if isinstance(op, RegionResult) else rebuilt[a] for a in node.args
+        )
+        rebuilt[node] = node.with_args(*args)
     return Function(function.params, {name: rebuilt[n] for name, n in function.outputs.items()})
 
 
-def border_storage(function: Function, precision: str) -> dict[Node, str]:
-    calls = (node for node in function.nodes() if isinstance(node.op, RegionResult))
-    borders = (value for node in calls for value in (*node.args, node))
-    return {n: region_storage(n, precision) for n in borders if not isinstance(n.op, Input)}
+def border_storage(function: Function) -> dict[Node, str]:
+    return {
+        value: region_storage(value, node.op.region.precision)
+        for node in function.nodes()
+        if isinstance(node.op, RegionResult)
+        for value in (*node.args, node)
+        if not isinstance(value.op, Input)
+    }

@@ -47,13 +47,15 @@ def partition(
     function: Function,
     rules: Rules,
     keep_small_regions: bool = False,
-    veto: Check = lambda composite: None,
+    precision_of: Callable[[Composite], str] = lambda composite: "float32",
 ) -> Partitioned:
+    """Only composites of one precision share a region."""
     users: dict[Node, list[Node]] = function.users()
     outputs = set(function.outputs.values())
-    composites, refused = merge_composites(users, outputs, rules, veto)
+    composites, refused = merge_composites(users, outputs, rules)
+    precisions = {composite.root: precision_of(composite) for composite in composites}
     regions = []
-    for members in grow_regions(users, composites):
+    for members in grow_regions(users, composites, precisions):
         inputs, results = _borders(members, users, outputs)
         copied = sum(node.type.size for node in (*inputs, *results))
         work = sum(map(rules.work, members))
@@ -66,11 +68,11 @@ def partition(
     for node in filter(refused.__contains__, users):
         for name in node.origins or (node.name,):
             reasons.setdefault(name, f"{node.op.name}: {refused[node]}")
-    return Partitioned(extract(function, users, regions, rules.backend), reasons)
+    return Partitioned(extract(function, users, regions, rules.backend, precisions), reasons)
 
 
 def merge_composites(
-    users: Users, outputs: set[Node], rules: Rules, veto: Check
+    users: Users, outputs: set[Node], rules: Rules
 ) -> tuple[list[Composite], dict[Node, str]]:
     """The composites that the backend takes, and a reason for every other op."""
     composites: list[Composite] = []
@@ -89,7 +91,7 @@ def merge_composites(
             if not (nodes := match(row.pattern, node, next_of)):
                 continue
             composite = Composite(row.name, nodes)
-            if not (why := row.check(composite) or veto(composite)):
+            if not (why := row.check(composite)):
                 composites.append(composite)
                 break
             objections.append((nodes, why))
@@ -102,7 +104,9 @@ def merge_composites(
     return sorted(composites, key=lambda composite: position[composite.root]), refused
 
 
-def grow_regions(users: Users, composites: Sequence[Composite]) -> list[list[Composite]]:
+def grow_regions(
+    users: Users, composites: Sequence[Composite], precisions: Mapping[Node, str]
+) -> list[list[Composite]]:
     """Joins neighbours, unless a path leaves the one and comes back to the other."""
     by_root = {composite.root: composite for composite in composites}
     inner = {node for composite in composites for node in composite.nodes[:-1]}
@@ -117,7 +121,7 @@ def grow_regions(users: Users, composites: Sequence[Composite]) -> list[list[Com
         graph.add_edges_from((vertex[a], node) for a in args if a.op.kind is not Kind.LEAF)
         while node in by_root:
             own = vertex[node]
-            neighbours = (vertex[arg] for arg in args if arg in by_root)
+            neighbours = (vertex[arg] for arg in args if precisions.get(arg) == precisions[node])
             other = next(
                 (n for n in neighbours if n is not own and _only_edge(graph, n, own)), None
             )
@@ -150,7 +154,11 @@ def _borders(
 
 
 def extract(
-    function: Function, users: Users, regions: Sequence[Sequence[Composite]], backend: str
+    function: Function,
+    users: Users,
+    regions: Sequence[Sequence[Composite]],
+    backend: str,
+    precisions: Mapping[Node, str],
 ) -> Function:
     """Replaces each region's nodes with a call."""
     outputs = set(function.outputs.values())
@@ -167,7 +175,8 @@ def extract(
             rebuilt[node] = node.with_args(*(rebuilt[arg] for arg in node.args))
         elif node not in rebuilt:
             members, inputs, results = calls[node]
-            region = _outline(f"{backend}{next(numbers)}", backend, members, inputs, results)
+            outlined = _outline(members, inputs, results)
+            region = Region(f"{backend}{next(numbers)}", backend, precisions[node], *outlined)
             args = tuple(rebuilt[value] for value in inputs)
             for index, result in enumerate(results):
                 operands = (*args, rebuilt[results[0]]) if index else args
@@ -177,8 +186,8 @@ def extract(
 
 
 def _outline(
-    name: str, backend: str, members: Sequence[Composite], inputs: list[Node], results: list[Node]
-) -> Region:
+    members: Sequence[Composite], inputs: list[Node], results: list[Node]
+) -> tuple[Function, tuple[Composite, ...]]:
     copies = {value: Node(Input(), (), value.type, f"in{n}") for n, value in enumerate(inputs)}
     for node in (node for member in members for node in member.nodes):
         copies[node] = node.with_args(*(copies.get(arg, arg) for arg in node.args))
@@ -186,4 +195,4 @@ def _outline(
         [copies[value] for value in inputs], {f"out{n}": copies[r] for n, r in enumerate(results)}
     )
     moved = (evolve(member, nodes=tuple(copies[n] for n in member.nodes)) for member in members)
-    return Region(name, backend, body, tuple(moved))
+    return body, tuple(moved)

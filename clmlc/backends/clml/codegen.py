@@ -18,8 +18,8 @@ from clmlc.plan import Step
 from clmlc.plan.clml import ClmlStep, Value
 
 
-def generate(region: Region, outline: Step, precision: str) -> ClmlStep:
-    listing = Listing(region, precision)
+def generate(region: Region, outline: Step) -> ClmlStep:
+    listing = Listing(region)
     for composite in region.composites:
         _EMITTERS[composite.name](listing, composite)
     program, labels = listing.finish(region.results)

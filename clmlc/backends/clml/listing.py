@@ -24,8 +24,8 @@ def usual_form(node: Node, layout: str = "optimal") -> Form:
 
 
 class Listing:
-    def __init__(self, region: Region, precision: str) -> None:
-        self._precision = precision
+    def __init__(self, region: Region) -> None:
+        self._precision = region.precision
         self._params = region.body.params
         self._tensors: list[ClmlTensor] = []
         self._copies_in: list[tuple[ClmlCall, CallLabel]] = []

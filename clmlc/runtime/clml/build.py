@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from clmlc.errors import DeviceError, OptionError, unknown
@@ -44,7 +45,7 @@ def simulator() -> Path:
     return path
 
 
-def build_shim(sdk: Path, output: Path, compiler: str | None = None) -> None:
+def build_shim(sdk: Path, output: Path, compiler: Sequence[str] | None = None) -> None:
     folder, header = c_sources() / "clml", _find_header(sdk)
     sources = sorted(folder.glob("*.c"))
     if b"CLMLC_STAND_IN" in header.read_bytes():
@@ -52,7 +53,7 @@ def build_shim(sdk: Path, output: Path, compiler: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, SHIM_NAME)
         flags = [*_FLAGS, *(f"-Werror={name}" for name in _ERRORS), f"-I{header.parent.parent}"]
-        command = [*_compiler(compiler), *flags, *map(str, sources), "-o", str(built)]
+        command = [*(compiler or _host_compiler()), *flags, *map(str, sources), "-o", str(built)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode or not built.exists():
             raise DeviceError(
@@ -80,8 +81,8 @@ def _find_header(sdk: Path) -> Path:
     )
 
 
-def _compiler(asked: str | None) -> list[str]:
-    asked = asked or os.environ.get("CC")
+def _host_compiler() -> list[str]:
+    asked = os.environ.get("CC")
     for name in [asked] if asked else ["cc", "gcc", "clang"]:
         command = [name] if shutil.which(name) else shlex.split(name)
         if command and shutil.which(command[0]):

@@ -1,0 +1,116 @@
+"""Runs every form of op that goes to CLML on a device, and compares it with NumPy."""
+
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from attrs import frozen
+
+from clmlc import ir
+from clmlc.compiler import DEFAULT_TARGET, compile
+from clmlc.errors import ClmlcWarning, DeviceError
+from clmlc.graph import Node
+from clmlc.ir import nn
+from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.module import Module
+from clmlc.runtime.remote import UnreachableError
+from clmlc.testing import relative_error
+
+TOLERANCES = {"float32": 1e-5, "float16_acc32": 3e-3, "float16": 2e-2}
+
+
+def _weights(*shape: int) -> Node:
+    return ir.const(np.random.default_rng(shape).uniform(-1, 1, shape))
+
+
+def _conv(x: Node) -> Node:
+    return nn.conv2d(x, _weights(5, 12, 3, 2), strides=(2, 1), padding=(1, 0, 2, 1))
+
+
+def _biased(x: Node) -> Node:
+    return nn.bias_add(x, _weights(x.shape[1]))
+
+
+def _rows(x: Node) -> Node:
+    return ir.reshape(nn.relu(x), (1, 12 * 7, 9))
+
+
+# Each takes two tensors of shape (1, 12, 7, 9). No two sides agree, so a swap shows.
+FORMS: dict[str, Callable[[Node, Node], Node]] = {
+    "convolution": lambda x, y: _conv(x),
+    "convolution, bias": lambda x, y: _biased(_conv(x)),
+    "convolution, relu": lambda x, y: nn.relu(_conv(x)),
+    "convolution, bias, relu6": lambda x, y: ir.clip(_biased(_conv(x)), 0, 6),
+    "depthwise": lambda x, y: nn.relu(
+        _biased(nn.conv2d(x, _weights(12, 1, 3, 5), (1, 2), (0, 2, 1, 1), groups=12))
+    ),
+    "transposed convolution": lambda x, y: nn.relu(
+        _biased(nn.conv2d_transpose(x, _weights(12, 5, 4, 3), strides=(2, 3), padding=(1, 0)))
+    ),
+    "batch norm": lambda x, y: x * np.linspace(-1, 2, 12).reshape(12, 1, 1) + _weights(1, 12, 1, 1),
+    "max pool": lambda x, y: nn.max_pool2d(x, (3, 2), (1, 2), padding=(1, 0, 2, 1)),
+    "average pool": lambda x, y: nn.avg_pool2d(x, (2, 3), (2, 1), padding=(0, 1, 1, 2)),
+    "global max pool": lambda x, y: nn.global_max_pool2d(x),
+    "global average pool": lambda x, y: nn.global_avg_pool2d(x),
+    "fully connected": lambda x, y: _biased(nn.dense(nn.batch_flatten(x), _weights(10, 756))),
+    "gemm": lambda x, y: nn.relu(nn.dense(_rows(x), _weights(5, 9))),
+    "batch matmul": lambda x, y: nn.batch_matmul(_rows(x), _rows(nn.max_pool2d(y))),
+    "add": lambda x, y: x + y,
+    "subtract a constant": lambda x, y: x - _weights(*x.shape),
+    "multiply": lambda x, y: x * y,
+    "divide": lambda x, y: x / (_weights(*x.shape) + 2),
+    "minimum": ir.minimum,
+    "maximum": ir.maximum,
+    "relu": lambda x, y: nn.relu(x),
+    "clip": lambda x, y: ir.clip(x, -0.25, 0.5),
+    "softmax, rank 2": lambda x, y: nn.softmax(nn.batch_flatten(nn.max_pool2d(x, 3, 3))),
+    "softmax, rank 4": lambda x, y: nn.relu(nn.softmax(nn.relu(x), 1)),
+    "concat": lambda x, y: ir.concatenate([x, nn.conv2d(y, _weights(5, 12, 1, 1)), y], 1),
+    "reshape": lambda x, y: ir.reshape(x, (1, 21, 4, 9)),
+    "depth to space": lambda x, y: nn.depth_to_space(x, 2),
+    "resize": lambda x, y: nn.upsampling(x, 3, 2, method="bilinear"),
+    "resize, aligned corners": lambda x, y: nn.upsampling(x, 2, 3, "NCHW", "bilinear", True),
+}
+
+
+@frozen
+class Verdict:
+    form: str
+    precision: str
+    error: float | None
+    problem: str
+    """Empty if CLML ran it and gave the right answer."""
+    ran_on: str = ""
+
+
+def function_of(form: str) -> ir.Function:
+    result = FORMS[form](ir.var("x", shape=(1, 12, 7, 9)), ir.var("y", shape=(1, 12, 7, 9)))
+    return ir.Function(ir.free_vars(result), result)
+
+
+def check_forms(precision: str, device: str | None = None) -> Iterator[Verdict]:
+    target = f"{DEFAULT_TARGET} -libs=clml"
+    for form in FORMS:
+        function = function_of(form)
+        module = compile(
+            function, target, precision=precision, keep_small_regions=True, device=device
+        )
+        try:
+            yield _judge(form, function, module)
+        except UnreachableError:
+            raise
+        except DeviceError as error:
+            yield Verdict(form, precision, None, str(error))
+
+
+def _judge(form: str, function: ir.Function, module: Module) -> Verdict:
+    inputs, precision = seeded_inputs(module.inputs), module.precision
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ClmlcWarning)
+        profile = module.profile(inputs)
+    if not any(row.backend == "clml" for row in profile):
+        why = " ".join(str(w.message) for w in caught if w.category is ClmlcWarning)
+        return Verdict(form, precision, None, why or "It was not offloaded.")
+    error = relative_error(module.run(inputs)["output"], ir.interpret(function, inputs)["output"])
+    problem = "" if error <= TOLERANCES[precision] else "The answer is wrong."
+    return Verdict(form, precision, error if np.isfinite(error) else None, problem, profile.device)
