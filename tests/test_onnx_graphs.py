@@ -137,6 +137,7 @@ NESTED = """go = Identity(c)
 RECURSIVE = """g (float[2] x) => (y) { y = own.F(x) }
     <domain: "own", opset_import: ["": 18, "own": 1]>
     F (a) => (r) { t = own.F(a) r = own.F(t) }"""
+OPEN_SLICE = "g (float[2] x, int64[1] a, int64[1] b) => (y) { y = Slice(x, a, b) }"
 HUGE = """g (float[2] x) => (y) {
     n = Constant <value_ints = [1000000, 1000000]> ()
     ones = ConstantOfShape <value = int64[1] {1}> (n)
@@ -159,8 +160,9 @@ RANGE = (
         (parse("g (float[2] x) => (y) { y = Add(x, x) }", 6), "those supported are 7 to"),
         (parse("g (float[2] x) => (y) { y = Add(x, x) }", 999), "those supported are 7 to"),
         (parse("g (float[2] x) => (y) { y = NonZero(x) }"), "depends on the data"),
+        (parse(OPEN_SLICE), r"Freeze \['a', 'b'\]"),
     ],
-    ids=["long", "nested", "recursive", "folding", "range", "old", "new", "nonzero"],
+    ids=["long", "nested", "recursive", "folding", "range", "old", "new", "nonzero", "open"],
 )
 def test_limits(model, message):
     with pytest.raises(clmlc.ModelError, match=message):

@@ -10,6 +10,7 @@ from tests.support import Model, onnxruntime_outputs
 
 
 @pytest.mark.parametrize(("centred", "limit"), [(0, 7), (1, 2**63 - 1)])
+@pytest.mark.portable
 def test_non_max_suppression_fills_up_with_minus_one(centred, limit):
     m = Model()
     boxes, scores = m.input(2, 45, 4, low=0.1, high=1), m.input(2, 3, 45)
@@ -101,6 +102,7 @@ def test_norms():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16", "uint64"])
+@pytest.mark.portable
 def test_integers_wrap_and_never_trap(dtype):
     limits = np.iinfo(dtype)
     edges = np.array([limits.min, limits.max, limits.max // 3, 0, 1, 7, 64, 100], dtype)

@@ -66,6 +66,8 @@ def test_integer_products_are_exact_at_every_precision(rng, precision):
         # Beyond the integers that a float32 holds.
         m.MatMulInteger(m.input(value=bytes_(3, 999, low=200)), m.const(bytes_(999, 6, low=200))),
         m.ConvInteger(image, filters, zero, m.const(130, np.uint8), pads=[1, 1, 0, 2]),
+        m.ConvInteger(image, m.const(bytes_(5, 1, 3, 3)), zero, group=5, pads=[1, 1, 1, 1]),
+        m.ConvInteger(image, m.const(bytes_(6, 5, 1, 1)), zero),
         precision=precision,
     )
     templates = [step.template for step in module.steps if "matmul" in step.ops]

@@ -13,6 +13,7 @@ from clmlc import expr
 from clmlc.errors import unknown
 from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Kind, Node, Operand, Shape, TensorType, constant
+from clmlc.graph.interpreter import check_table_size
 from clmlc.ops.checks import check, replace_at
 from clmlc.ops.elementwise import cast, elementwise
 from clmlc.ops.movement import KeepsAxes
@@ -60,6 +61,7 @@ class Resize(KeepsAxes):
         fits = len(self.shape) == len(self.scales) == x.rank and x.size > 0
         positive = min(*self.shape, *self.scales, 1) > 0
         check(self, fits and positive, f"{x.shape} cannot be resized to {self.shape}")
+        check_table_size(max(self.shape, default=0))
         return TensorType(self.shape, x.dtype)
 
     def reference(self, *arrays: Array) -> ArrayLike:

@@ -10,15 +10,19 @@ from attrs import evolve, frozen
 from numpy.typing import ArrayLike
 
 from clmlc.errors import ModelError, OptionError, unknown
+from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.onnx import structure
 from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
 from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
-from clmlc.frontends.onnx.state import BlockedError, State, UnrollingError
+from clmlc.frontends.onnx.state import State, UnrollingError
 from clmlc.frontends.shapes import Shapes, resolve_shapes
 from clmlc.graph import Function, Input, Node, TensorType, constant
+from clmlc.ops.elementwise import cast
 from clmlc.runtime.inputs import conform
 
 _DEEPEST_NESTING = 32
+_INVALID = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+"""What a converter raises when a node breaks the rules of its op."""
 _BLOCKED: tuple[Node, ...] = (constant(0),)
 """Stands for the outputs of a node that could not be converted."""
 
@@ -34,7 +38,7 @@ def from_onnx(model: onnx.ModelProto, shapes: Shapes, params: Mapping[str, Array
     names = [output.name for output in graph.output]
     try:
         results = scope.run(graph.node, names)
-    except BlockedError:
+    except AlreadyBlockedError:
         results = []
     state.report()
     outputs = {}
@@ -71,6 +75,10 @@ def _node_name(proto: onnx.NodeProto, number: int, callers: Sequence[str]) -> st
     return proto.name or "/".join([*callers[-1:], f"{proto.op_type}_{number}"])
 
 
+def _with_floats_as(dtype: str, values: Sequence[Value | None]) -> list[Value | None]:
+    return [cast(x, dtype) if isinstance(x, Node) and x.type.is_float else x for x in values]
+
+
 @frozen
 class _Scope:
     """The main graph, a subgraph or the body of a function."""
@@ -94,7 +102,7 @@ class _Scope:
         if name and name not in self.values:
             raise ModelError(f"Nothing in the model produces {name!r}. Export it again.")
         if self.values.get(name) is _BLOCKED:
-            raise BlockedError
+            raise AlreadyBlockedError
         return self.values.get(name)
 
     def _convert(self, proto: onnx.NodeProto, name: str) -> None:
@@ -102,13 +110,13 @@ class _Scope:
             self._check_support(proto)
             self._apply(proto, name)
             return
-        except BlockedError:
+        except AlreadyBlockedError:
             self._list_unsupported(proto, name)
         except ModelError as error:
             if self.is_standard or (self.callers and isinstance(error, UnrollingError)):
                 raise
             self.state.block(structure.qualified_type(proto), name, error)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except _INVALID as error:
             if self.is_standard:
                 raise
             invalid = ModelError(f"Its inputs or attributes are invalid ({error}).")
@@ -170,8 +178,13 @@ class _Scope:
             return [converted] if isinstance(converted, Node) else converted
         schema = self._schema(proto)
         assert schema is not None
+        floats = {x.dtype for x in inputs if isinstance(x, Node) and x.type.is_float}
+        # As in onnxruntime: scores in half would lose accuracy, and can overflow.
+        widens = proto.op_type == "Attention" and floats == {"float16"}
+        inputs = _with_floats_as("float32", inputs) if widens else inputs
         body = structure.schema_body(schema, proto, self.opsets.get(schema.domain, 1), inputs)
-        return self._call(body, proto, name, inputs, is_standard=True)
+        results = self._call(body, proto, name, inputs, is_standard=True)
+        return _with_floats_as("float16", results) if widens else results
 
     def _inside(self, name: str, values: ChainMap[str, Value | None]) -> "_Scope":
         if len(self.callers) >= _DEEPEST_NESTING:

@@ -84,7 +84,7 @@ def pool_op(node: OnnxNode, function: str) -> Pool:
     )
 
 
-@converts("AveragePool")
+@converts("AveragePool", remark="Not a dilated window that overhangs, with `count_include_pad`")
 def _average_pool(node: OnnxNode) -> Node:
     op = pool_op(node, "avg")
     if op.count_include_pad and max(op.dilation) > 1:
@@ -140,6 +140,7 @@ def _global_lp_pool(node: OnnxNode) -> Node:
 
 @converts("Col2Im")
 def _col2im(node: OnnxNode) -> Node:
+    node.require_constants(1, 2)
     x, space, kernel = node[0], node.numbers("image", 1), tuple(node.numbers("block", 2))
     window, taps = _window(node, kernel), math.prod(kernel)
     counts = Conv(**window).output_space(tuple(space), kernel)

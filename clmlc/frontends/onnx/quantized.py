@@ -117,6 +117,10 @@ def _matmul_integer(node: OnnxNode) -> Node:
 
 @converts("ConvInteger", remark=_EXACT)
 def _conv_integer(node: OnnxNode) -> Node:
+    if node.attribute("group", 1) == 1 and math.prod(node[1].shape[2:]) > 1:
+        # In float, such a filter may get Winograd's transform, which rounds.
+        x, weights = _centred(node, 0, 1, "int32"), _centred(node, 1, 0, "int32")
+        return layers.convolve(node, x, weights, None)
     summed = range(1, node[1].type.rank)
     return _integer_product(node, (1, 0), summed, lambda x, w: layers.convolve(node, x, w, None))
 

@@ -1,6 +1,6 @@
 """The table of converters, and the view of a node that they get."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -68,13 +68,16 @@ class OnnxNode:
         """An input that sets a shape or an attribute."""
         return self.static(self[position], f"Its input {self.proto.input[position]!r}")
 
+    def require_constants(self, *positions: int) -> None:
+        """Names in one error all of these inputs that are given but not known."""
+        given = {self.proto.input[n]: self[n] for n in positions if self.optional(n)}
+        if open_ := {name: x for name, x in given.items() if self.evaluate(x) is None}:
+            raise _not_static(f"Its inputs {list(open_)}", open_.values())
+
     def static(self, value: Node, what: str) -> Array:
         known = self.evaluate(value)
         if known is None:
-            inputs = [node.name for node in post_order([value]) if isinstance(node.op, Input)]
-            raise NotStaticError(
-                f"{what} must be known at compile time. Freeze {inputs} with params=.", inputs
-            )
+            raise _not_static(what, [value])
         return known
 
     def note(self, text: str) -> None:
@@ -86,6 +89,13 @@ class OnnxNode:
         if self.optional(position) is None:
             return self.attribute(name, default)
         return self.constant(position).reshape(-1).tolist()
+
+
+def _not_static(what: str, values: Iterable[Node]) -> NotStaticError:
+    inputs = [node.name for node in post_order(values) if isinstance(node.op, Input)]
+    return NotStaticError(
+        f"{what} must be known at compile time. Freeze {inputs} with params=.", inputs
+    )
 
 
 def as_tensor(value: Value | None) -> Node:

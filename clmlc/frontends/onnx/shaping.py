@@ -45,6 +45,7 @@ def _identity(node: OnnxNode) -> list[Value | None]:
 
 @converts("Range")
 def _range(node: OnnxNode) -> Node:
+    node.require_constants(0, 1, 2)
     start, limit, delta = (node.constant(position).item() for position in range(3))
     is_float = node[0].type.is_float
     count = max(math.ceil((limit - start) / delta) if is_float else -((start - limit) // delta), 0)
@@ -128,6 +129,7 @@ def _split(node: OnnxNode) -> list[Node]:
 
 @converts("Slice")
 def _slice(node: OnnxNode) -> Node:
+    node.require_constants(1, 2, 3, 4)
     x, starts, ends = node[0], node.numbers("starts", 1), node.numbers("ends", 2)
     axes = node.numbers("axes", 3, None) or range(len(starts))
     steps = node.numbers("steps", 4, None) or [1] * len(starts)
@@ -140,6 +142,7 @@ def _slice(node: OnnxNode) -> Node:
 
 @converts("Pad")
 def _pad(node: OnnxNode) -> Node:
+    node.require_constants(1, 3)
     x, pads, fill = node[0], node.numbers("pads", 1), node.optional(2)
     axes = node.numbers("axes", 3, None) or range(x.type.rank)
     widths = [(0, 0)] * x.type.rank

@@ -32,6 +32,7 @@ def _transform(x: Node, length: int, onesided: bool, inverse: bool = False) -> N
 
 @converts("DFT", remark=_REMARK)
 def _dft(node: OnnxNode) -> Node:
+    node.require_constants(1, 2)
     stated = node.attribute("axis", 1 if node.opset < 20 else -2)
     axis = normalize_axis(
         node.constant(2).item() if node.optional(2) else stated, node[0].type.rank
@@ -45,6 +46,7 @@ def _dft(node: OnnxNode) -> Node:
 
 @converts("STFT", remark=_REMARK)
 def _stft(node: OnnxNode) -> Node:
+    node.require_constants(1, 3)
     signal, step, window = node[0], node.constant(1).item(), node.optional(2)
     signal = movement.unsqueeze(signal, [2]) if signal.type.rank == 2 else signal
     length = node.constant(3).item() if node.optional(3) else node[2].type.size

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from clmlc.errors import ClmlcWarning, ModelError
+from clmlc.frontends.blockers import Blockers
 from clmlc.graph import Array, Input, Node, post_order
 from clmlc.graph.interpreter import MOST_FOLDED_ELEMENTS, evaluate
 from clmlc.graph.rewriting import adopt
@@ -25,10 +26,6 @@ class NotStaticError(ModelError):
         self.inputs = tuple(dict.fromkeys(inputs))
 
 
-class BlockedError(Exception):
-    """A value is missing, for a reason that is already on record."""
-
-
 class UnrollingError(ModelError):
     """Passes up to the outermost node, which is the one to name."""
 
@@ -40,7 +37,7 @@ class State:
         self._named: set[Node] = set()
         self._is_static: dict[Node, bool] = {}
         self._evaluated: dict[Node, Array] = {}
-        self._blockers: dict[str, dict[str, None]] = defaultdict(dict)
+        self._blockers = Blockers()
         self._notes: dict[str, dict[str, None]] = defaultdict(dict)
         self._errors: list[ModelError] = []
 
@@ -93,7 +90,7 @@ class State:
             )
 
     def block(self, op_type: str, name: str, error: ModelError) -> None:
-        self._blockers[f"{op_type}: {error}"][name] = None
+        self._blockers.add(op_type, name, str(error))
         self._errors.append(error)
 
     def note(self, text: str, name: str) -> None:
@@ -101,18 +98,16 @@ class State:
 
     def report(self) -> None:
         """Raises every blocker at once, or else warns of what differs from the model's words."""
-        if self._blockers:
-            lines = [
-                f"  {problem} Nodes: {', '.join(map(repr, names))}"
-                for problem, names in self._blockers.items()
-            ]
-            message = "\n".join(["The model cannot be compiled:", *lines])
-            open_values = [error for error in self._errors if isinstance(error, NotStaticError)]
-            if len(open_values) == len(self._errors):
-                raise NotStaticError(message, (name for e in open_values for name in e.inputs))
-            raise ModelError(
-                f"{message}\nReplace these nodes, or cut them off with onnx.utils.extract_model."
+        open_values = [error for error in self._errors if isinstance(error, NotStaticError)]
+        if len(open_values) < len(self._errors):
+            self._blockers.raise_any(
+                "Replace these nodes, or cut them off with onnx.utils.extract_model."
             )
+        try:
+            self._blockers.raise_any("Shapes are static, so nothing that sets one may vary.")
+        except ModelError as error:
+            inputs = (name for value in open_values for name in value.inputs)
+            raise NotStaticError(str(error), inputs) from None
         for text, names in self._notes.items():
             listed = ", ".join(map(repr, list(names)[:_MOST_LISTED_NODES]))
             more = len(names) - _MOST_LISTED_NODES

@@ -103,7 +103,10 @@ def schema_body(
     else:
         types = [_type_proto(value).SerializeToString() for value in inputs]
         call = proto.SerializeToString()
-        text = schema.get_context_dependent_function_with_opset_version(version, call, types)
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(version, call, types)
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ModelError(f"Its inputs or attributes are invalid ({error}).") from error
     if not text:
         raise ModelError("ONNX defines no result for these inputs and attributes.")
     body = onnx.FunctionProto.FromString(text)
