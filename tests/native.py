@@ -15,6 +15,7 @@ from clmlc.runtime.devices import opencl_environment
 from clmlc.runtime.remote import building
 from tests.support import Model
 
+CLML = "opencl -device=adreno -libs=clml"
 C_TESTS = Path(__file__).parent / "c"
 SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 # Drivers keep memory until they exit, and install signal stacks of their own.
@@ -83,6 +84,13 @@ def pooled_classifier():
     m = Model()
     y = m.Relu(m.conv(m.Relu(m.conv(m.input(1, 32, 5, 7), 32, 16)), 16, 7, size=1))
     return m, m.GlobalAveragePool(y)
+
+
+def with_clml(precision="float32"):
+    """A module with two CLML regions around a kernel, and its inputs."""
+    m = Model()
+    y = m.conv(m.Erf(m.Relu(m.conv(m.input(1, 8, 6, 7), 8, 8))), 8, 4)
+    return clmlc.compile(m.proto(y), CLML, precision=precision, keep_small_regions=True), m.feeds
 
 
 def save_case(folder):

@@ -16,6 +16,7 @@ from attrs import evolve
 import clmlc
 from clmlc.files import c_sources
 from clmlc.plan import artifact
+from clmlc.runtime.clml.build import choose_shim
 from clmlc.runtime.devices import opencl_environment
 from clmlc.runtime.remote.executor import RemoteExecutor
 from clmlc.runtime.remote.links import Link
@@ -30,6 +31,7 @@ from tests.native import (
     sanitized,
     save_case,
     succeed,
+    with_clml,
 )
 from tests.support import residual_block
 
@@ -84,6 +86,19 @@ def test_loads_an_artifact_on_aarch64(case, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("cmake", "make")
+def test_links_statically_as_a_subdirectory(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(
+        f'cmake_minimum_required(VERSION 3.18)\nproject(app C)\nadd_subdirectory("{c_sources()}" c)\n'
+        f'add_library(app SHARED "{c_sources()}/examples/classify.c")\n'
+        "target_link_libraries(app PRIVATE clmlc -Wl,--no-undefined)\n"
+    )
+    succeed("cmake", "-S", tmp_path, "-B", tmp_path / "build")
+    succeed("cmake", "--build", tmp_path / "build")
+    assert "clmlc" not in succeed("readelf", "-d", tmp_path / "build" / "libapp.so").stdout
+
+
+@pytest.mark.slow
 @pytest.mark.needs("cmake", "make", "x86_64-w64-mingw32-gcc")
 def test_compiles_for_windows(tmp_path):
     cross = ["-DCMAKE_SYSTEM_NAME=Windows", "-DCMAKE_C_COMPILER=x86_64-w64-mingw32-gcc"]
@@ -101,6 +116,23 @@ def test_an_application_under_sanitizers(case, tmp_path):
 
 def sanitized_runner():
     return sanitized(*sorted(c_sources().glob("runner/*.c")))
+
+
+def test_clml_under_sanitizers(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLMLC_CLML", "simulator")
+    module, feeds = with_clml()
+    module.save(tmp_path / "m.clmlc")
+    feeds["x0"].tofile(tmp_path / "x.bin")
+    words = [tmp_path / "m.clmlc", tmp_path / "x.bin", "--record", "--output", tmp_path / "y"]
+    settings = layered(tmp_path / "log", CLMLC_CLML_SHIM=choose_shim())
+    table = succeed(sanitized_runner(), "profile", *words, **settings).stdout
+    assert [line.split()[0] for line in table.splitlines()[2:-1]] == [
+        row.name for row in module.profile(feeds)
+    ]
+    assert (tmp_path / "y0.bin").read_bytes() == module(feeds["x0"]).tobytes()
+    assert calls(tmp_path / "log", "replay")
+    printed = succeed(sanitized_runner(), "check", tmp_path / "m.clmlc", CLMLC_ARENA=0).stdout
+    assert int(re.search(r"at most (\d+)", printed)[1]) >= module.peak_memory
 
 
 def repaired(content):
@@ -125,9 +157,10 @@ def without_notes(plan):
     return evolve(plan, notes={}, fallback=plan.fallback and without_notes(plan.fallback))
 
 
-def small_artifact(target="opencl -device=adreno"):
+def small_artifact(clml=False):
     m, y = residual_block()
-    return b"".join(artifact.encode(without_notes(clmlc.compile(m.proto(y), target)._plan)))
+    module = with_clml()[0] if clml else clmlc.compile(m.proto(y))
+    return b"".join(artifact.encode(without_notes(module._plan)))
 
 
 def accepted_in_c(folder, contents):
@@ -152,8 +185,9 @@ def test_every_truncation_and_flipped_bit_is_refused(tmp_path):
     assert accepted_in_c(tmp_path, [content, *damaged]) == [True] + [False] * len(damaged)
 
 
-def test_mutants_that_python_finds_inconsistent_are_refused(tmp_path, rng):
-    contents = list(mutants(small_artifact(), rng, 3000))
+@pytest.mark.parametrize("clml", [False, True])
+def test_mutants_that_python_finds_inconsistent_are_refused(tmp_path, rng, clml):
+    contents = list(mutants(small_artifact(clml), rng, 3000))
     verdicts = accepted_in_c(tmp_path, contents)
     assert 50 < sum(verdicts) < 2000
     for content, is_accepted in zip(contents, verdicts, strict=True):

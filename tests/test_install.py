@@ -1,5 +1,6 @@
 """The package works once it is installed, away from the checkout."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -12,9 +13,8 @@ from tests.support import residual_block, run_cli, run_python
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installs_and_runs_elsewhere(tmp_path, source):
+def install(tmp_path, source):
+    """Returns how to run it from there."""
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         built = run_python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
@@ -29,5 +29,29 @@ def test_installs_and_runs_elsewhere(tmp_path, source):
     assert str(site) in run_python("-c", "import clmlc; print(clmlc.__file__)", **away).stdout
     command = [site / "bin" / "clmlc", "compile", "m.onnx"]
     subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)}, check=True)
+    return away
+
+
+@pytest.mark.needs("cc")
+def test_a_wheel_builds_the_c_runtime_from_its_own_sources(tmp_path):
+    away = install(tmp_path, "wheel")
+    sources = tmp_path / "site" / "clmlc" / "c_sources"
+    assert (sources / "CMakeLists.txt").exists()
+    # Otherwise the runner that the checkout built would be found in the cache.
+    with open(sources / "runner" / "main.c", "a") as source:
+        source.write(f"/* {tmp_path} */\n")
+    outputs = [
+        run_cli("run", "m.clmlc", "--json", *device, **away).stdout
+        for device in ([], ["--device", "native"])
+    ]
+    in_python, in_c = map(json.loads, outputs)
+    assert "C runtime" in in_c["device"]
+    assert in_c["outputs"] == in_python["outputs"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installs_and_runs_elsewhere(tmp_path, source):
+    away = install(tmp_path, source)
     assert "(2, 5, 9, 7)" in run_cli("run", "m.clmlc", **away).stdout
     assert "Egyptian cat" in run_cli("demo", **away).stdout

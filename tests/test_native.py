@@ -16,6 +16,7 @@ from clmlc.runtime.remote.session import Command, session
 from clmlc.target import parse_target
 from clmlc.tools import zoo
 from tests.native import (
+    CLML,
     assert_identical,
     call,
     calls,
@@ -24,10 +25,12 @@ from tests.native import (
     runner,
     save_case,
     succeed,
+    with_clml,
 )
 from tests.support import BUFFERS, TEXTURES, Model, residual_block, run_cli
 
-pytestmark = pytest.mark.needs("cc")
+# A silent fallback from CLML would make comparisons pass.
+pytestmark = [pytest.mark.needs("cc"), pytest.mark.filterwarnings("error::clmlc.ClmlcWarning")]
 PRECISIONS = ["float32", "float16_acc32"]
 
 
@@ -44,6 +47,11 @@ def check_identical(module, feeds):
 @pytest.fixture
 def case(tmp_path):
     return save_case(tmp_path)
+
+
+@pytest.fixture
+def simulator(monkeypatch):
+    monkeypatch.setenv("CLMLC_CLML", "simulator")
 
 
 @pytest.mark.portable
@@ -64,12 +72,44 @@ def test_networks_give_identical_bytes(name, precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_minilm_gives_identical_bytes(rng, precision):
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+def test_networks_give_identical_bytes_through_clml(name, precision, simulator):
+    module = clmlc.compile(zoo.build_model(name), CLML, precision=precision)
+    assert "clml" in {step.backend for step in module.steps}
+    check_identical(module, seeded_inputs(module.inputs))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_clml_regions_give_identical_bytes_and_rows(precision, simulator):
+    module, feeds = with_clml(precision)
+    check_identical(module, feeds)
+    ours, theirs = in_c(module).profile(feeds), module.profile(feeds)
+    assert "simulated CLML" in ours.device
+    assert {row.backend for row in ours} == {"clml", "opencl"}
+    assert [(row.name, row.milliseconds > 0) for row in ours] == [
+        (row.name, row.milliseconds > 0) for row in theirs
+    ]
+
+
+def test_without_a_shim_the_fallback_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLMLC_CLML_SHIM", str(tmp_path / "absent.so"))
+    module, feeds = with_clml()
+    native = in_c(module)
+    with pytest.warns(clmlc.ClmlcWarning, match=r"CLML is not used.*absent.so cannot be loaded"):
+        outputs = native.run(feeds)
+    assert_identical(outputs, clmlc.Module(module._plan.fallback).run(feeds))
+    assert {row.backend for row in native.profile(feeds)} == {"opencl"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [TEXTURES, CLML])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_minilm_gives_identical_bytes(rng, precision, target, simulator):
     from huggingface_hub import hf_hub_download
 
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     shapes = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], (1, 128))
-    module = clmlc.compile(model, shapes=shapes, precision=precision)
+    module = clmlc.compile(model, target, shapes=shapes, precision=precision)
     feeds = {**seeded_inputs(module.inputs), "input_ids": rng.integers(0, 30522, (1, 128))}
     check_identical(module, feeds)
 

@@ -20,11 +20,12 @@ import pytest
 import clmlc
 from clmlc import ir
 from clmlc.files import cache_directory
+from clmlc.runtime.clml.build import choose_shim
 from clmlc.runtime.devices import choose_device, opencl_environment
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.remote import UnreachableError, building
 from clmlc.runtime.remote import session as sessions
-from tests.native import assert_identical, calls, layer
+from tests.native import assert_identical, calls, layer, with_clml
 from tests.support import Model, residual_block, run_cli
 
 pytestmark = pytest.mark.needs("cc")
@@ -162,6 +163,19 @@ class TestAdb:
         module, feeds = heavy()
         on("adb", module).run(feeds)
         assert [(pieces / (str(age) * 64)).exists() for age in range(3)] == [True, True, False]
+
+    @pytest.mark.filterwarnings("error::clmlc.ClmlcWarning")
+    def test_pushes_the_shim_that_is_named(self, desk, monkeypatch, tmp_path):
+        desk.plug()
+        monkeypatch.setenv("CLMLC_CLML", "simulator")
+        module, feeds = with_clml()
+        expected, shim = module.run(feeds), shutil.copy(choose_shim(), tmp_path / AWKWARD)
+        assert_identical(on("adb", module).run(feeds), expected)
+        monkeypatch.delenv("CLMLC_CLML")
+        with pytest.warns(clmlc.ClmlcWarning, match="CLML is not used"):
+            on("adb", module).run(feeds)
+        monkeypatch.setenv("CLMLC_CLML_SHIM", str(shim))
+        assert_identical(on("adb", module).run(feeds), expected)
 
     def test_the_plain_target_describes_the_phone(self, desk):
         desk.plug(OPENCL_LAYERS=layer(), LAYER_NAME="QUALCOMM Adreno(TM) 830")

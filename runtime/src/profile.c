@@ -5,7 +5,7 @@
 
 #include "module.h"
 
-enum { WIDEST_NAME = 80 };
+enum { WIDEST_NAME = 80, NAME_BYTES = 128 };
 
 bool clm_profiling_requested(void) {
     const char *value = clm_environment("CLML_PROFILING");
@@ -14,17 +14,24 @@ bool clm_profiling_requested(void) {
     return value[strspn(value, " \t\r\n")] != '\0';
 }
 
+/* The names of CLML calls follow the rows, in the same allocation. */
 static clmlc_status name_rows(clmlc_module *module) {
     const clm_step *steps = module->plan->steps;
-    size_t count = 0, step_count = module->plan->step_count;
-    for (size_t i = 0; i < step_count; i++) count += steps[i].is_clml ? steps[i].label_count : 1;
-    clmlc_step_time *row = module->rows = calloc(count + 1, sizeof *row);
+    size_t count = 0, calls = 0, step_count = module->plan->step_count;
+    for (size_t i = 0; i < step_count; i++) {
+        calls += steps[i].label_count;
+        count += steps[i].is_clml ? steps[i].label_count : 1;
+    }
+    clmlc_step_time *row = module->rows = calloc(count + 1, sizeof *row + (calls ? NAME_BYTES : 0));
     if (!row) return clm_out_of_memory();
+    char *name = (char *)(row + count);
     module->row_count = count;
     for (size_t i = 0; i < step_count; i++) {
         if (!steps[i].is_clml) *row++ = (clmlc_step_time){steps[i].name, "opencl", 0};
-        for (size_t j = 0; j < steps[i].label_count; j++)
-            *row++ = (clmlc_step_time){steps[i].labels[j], "clml", 0};
+        for (size_t j = 0; j < steps[i].label_count; j++, name += NAME_BYTES) {
+            snprintf(name, NAME_BYTES, "%s/%s", steps[i].name, steps[i].labels[j]);
+            *row++ = (clmlc_step_time){name, "clml", 0};
+        }
     }
     return CLMLC_OK;
 }

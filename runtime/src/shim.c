@@ -24,7 +24,8 @@ static bool open_shim(clm_shim *shim, char message[CLMLC_CLML_MESSAGE]) {
         clm_set_function(&shim->release, clm_symbol(library, "clmlc_clml_release")))
         return true;
     snprintf(message, CLMLC_CLML_MESSAGE,
-             "the shim %.300s cannot be loaded; ship it with the program, or set CLMLC_CLML_SHIM",
+             "the shim %.300s cannot be loaded. Make it with `clmlc clml build`, and ship it with "
+             "the program or set CLMLC_CLML_SHIM",
              name);
     return false;
 }
@@ -53,7 +54,7 @@ clmlc_status clm_load_clml(clmlc_module *module) {
         snprintf(module->warning, sizeof module->warning, "%s", message);
     } else {
         snprintf(module->warning, sizeof module->warning,
-                 "CLML is not used, and the model runs on OpenCL kernels: %s", message);
+                 "CLML is not used, and the model runs on OpenCL kernels: %s.", message);
         module->plan = plan->fallback;
     }
     shim->borders = calloc(most_borders, sizeof *shim->borders);

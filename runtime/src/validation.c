@@ -158,9 +158,10 @@ static clmlc_status check_launch(const clm_plan *plan, const clm_step *step,
     return CLMLC_OK;
 }
 
-/* Checks what the shim cannot: that the borders and the labels, which size the events, fit. */
+/* The shim checks the calls. It cannot know the borders, or the labels, which size the events. */
 static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t *slots) {
     enum { SLOT, CONSTANT, BORDER, TENSOR_BYTES = 40 };
+    uint64_t borders = 0;
     clm_reader in = {step->program, NULL};
     clm_bytes magic = clm_take(&in, 4);
     STEP(magic.size && !memcmp(magic.data, "CLML", 4), "has no CLML program");
@@ -169,9 +170,12 @@ static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t
         for (size_t i = 0; i < COUNT(words); i++) words[i] = clm_u32(&in);
         uint32_t home = words[0], place = words[1], is_half = words[2];
         uint64_t bytes = product(words + 4, 4) * (is_half ? 2 : 4);
+        STEP(home != CONSTANT || place + bytes <= step->program.size,
+             "has a constant past its end");
         if (home == CONSTANT) plan->clml_bytes += bytes;
         if (home == SLOT) slots[place % TRACKED_SLOTS] = MAX(slots[place % TRACKED_SLOTS], bytes);
         if (home != BORDER) continue;
+        borders = MAX(borders, (uint64_t)place + 1);
         size_t reads = step->reads.count;
         STEP(place < reads + step->writes.count, "does not fit its borders");
         const clm_tensor *border =
@@ -180,6 +184,7 @@ static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t
                  !strcmp(border->storage, is_half ? "float16" : "float32"),
              "does not fit its borders");
     }
+    STEP(borders == step->reads.count + step->writes.count, "does not fit its borders");
     STEP(clm_u32(&in) == step->label_count && !in.fault, "has not one label for each call");
     plan->clml_steps++;
     return CLMLC_OK;

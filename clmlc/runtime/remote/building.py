@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clmlc.files import c_sources, cache_directory
+from clmlc.runtime.clml.build import SHIM_NAME, build_shim, choose_shim
 from clmlc.runtime.remote import UnreachableError
 
 _FLAGS = ("-std=c11", "-O2", "-pthread")
@@ -75,13 +76,29 @@ def _ndk() -> Path | None:
     return max(versions, key=lambda v: list(map(int, re.findall(r"\d+", v.name))), default=None)
 
 
+def _build_folder(compiler: Sequence[str]) -> Path:
+    digest = hashlib.sha256(repr((compiler, _FLAGS, platform.machine())).encode())
+    for part in ("include", "src", "runner", "clml"):
+        for path in sorted((c_sources() / part).rglob("*.[ch]")):
+            digest.update(path.read_bytes())
+    return cache_directory() / "runners" / digest.hexdigest()[:32]
+
+
+def remote_shim(compiler: Sequence[str]) -> Path | None:
+    """The CLML shim to push. The one in the cache is this machine's, so it must be named."""
+    choice = os.environ.get("CLMLC_CLML", "").strip()
+    if choice != "simulator":
+        return choose_shim() if choice or os.environ.get("CLMLC_CLML_SHIM") else None
+    shim = _build_folder(compiler) / SHIM_NAME
+    if not shim.exists():
+        build_shim(c_sources() / "clml" / "simulator", shim, shlex.join(compiler))
+    return shim
+
+
 def build_runner(compiler: Sequence[str]) -> Path:
     root = c_sources()
     sources = sorted([*root.glob("src/*.c"), *root.glob("runner/*.c")])
-    digest = hashlib.sha256(repr((compiler, _FLAGS, platform.machine())).encode())
-    for path in (*sources, *sorted(root.glob("*/*.h"))):
-        digest.update(path.read_bytes())
-    runner = cache_directory() / "runners" / digest.hexdigest()[:32] / "clmlc-runner"
+    runner = _build_folder(compiler) / "clmlc-runner"
     if runner.is_file():
         return runner
     try:

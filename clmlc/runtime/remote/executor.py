@@ -16,7 +16,7 @@ from clmlc.errors import ClmlcWarning
 from clmlc.plan import Plan, artifact
 from clmlc.plan.clml import ClmlStep
 from clmlc.plan.wire import Reader, Writer
-from clmlc.runtime.profile import Profile, StepTime
+from clmlc.runtime.profile import Profile
 from clmlc.runtime.remote.session import Command, Session, read_text, session
 from clmlc.runtime.timing import Timing
 
@@ -108,17 +108,9 @@ class RemoteExecutor:
         ]
 
     def _profile(self, reply: Reader) -> Profile:
-        times = iter([nanoseconds / 1e6 for nanoseconds in reply.each(reply.u64)])
-        rows = []
-        for step in self.plan.steps:
-            if isinstance(step, ClmlStep):
-                rows += [
-                    StepTime(label.name, "clml", label.ops, label.nodes, "global", next(times))
-                    for label in step.labels
-                ]
-            else:
-                rows.append(StepTime.of(self.plan, step, next(times)))
-        return Profile(f"{self.device}{f' with {self.clml}' if self.clml else ''}", tuple(rows))
+        times = [nanoseconds / 1e6 for nanoseconds in reply.each(reply.u64)]
+        library = f", with {self.clml}" if self.clml else ""
+        return Profile.of(self.plan, f"{self.device}{library}", times)
 
 
 def _changes(runner: Session, inputs: Sequence[Array]) -> Iterator[Piece]:

@@ -15,6 +15,7 @@ from attrs import frozen
 from clmlc.errors import OptionError
 from clmlc.files import cache_directory
 from clmlc.runtime import devices
+from clmlc.runtime.clml.build import choose_shim
 from clmlc.runtime.remote import UnreachableError, building, remote_address
 
 EXIT_NOTICE = "clmlc-runner exited with "
@@ -25,6 +26,7 @@ _FORWARDED = (
     "CLMLC_PROGRAM_CACHE",
     "CLMLC_CLML_RECORD",
     "CLMLC_CLML_ON_CHIP",
+    "CLMLC_SIMULATOR",
     "CLML_TUNING_CACHE",
     "CLML_IS_TUNING_RUN",
 )
@@ -56,6 +58,7 @@ def _native(device: str) -> Link:
     runner = building.build_runner(building.host_compiler())
     environment = {**devices.opencl_environment(), **os.environ}
     environment["CLMLC_CACHE_DIR"] = str(cache_directory())
+    environment["CLMLC_CLML_SHIM"] = str(choose_shim())
     if device or remote_address(None):
         environment["CLMLC_DEVICE"] = device
     return Link("native", ((str(runner), "serve"),), environment)
@@ -133,8 +136,8 @@ class _Shell:
         runner = self._install(building.build_runner(compiler), present)
         settings = [f"{n}={shlex.quote(os.environ[n])}" for n in _FORWARDED if n in os.environ]
         settings.append('CLMLC_CACHE_DIR="$folder"')
-        if shim := os.environ.get("CLMLC_CLML_SHIM"):
-            settings.append(f"CLMLC_CLML_SHIM={self._install(Path(shim), present)}")
+        if shim := building.remote_shim(compiler):
+            settings.append(f"CLMLC_CLML_SHIM={self._install(shim, present)}")
         # Some phones resolve the driver's own libraries only with its folder on the path.
         paths = ["", f"LD_LIBRARY_PATH=/vendor/lib{'64' if '64' in abi else ''}"] if abi else [""]
         serve = f'{" ".join(settings)} {runner} serve; echo "{EXIT_NOTICE}$?" >&2'
@@ -145,7 +148,9 @@ class _Shell:
         try:
             content = file.read_bytes()
         except OSError as error:
-            raise UnreachableError(f"Cannot read {file}: {error.strerror}.") from error
+            raise UnreachableError(
+                f"Cannot read {file}: {error.strerror}. Check the path."
+            ) from error
         name = hashlib.sha256(content).hexdigest()[:32]
         path = f'"$folder"/bin/{name}'
         if name not in present:
