@@ -1,0 +1,1 @@
+"""Differential fuzzing: random ONNX graphs, compiled at random settings, against onnxruntime."""

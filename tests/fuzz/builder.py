@@ -1,0 +1,90 @@
+"""A graph under construction. It knows every value, so it can refuse an ill-conditioned node."""
+
+import numpy as np
+from onnxruntime.capi import onnxruntime_pybind11_state as ort
+
+from tests.fuzz.cases import array_of, is_exact, run_node
+
+MOST_ELEMENTS = 40_000
+_LARGEST_VALUE = 100
+_REFUSALS = (ort.Fail, ort.InvalidArgument, ort.NotImplemented, ort.RuntimeException)
+
+
+class UnsuitableError(Exception):
+    """The node is invalid, or its result is too large to be worth checking."""
+
+
+class Builder:
+    """`g.Conv(x, g.weight(...), pads=[...])` adds a node and returns its output's name."""
+
+    def __init__(self, random):
+        self.random = random
+        self.tensors, self.nodes, self.values = {}, [], {}
+        self.exact = set()
+        self.results = []
+        """The float values that later nodes may read."""
+        self._seed = random.randrange(2**16)
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def chance(self, probability):
+        return self.random.randrange(100) >= 100 * (1 - probability)
+
+    def between(self, least, most):
+        return self.random.randint(least, most)
+
+    def shape(self, name):
+        return list(self.values[name].shape)
+
+    def input(self, *shape, low=-1, high=1, dtype="float32"):
+        name = self._tensor("x", shape=shape, range=[low, high], dtype=dtype, input=True)
+        self.exact.add(name)
+        return name
+
+    def weight(self, *shape, low=-1, high=1):
+        return self._tensor("w", shape=shape, range=[low, high], dtype="float32", input=False)
+
+    def const(self, value, dtype="float32"):
+        name = self._tensor("c", value=value, dtype=dtype, input=False)
+        self.exact.add(name)
+        return name
+
+    def ints(self, values):
+        return self.const(list(values), "int64")
+
+    def earlier(self, suits=lambda name: True):
+        """Mostly the latest value that suits, so that chains form; None if there is none."""
+        found = [name for name in self.results if suits(name)]
+        if not found:
+            return None
+        return self.random.choice(found) if self.chance(0.35) else found[-1]
+
+    def __getattr__(self, op):
+        def add(*inputs, outputs=1, **attributes):
+            names = [f"v{len(self.nodes)}" + f"_{n}" * (outputs > 1) for n in range(outputs)]
+            node = {"op": op, "inputs": list(inputs), "outputs": names, "attributes": attributes}
+            try:
+                values = run_node(node, self.values)
+            except _REFUSALS as error:
+                raise UnsuitableError from error
+            for array in values.values():
+                if not 0 < array.size <= MOST_ELEMENTS:
+                    raise UnsuitableError
+                if array.dtype.kind == "f" and not np.abs(array).max() <= _LARGEST_VALUE:
+                    raise UnsuitableError
+            self.nodes.append(node)
+            self.values.update(values)
+            self.exact.update(names if is_exact(node, self.exact) else ())
+            self.results += [name for name in names if values[name].dtype == np.float32]
+            return names[0] if outputs == 1 else names
+
+        return add
+
+    def _tensor(self, prefix, **fields):
+        if np.prod(fields.get("shape", ())) > MOST_ELEMENTS:
+            raise UnsuitableError
+        name = f"{prefix}{len(self.tensors)}"
+        self.tensors[name] = {**fields, "seed": self._seed + len(self.tensors)}
+        self.values[name] = array_of(self.tensors[name])
+        return name

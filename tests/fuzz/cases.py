@@ -1,0 +1,115 @@
+"""A case is a small JSON recipe: tensors, nodes, outputs and settings. This evaluates one."""
+
+import functools
+
+import numpy as np
+import onnxruntime
+from onnx import helper, numpy_helper
+
+OPSET = 17
+# Their results are in half's grid if their operands are, so no precision rounds them.
+MOVES = {
+    *("Abs", "ArgMax", "ArgMin", "Cast", "Concat", "DepthToSpace", "Expand", "Flatten", "Floor"),
+    *("Gather", "Greater", "Less", "Max", "MaxPool", "Min", "Neg", "Pad", "Relu", "Reshape"),
+    *("Sign", "Slice", "SpaceToDepth", "Split", "Tile", "TopK", "Transpose", "Trilu", "Where"),
+}
+
+
+def array_of(tensor):
+    if "value" in tensor:
+        return np.asarray(tensor["value"], tensor["dtype"])
+    drawn = np.random.default_rng(tensor["seed"]).uniform(*tensor["range"], tensor["shape"])
+    return np.asarray(np.round(drawn * 64) / 64 if tensor["input"] else drawn, tensor["dtype"])
+
+
+def arrays_of(case):
+    return {name: array_of(tensor) for name, tensor in case["tensors"].items()}
+
+
+def feeds_of(case):
+    return {name: array_of(t) for name, t in case["tensors"].items() if t["input"]}
+
+
+def proto_of(case):
+    constants = {name: array_of(t) for name, t in case["tensors"].items() if not t["input"]}
+    return _proto(case["nodes"], feeds_of(case), constants, case["outputs"])
+
+
+def pruned(case, outputs):
+    """The case with these outputs, and only what they need."""
+    needed, nodes = set(outputs), []
+    for node in reversed(case["nodes"]):
+        if needed.intersection(node["outputs"]):
+            needed.update(node["inputs"])
+            nodes.append(node)
+    tensors = {name: tensor for name, tensor in case["tensors"].items() if name in needed}
+    return {**case, "tensors": tensors, "nodes": nodes[::-1], "outputs": list(outputs)}
+
+
+def run_node(node, values):
+    feeds = {name: values[name] for name in node["inputs"] if name}
+    session = _session(_proto([node], feeds, {}, node["outputs"]).SerializeToString())
+    return dict(zip(node["outputs"], session.run(None, feeds), strict=True))
+
+
+def is_exact(node, exact):
+    return node["op"] in MOVES and all(name in exact for name in node["inputs"] if name)
+
+
+def evaluate(case, noise=0.0, seed=0):
+    """Every value, from onnxruntime. `noise` disturbs each that a compiler may round."""
+    rng = np.random.default_rng(seed)
+    exact = {name for name, t in case["tensors"].items() if t["input"] or "value" in t}
+
+    def disturbed(name, array):
+        if not noise or name in exact or array.dtype.kind != "f" or not array.size:
+            return array
+        # The constant term covers functions such as erf, whose error is absolute.
+        scale = np.abs(array) + np.abs(array).mean() + 0.02
+        signs = rng.choice([-1, 1], array.shape) * rng.uniform(0.5, 1, array.shape)
+        return np.asarray(array + noise * scale * signs, array.dtype)
+
+    values = {name: disturbed(name, array) for name, array in arrays_of(case).items()}
+    for node in case["nodes"]:
+        exact.update(node["outputs"] if is_exact(node, exact) else ())
+        values.update((name, disturbed(name, a)) for name, a in run_node(node, values).items())
+    return values
+
+
+def describe(case):
+    shapes = {name: array.shape for name, array in evaluate(case).items()}
+    lines = [str(case["settings"])]
+    for node in case["nodes"]:
+        operands = (
+            str(case["tensors"].get(name, {}).get("value", f"{name}{shapes.get(name, '')}"))
+            for name in node["inputs"]
+        )
+        results = ", ".join(f"{name}{shapes[name]}" for name in node["outputs"])
+        lines.append(f"{results} = {node['op']}({', '.join(operands)}) {node['attributes'] or ''}")
+    return "\n".join([*lines, f"return {', '.join(case['outputs'])}"])
+
+
+def _proto(nodes, feeds, constants, outputs):
+    graph = helper.make_graph(
+        [
+            helper.make_node(n["op"], n["inputs"], n["outputs"], n["outputs"][0], **n["attributes"])
+            for n in nodes
+        ],
+        "fuzz",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in feeds.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+
+
+@functools.lru_cache(256)
+def _session(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,81 @@
+"""Draws a case from a source of random numbers: Hypothesis's, which shrinks, or a seeded one."""
+
+import contextlib
+
+from hypothesis import strategies
+
+from tests.fuzz import moves
+from tests.fuzz.builder import Builder, UnsuitableError
+from tests.fuzz.cases import pruned
+
+_SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14)
+
+
+def cases():
+    return strategies.randoms(use_true_random=False).map(draw_case)
+
+
+def draw_case(random):
+    g = Builder(random)
+    on_images = not g.chance(0.3)
+    g.results.append(_image(g) if on_images else _tensor(g))
+    for _ in range(g.between(1, 5)):
+        image = g.earlier(lambda name: 3 <= len(g.shape(name)) <= 5)
+        with contextlib.suppress(UnsuitableError):
+            if image and g.chance(0.65 if on_images else 0.1):
+                g.pick(*moves.ON_IMAGES)(g, image)
+            else:
+                g.pick(*moves.ON_ANYTHING)(g, g.earlier())
+    if not g.nodes:
+        g.Neg(g.results[0])
+    made = [name for node in g.nodes for name in node["outputs"]]
+    read = {name for node in g.nodes for name in node["inputs"]}
+    outputs = [name for name in made if name not in read or g.chance(0.04)]
+    case = pruned({"tensors": g.tensors, "nodes": g.nodes}, outputs)
+    return {**case, "settings": _settings(g, case)}
+
+
+def _image(g):
+    axes = g.pick(2, 2, 2, 2, 2, 2, 2, 2, 1, 3)
+    sides = [g.pick(*_SIDES[: 5 if axes == 3 else None]) for _ in range(axes)]
+    batch, channels = g.pick(1, 1, 1, 2, 3), g.pick(*moves.CHANNELS)
+    if g.chance(0.2):
+        return g.Transpose(
+            g.input(batch, *sides, channels), perm=[0, axes + 1, *range(1, axes + 1)]
+        )
+    return g.input(batch, channels, *sides)
+
+
+def _tensor(g):
+    rank = g.pick(0, 1, 2, 2, 3, 3, 4, 5, 6)
+    sides = [g.pick(*_SIDES[: 4 if rank > 4 else 8]) for _ in range(rank)]
+    if 0 < rank < 4 and g.chance(0.5):
+        sides[g.between(0, rank - 1)] = g.pick(16, 31, 64, 100, 257)
+    return g.input(*sides)
+
+
+def _settings(g, case):
+    kind = g.pick("adreno", "adreno", "adreno", "gpu", "gpu", "cpu")
+    target = "opencl -device=adreno"
+    if g.chance(0.2 if kind == "adreno" else 0.7):
+        target += " -textures=0"
+    elif g.chance(0.3):
+        target += f" -texture_spatial_limit={g.pick(4, 9, 16, 33, 64, 130)}"
+    if g.chance(0.15):
+        target += f" -max_num_threads={g.pick(1, 16, 48, 64)}"
+    if g.chance(0.1):
+        target += f" -max_function_args={g.pick(8, 9)}"
+    if g.chance(0.1):
+        target += f" -max_shared_memory_per_block={g.pick(0, 256, 2048)}"
+    if g.chance(0.2):
+        target += " -libs=clml"
+    return {
+        "target": target,
+        "kind": kind,
+        "precision": g.pick("float32", "float32", "float16_acc32", "float16"),
+        "opt_level": 0 if g.chance(0.1) else 3,
+        "keep_float32": [g.pick(*case["nodes"])["outputs"][0]] if g.chance(0.1) else [],
+        "keep_small_regions": g.chance(0.7),
+        "knobs": g.between(1, 2**16) if g.chance(0.5) else 0,
+        "arena": not g.chance(0.4),
+    }

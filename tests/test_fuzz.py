@@ -1,0 +1,36 @@
+"""A seeded sample of what `python -m tests.fuzz` runs by the thousand."""
+
+import random
+
+import pytest
+from hypothesis import HealthCheck, given, note, seed, settings
+
+from tests.fuzz.cases import describe, evaluate
+from tests.fuzz.checking import check, compare
+from tests.fuzz.generator import cases, draw_case
+
+
+@seed(0)
+@settings(max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(cases())
+def test_random_graphs_match_onnxruntime(case):
+    note(describe(case))
+    check(case)
+
+
+@pytest.mark.parametrize("number", range(30))
+def test_the_start_of_a_campaign(number):
+    """Hypothesis prefers small graphs, and these are of the usual size."""
+    check(draw_case(random.Random(f"0/{number}")))
+
+
+def test_the_comparison_notices_one_wrong_element():
+    for number in range(20):
+        case = draw_case(random.Random(number))
+        values = evaluate(case)
+        outputs = {name: values[name].copy() for name in case["outputs"]}
+        compare(case, outputs)
+        last = outputs[case["outputs"][-1]]
+        last.flat[-1] += 1 + abs(last).max()
+        with pytest.raises(AssertionError, match=r"^1 of"):
+            compare(case, outputs)
