@@ -54,6 +54,7 @@ class Options:
     disabled_templates: tuple[str, ...] = field(default=(), converter=_names)
     records: Sequence[Record] | None = None
     keep_small_regions: bool = False
+    sparse: bool | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -73,6 +74,7 @@ def compile(
     keep_float32: Sequence[str] = (),
     example_inputs: Sequence[object] | None = None,
     tuning: PathLike | None = None,
+    sparse: bool | None = None,
     keep_small_regions: bool = False,
     device: str | int | None = None,
 ) -> Module:
@@ -88,6 +90,7 @@ def compile(
         keep_float32: nodes whose operands and results stay float32 in the half precisions.
         example_inputs: the arguments with which to trace a `torch.nn.Module`.
         tuning: a file of records from `clmlc.tune`.
+        sparse: whether pruned layers run on sparse kernels; by default, where tuning chose them.
         keep_small_regions: with `-libs=clml`, offloads even what cannot pay for its copies.
         device: where the module runs; overrides `CLMLC_DEVICE`.
     """
@@ -101,6 +104,7 @@ def compile(
         keep_float32=keep_float32,
         example_inputs=example_inputs,
         tuning=tuning,
+        sparse=sparse,
         keep_small_regions=keep_small_regions,
         device=device,
     )
@@ -206,7 +210,7 @@ def partition_into_kernels(function: Function, options: Options) -> tuple[Functi
     scoped = assign_scopes(groups, layouts, storage, target)
     if options.opt_level:
         scoped = share_storage(scoped)
-    return function, [Site.of(group, target, options.precision) for group in scoped]
+    return function, [Site.of(group, target, options.precision, options.sparse) for group in scoped]
 
 
 def generate(

@@ -15,6 +15,10 @@ from tests.support import BUFFERS, TEXTURES, TIGHT, Model, assert_same, onnxrunt
 LAYERS = {
     "conv": lambda m, x: m.conv(x, 22, 22),
     "winograd": lambda m, x: m.conv(x, 22, 22),
+    "sparse": lambda m, x: m.Conv(
+        x,
+        m.const(m.rng.standard_normal((22, 22, 1, 1)) * (m.rng.random((22, 22, 1, 1)) < 0.4), "f"),
+    ),
     "conv_1x1": lambda m, x: m.conv(x, 22, 22, 1),
     "depthwise": lambda m, x: m.conv(x, 1, 22, group=22),
     "conv_transpose": lambda m, x: m.ConvTranspose(x, m.weight(22, 9, 3, 4), strides=[2, 2]),

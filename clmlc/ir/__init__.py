@@ -10,7 +10,7 @@ Every value is typed as it is made, so a mistake raises `clmlc.Error` on its own
 from clmlc.graph import Function
 from clmlc.graph import Node as Value
 from clmlc.graph.verifier import verify
-from clmlc.ir import image, nn
+from clmlc.ir import image, nn, sparse
 from clmlc.ir.tensor import (
     abs,
     add,
@@ -71,6 +71,7 @@ __all__ = [
     "free_vars", "greater", "greater_equal", "image", "interpret", "less", "less_equal", "log",
     "logical_and", "logical_not", "logical_or", "matmul", "max", "maximum", "mean", "min",
     "minimum", "multiply", "named", "negative", "nn", "power", "prod", "reshape", "round", "rsqrt",
-    "sigmoid", "sign", "sin", "split", "sqrt", "squeeze", "strided_slice", "subtract", "sum",
+    "sigmoid", "sign", "sin",
+    "sparse", "split", "sqrt", "squeeze", "strided_slice", "subtract", "sum",
     "take", "tanh", "transpose", "var", "verify", "where",
 ]  # fmt: skip

@@ -19,7 +19,9 @@ class Schedule:
 
 
 def candidates(site: Site, disabled: Collection[str] = ()) -> list[Template]:
-    return [t for t in TEMPLATES if t.name not in disabled and t.accepts(site)]
+    accepting = [t for t in TEMPLATES if t.name not in disabled and t.accepts(site)]
+    # `sparse=True` holds even against a tuning record.
+    return [t for t in accepting if site.sparse and t.name == "sparse"] or accepting
 
 
 def default_schedule(site: Site, disabled: Collection[str] = ()) -> Schedule:

@@ -11,6 +11,7 @@ from clmlc.backends.opencl.records import Record
 from clmlc.backends.opencl.site import Site
 from clmlc.backends.opencl.templates import Config, Template
 from clmlc.backends.opencl.templates.base import Knobs
+from clmlc.backends.opencl.templates.sparse import density_of
 from clmlc.errors import ClmlcWarning
 from clmlc.graph import Node
 from clmlc.passes.scopes import Stored
@@ -31,6 +32,8 @@ def workload_of(site: Site) -> str:
     ]
     ops = [(n.op.name, repr(n.op), [numbers.get(arg) for arg in n.args]) for n in group.nodes]
     text = repr((tensors, ops, site.uses_textures, site.target.kind))
+    if (density := density_of(site)) is not None:
+        text += f"{density:.1f}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

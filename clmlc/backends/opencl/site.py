@@ -21,11 +21,13 @@ class Site:
     target: Target
     precision: str
     is_view: bool = False
+    sparse: bool | None = None
+    """Whether a pruned layer runs sparse; None leaves that to tuning."""
     memo: dict[str, Any] = field(factory=dict)
     """What a template keeps between its calls for one schedule."""
 
     @classmethod
-    def of(cls, scoped: ScopedGroup, target: Target, precision: str) -> "Site":
+    def of(cls, scoped: ScopedGroup, target: Target, precision: str, sparse: bool | None) -> "Site":
         return cls(
             scoped.group,
             dict(scoped.stored),
@@ -33,6 +35,7 @@ class Site:
             target,
             precision,
             scoped.is_view,
+            sparse,
         )
 
     @property

@@ -9,11 +9,13 @@ from clmlc.backends.opencl.templates.convolution import (
 from clmlc.backends.opencl.templates.generic import Generic
 from clmlc.backends.opencl.templates.matmul import MatrixProduct
 from clmlc.backends.opencl.templates.rows import Rows
+from clmlc.backends.opencl.templates.sparse import Sparse
 from clmlc.backends.opencl.templates.suppression import Suppression
 from clmlc.backends.opencl.templates.windows import Depthwise, Pooling
 from clmlc.backends.opencl.templates.winograd import Winograd
 
 TEMPLATES: tuple[Template, ...] = (
+    Sparse(),
     Depthwise(),
     PointwiseConvolution(),
     Winograd(),

@@ -8,6 +8,7 @@ too few tiles to fill the device, several items split the depth and add their pa
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from attrs import frozen
 
@@ -143,7 +144,7 @@ class Tile:
         self.row = expr.clamp(row, problem.row_tiles)
         per_batch = (problem.batches, columns // problem.batches)
         self.batch, self._column = expr.unravel(expr.clamp(column, columns), per_batch)
-        self._sums = Sums(kernel, problem.rows_per_item * self._width)
+        self.sums = Sums(kernel, problem.rows_per_item * self._width)
 
     @property
     def channels(self) -> list[Expr]:
@@ -167,11 +168,19 @@ class Tile:
             with self._kernel.only_if(self._part.equals(self._split - 1)):
                 yield expr.const(whole * 4), rest
 
+    @contextmanager
+    def over_entries(self, start: Expr, end: Expr) -> Iterator[Expr]:
+        """Like `over_depth`, for a range that is known only at run time."""
+        first, last = self._kernel.code(start + self._part), self._kernel.code(end)
+        header = f"for (int entry = {first}; entry < {last}; entry += {self._split})"
+        with self._kernel.loop_block("entry", header, self._config["unroll"]):
+            yield expr.variable("entry", end.high + 1)
+
     def accumulate(
         self, rows: Sequence[Expr], lanes: int, right: Callable[[int, Expr], Expr]
     ) -> None:
         """`rows` hold `lanes` input channels each. `right(lane, channel)` gives four weights."""
-        sums = self._sums
+        sums = self.sums
         lefts = [sums.operand(row) for row in rows]
         for column, channel in enumerate(self.channels):
             for lane in range(lanes):
@@ -189,9 +198,9 @@ class Tile:
             )
 
     def _totals(self) -> Iterator[tuple[Expr, Expr]]:
-        kernel, count = self._kernel, len(self._sums.names)
+        kernel, count = self._kernel, len(self.sums.names)
         if self._split == 1:
-            yield from ((expr.const(n), self._sums.result(n)) for n in range(count))
+            yield from ((expr.const(n), self.sums.result(n)) for n in range(count))
             return
         chunk = count // self._config["rounds"]
         shape = (self._split, chunk, self._group[0] * self._group[1])
@@ -204,7 +213,7 @@ class Tile:
             if first:
                 kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
             for n in range(chunk):
-                kernel.line(f"{cell(self._part, n)} = {kernel.code(self._sums.result(first + n))};")
+                kernel.line(f"{cell(self._part, n)} = {kernel.code(self.sums.result(first + n))};")
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
             # The items that shared the depth now share the tile's sums.
             with kernel.block(""), kernel.loop("share", chunk, self._part, self._split) as number:

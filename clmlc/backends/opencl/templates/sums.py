@@ -20,9 +20,9 @@ class Sums:
     def operand(self, vector: Expr) -> str:
         return self._kernel.real_code(vector) if self._in_half else self._kernel.code(vector)
 
-    def add(self, number: int, left: str, right: str) -> None:
+    def add(self, number: int, left: str, right: str, lane: str = "") -> None:
         # Never fma(): Adreno emulates it, 26 times slower.
-        self._kernel.line(f"{self.names[number]} += {left} * {right};")
+        self._kernel.line(f"{self.names[number]}{lane} += {left} * {right};")
 
     def result(self, number: int) -> Expr:
         name = self.names[number]

@@ -1,0 +1,228 @@
+"""Pruned 1x1 convolutions and dense layers, and `sparse_dense`.
+
+A weight meets one input channel, so a slice of four channels would be three quarters wasted. A
+first kernel therefore regroups the input into texels of four pixels. The weights are block-CSR: a
+row for each slice of outputs, whose entries hold a column and a value for each of the four.
+"""
+
+import math
+
+import numpy as np
+from attrs import evolve, frozen
+
+from clmlc import expr
+from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
+from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile
+from clmlc.expr import INDEX, Expr
+from clmlc.expr.vectors import vectorize
+from clmlc.graph import Array, Index, Input, Node, Shape, TensorType, constant
+from clmlc.ops.convolution import Conv
+from clmlc.ops.matmul import MatMul
+from clmlc.ops.sparse import Csr, SparseDense
+from clmlc.placement import Placement
+
+_MOST_DENSITY = 0.6
+_FEWEST_WEIGHTS = 64
+
+
+@frozen
+class _Layer:
+    """The anchor as (pixels, inputs) by the transpose of a sparse (outputs, inputs)."""
+
+    anchor: Node
+    channel_axis: int
+
+    @property
+    def pixel_shape(self) -> Shape:
+        return tuple(n for axis, n in enumerate(self.anchor.shape) if axis != self.channel_axis)
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.pixel_shape)
+
+    @property
+    def quads(self) -> int:
+        """Quad `q` holds the pixels `q + n * quads`, so that neighbouring items stay neighbours."""
+        return ceil_div(self.pixels, 4)
+
+    @property
+    def inputs(self) -> int:
+        return self.anchor.args[0].shape[self.channel_axis]
+
+    @property
+    def outputs(self) -> int:
+        return self.anchor.shape[self.channel_axis]
+
+    @property
+    def density(self) -> float:
+        return int(np.count_nonzero(self.anchor.args[1].value)) / (self.inputs * self.outputs)
+
+    def index(self, pixel: Expr, channel: Expr) -> Index:
+        others = expr.unravel(expr.clamp(pixel, self.pixels), self.pixel_shape)
+        return (*others[: self.channel_axis], channel, *others[self.channel_axis :])
+
+    def matrix(self) -> Csr:
+        op, (values, *structure) = self.anchor.op, (arg.value for arg in self.anchor.args[1:])
+        if isinstance(op, SparseDense):
+            return Csr(values[:-1], structure[0][:-1], structure[1], op.shape)
+        return Csr.from_dense(
+            values.T if isinstance(op, MatMul) else values.reshape(len(values), -1)
+        )
+
+
+def _layer(site: Site) -> _Layer | None:
+    anchor = site.group.anchor
+    if (
+        anchor is None
+        or not anchor.type.is_float
+        or not isinstance(anchor.op, Conv | MatMul | SparseDense)
+    ):
+        return None
+    op, weight = anchor.op, anchor.args[1]
+    if isinstance(op, SparseDense):
+        return _Layer(anchor, anchor.type.rank - 1) if op.shape[1] else None
+    if site.sparse is False or not weight.is_constant or weight.type.size < _FEWEST_WEIGHTS:
+        return None
+    if isinstance(op, MatMul):
+        layer, plain = _Layer(anchor, anchor.type.rank - 1), weight.type.rank == 2
+    else:
+        unit = {*op.strides, *weight.shape[2:], op.groups} == {1}
+        layer, plain = _Layer(anchor, op.channel_axis), unit and not any(map(any, op.padding))
+    return layer if plain and layer.density <= _MOST_DENSITY else None
+
+
+def density_of(site: Site) -> float | None:
+    """The share of the weights that are not zero, for a layer that can run sparse."""
+    layer = _layer(site)
+    return layer.density if layer else None
+
+
+def _layer_of(site: Site) -> _Layer:
+    layer = _layer(site)
+    assert layer is not None
+    return layer
+
+
+class Sparse(ProductTemplate):
+    name = "sparse"
+    # Few pixels for many outputs, so that a group reads the same inputs from its cache.
+    most_group_rows = 8
+
+    def accepts(self, site: Site) -> bool:
+        return _layer(site) is not None
+
+    def is_preferred(self, site: Site) -> bool:
+        return bool(site.sparse) or isinstance(site.anchor.op, SparseDense)
+
+    def tile_knobs(self, site: Site) -> Knobs:
+        return {"quads": list(range(1, min(_layer_of(site).quads, 4) + 1))}
+
+    def knobs(self, site: Site) -> Knobs:
+        return {**super().knobs(site), "tile_c": [1]}
+
+    def weight_choices(self, site: Site) -> list[str]:
+        return ["buffer"]
+
+    def default_tiles(self, site: Site) -> list[Config]:
+        return [{"quads": min(quads, _layer_of(site).quads), "tile_c": 1} for quads in (2, 1)]
+
+    def problem(self, site: Site, config: Config) -> Problem:
+        layer, quads = _layer_of(site), config["quads"]
+        # An entry costs about as much as a slice of a dense product.
+        depth = 4 * math.ceil(layer.density * layer.inputs)
+        pixels = min(4 * quads, layer.pixels) if layer.quads == 1 else 4 * quads
+        return Problem(ceil_div(layer.quads, quads), pixels, ceil_div(layer.outputs, 4), depth)
+
+    def generate(self, site: Site, config: Config) -> list[Kernel]:
+        layer = _layer_of(site)
+        if "sparse" not in site.memo:
+            site.memo["sparse"] = _add_tensors(site, layer)
+        regrouped, values, columns, starts = site.memo["sparse"]
+        kernel = Kernel(site, "_".join(("sparse", *site.group.op_names[-3:])))
+        problem = self.problem(site, config)
+        tile = Tile(kernel, problem, config)
+        quads = [
+            tile.interleaved_row(expr.const(n), layer.quads)[0] for n in range(config["quads"])
+        ]
+
+        def position(table: Node, index: Index, extent: int) -> Expr:
+            return expr.clamp(expr.cast(kernel.read(table, index), INDEX), extent)
+
+        def four_pixels(column: Expr, quad: Expr) -> Expr:
+            if layer.quads > 1:
+                return kernel.read4(regrouped, (column, quad * 4), 1)
+            indices = (layer.index(expr.const(pixel), column) for pixel in range(4))
+            return vectorize([kernel.read(layer.anchor.args[0], index) for index in indices])
+
+        count, row = values.shape[0], tile.channels[0] // 4
+        with tile.over_entries(*(position(starts, (row + n,), count) for n in (0, 1))) as entry:
+            weights = tile.sums.operand(kernel.read4(values, (entry, expr.const(0)), 1))
+            for output, lane in enumerate("xyzw"):
+                column = position(columns, (entry, expr.const(output)), layer.inputs)
+                for pixel in range(problem.rows_per_item):
+                    inputs = tile.sums.operand(four_pixels(column, quads[pixel // 4]))
+                    factor = f"({inputs}).{'xyzw'[pixel % 4]}"
+                    tile.sums.add(pixel, factor, f"({weights}).{lane}", f".{lane}")
+
+        def write(number: Expr, channel: Expr, value: Expr, valid: Expr) -> None:
+            quad, exists = tile.interleaved_row(number // 4, layer.quads)
+            pixel = quad + number % 4 * layer.quads
+            valid = valid & exists & (pixel < layer.pixels)
+            kernel.write(layer.index(pixel, channel), layer.channel_axis, value, valid)
+
+        tile.finish(write)
+        return [_regroup(site, layer, regrouped), kernel] if layer.quads > 1 else [kernel]
+
+
+def _add_tensors(site: Site, layer: _Layer) -> list[Node]:
+    """The regrouped input, and the values, columns and row starts of the weights."""
+    data, weight = layer.anchor.args[:2]
+    name = f"{layer.anchor.name}/sparse"
+    shape = TensorType((layer.inputs, 4 * layer.quads), layer.anchor.dtype)
+    nodes = [Node(Input(), (), shape, f"{name}_input")]
+    for part, array in zip(("values", "columns", "starts"), _blocked(layer.matrix()), strict=True):
+        nodes.append(evolve(constant(array), name=f"{name}_{part}"))
+
+    def storage(like: Node) -> str:
+        return site.stored[like].placement.dtype if like in site.stored else like.dtype
+
+    placements = [
+        Placement(nodes[0].shape, storage(data), 1),
+        Placement(nodes[1].shape, storage(weight)),
+        *(Placement(node.shape, node.dtype) for node in nodes[2:]),
+    ]
+    for node, placement in zip(nodes, placements, strict=True):
+        site.stored[node] = site.place(node, placement, site.target.textures)
+    return nodes
+
+
+def _blocked(matrix: Csr) -> tuple[Array, Array, Array]:
+    """The shorter rows of a slice are filled with zeros."""
+    lengths = np.pad(np.diff(matrix.indptr), (0, -matrix.shape[0] % 4))
+    starts = np.concatenate([[0], lengths.reshape(-1, 4).max(1).cumsum()]).astype(np.int32)
+    rows = matrix.rows
+    places = (starts[rows // 4] + np.arange(len(rows)) - matrix.indptr[rows], rows % 4)
+    values = np.zeros((starts[-1] + 1, 4), matrix.data.dtype)
+    columns = np.zeros(values.shape, np.int32)
+    values[places], columns[places] = matrix.data, matrix.indices
+    return values, columns, starts
+
+
+def _regroup(site: Site, layer: _Layer, regrouped: Node) -> Kernel:
+    kernel, shape = Kernel(site, "sparse_input"), (ceil_div(layer.inputs, 4), layer.quads)
+    items = math.prod(shape)
+    (item,) = kernel.grid({"item": items}, [base.default_group(site, items)])
+    position, quad = expr.unravel(item, shape)
+    indices = (layer.index(quad + n * layer.quads, position * 4) for n in range(4))
+    slices = [kernel.read4(layer.anchor.args[0], index, layer.channel_axis) for index in indices]
+    for lane in range(4):
+        channel = position * 4 + lane
+        targets = four_lanes((channel, quad * 4), 1)
+        values = [expr.lane(pixel, lane) for pixel in slices]
+        exists = channel < layer.inputs
+        for store in kernel.raw_stores(regrouped, targets, values, [ALWAYS] * 4, exists):
+            kernel.store(store)
+    return kernel
