@@ -89,7 +89,8 @@ def test_loads_an_artifact_on_aarch64(case, tmp_path):
 @pytest.mark.needs("cmake", "make")
 def test_links_statically_as_a_subdirectory(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(
-        f'cmake_minimum_required(VERSION 3.18)\nproject(app C)\nadd_subdirectory("{c_sources()}" c)\n'
+        "cmake_minimum_required(VERSION 3.18)\nproject(app C)\n"
+        f'add_subdirectory("{c_sources()}" c)\n'
         f'add_library(app SHARED "{c_sources()}/examples/classify.c")\n'
         "target_link_libraries(app PRIVATE clmlc -Wl,--no-undefined)\n"
     )
