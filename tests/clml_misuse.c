@@ -37,13 +37,15 @@ int misuse(const char *mistake, void *(*find)(void *, const char *), cl_context 
 
   cl_uint mode = IS("arithmetic") ? CL_ARITHMETIC_MODE_FP16_QCOM : CL_ARITHMETIC_MODE_FP32_QCOM;
   cl_ml_op_convolution_desc_qcom conv = {
-      CL_CONVOLUTION_MODE_CONVOLUTION_QCOM, 1, 4, {IS("output shape"), 0}, {0, 0}, {1, 1}, {1, 1}, 0, mode};
+      CL_CONVOLUTION_MODE_CONVOLUTION_QCOM, 1, 4, {IS("output shape"), 0}, {0, 0},
+      {1, 1}, {1, 1}, 0, mode};
   cl_ml_op_binary_desc_qcom add = {
       CL_TENSOR_OP_ADD_QCOM, {{1}, CL_FLOAT}, {{1}, CL_FLOAT}, {{0}, CL_FLOAT}, mode};
   cl_ml_op_qcom op = NULL;
   if (IS("broadcast"))
     TRY(ml->clCreateMLOpBinaryQCOM(context, NULL, &add, t[0], t[2], t[3], &op, NULL));
-  TRY(ml->clCreateMLOpConvolutionForwardQCOM(context, NULL, &conv, t[0], t[1], t[2], t[3], &op, NULL));
+  TRY(ml->clCreateMLOpConvolutionForwardQCOM(context, NULL, &conv, t[0], t[1], t[2], t[3], &op,
+                                             NULL));
 
   float zeros[9] = {0};
   cl_mem buffers[4];

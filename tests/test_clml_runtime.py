@@ -8,7 +8,6 @@ import pytest
 
 import clmlc
 from clmlc import ir
-from clmlc.runtime.clml import build
 from clmlc.testing import relative_error
 from clmlc.tools import clml_check, zoo
 from tests.clml_support import (
@@ -275,7 +274,6 @@ def test_outputs_that_repeat_or_pass_through():
     assert len(regions(m.check(*outputs, target=CLML))) == 1
 
 
-def test_the_c_runtime_calls_the_same_shim(monkeypatch):
-    monkeypatch.setenv("CLMLC_CLML_SHIM", str(build.simulator()))
+def test_the_c_runtime_calls_the_same_shim():
     module, feeds = checked(device="native")
     assert "simulated CLML" in module.profile(feeds).device

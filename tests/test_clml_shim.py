@@ -91,6 +91,12 @@ def test_build_installs_a_shim_that_asks_for_its_own_version(tmp_path, simulator
     assert traced("GetInterface") == ["GetInterface 3"]
 
 
+@pytest.mark.parametrize("compiler", ["cc -O0", ["cc", "-O0"]])
+def test_build_takes_a_compiler_with_flags(compiler, tmp_path):
+    build_shim(STAND_IN, tmp_path / "shim.so", compiler)
+    assert ctypes.CDLL(str(tmp_path / "shim.so")).clmlc_clml_load
+
+
 def test_build_says_what_is_wrong(tmp_path, monkeypatch):
     with pytest.raises(clmlc.OptionError, match=r"no CL/cl_qcom_ml_ops\.h under"):
         build_shim(tmp_path, tmp_path / "shim.so")

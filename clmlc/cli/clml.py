@@ -20,7 +20,7 @@ def _build(sdk: Path, output: Path, android: bool) -> None:
     from clmlc.runtime.remote.building import android_compiler
 
     with common.progress("Building the shim"):
-        build_shim(sdk, output, android_compiler(_ANDROID_ABI) if android else None)
+        build_shim(sdk, output, android_compiler(_ANDROID_ABI) if android else ())
 
 
 @app.command()
@@ -55,7 +55,7 @@ def check(
     """Run every op that goes to CLML on a device, and compare it with NumPy."""
     from attrs import asdict
 
-    from clmlc.runtime.clml.build import SHIM_NAME, choose_shim
+    from clmlc.runtime.clml.build import SHIM_NAME
     from clmlc.runtime.profile import text_table
     from clmlc.runtime.remote import remote_address
     from clmlc.tools.clml_check import TOLERANCES, check_forms
@@ -66,8 +66,6 @@ def check(
             _build(sdk, Path(folder, SHIM_NAME), android=address.startswith("adb"))
             os.environ.pop("CLMLC_CLML", None)
             os.environ["CLMLC_CLML_SHIM"] = str(Path(folder, SHIM_NAME))
-        elif address.startswith("native"):
-            os.environ["CLMLC_CLML_SHIM"] = str(choose_shim())
         with common.progress("Checking"):
             precisions = [precision] if precision else TOLERANCES
             verdicts = [verdict for p in precisions for verdict in check_forms(p, device)]

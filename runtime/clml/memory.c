@@ -84,14 +84,16 @@ int memory_allocate(clmlc_clml_model *model, char *message) {
   for (uint32_t i = 0; !failed && i < model->region_count; i++)
     failed = size_region(model, &model->regions[i], slot_bytes, taken, message);
   for (uint32_t i = 0; !failed && i < count; i++)
-    if (slot_bytes[i]) failed = create_buffer(&model->driver, slot_bytes[i], &model->slots[i], message);
+    if (slot_bytes[i])
+      failed = create_buffer(&model->driver, slot_bytes[i], &model->slots[i], message);
   free(slot_bytes);
   free(taken);
 
   for (region *r = model->regions; !failed && r < model->regions + model->region_count; r++) {
     for (uint32_t i = 0; i < r->listing.tensor_count; i++) {
       const program_tensor *t = &r->listing.tensors[i];
-      if (t->home == HOME_SLOT && !r->tensors[i].memory) r->tensors[i].memory = model->slots[t->place];
+      if (t->home == HOME_SLOT && !r->tensors[i].memory)
+        r->tensors[i].memory = model->slots[t->place];
       if (t->home == HOME_VIEW) r->tensors[i].memory = r->tensors[t->place].memory;
     }
   }
@@ -104,7 +106,8 @@ int memory_fill_and_bind(const driver *d, region *r, const unsigned char *data,
   for (uint32_t i = 0; i < listing->tensor_count; i++)
     if (listing->tensors[i].home == HOME_CONSTANT)
       CHECK_ML(d, clEnqueueWriteMLTensorDataQCOM, queue, (void *)(data + listing->tensors[i].place),
-               CL_TENSOR_LAYOUT_NCHW_QCOM, r->tensors[i].handle, r->tensors[i].memory, 0, NULL, NULL);
+               CL_TENSOR_LAYOUT_NCHW_QCOM, r->tensors[i].handle, r->tensors[i].memory, 0, NULL,
+               NULL);
 
   CHECK_ML(d, clCreateMLTensorMemoryDescriptorSetQCOM, &r->bindings);
   cl_ml_tensor_memory_desc_qcom *pairs = calloc(listing->tensor_count, sizeof *pairs);

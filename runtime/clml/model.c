@@ -85,7 +85,8 @@ static int check_borders(const driver *d, const program *listing, void *const *b
                          uint32_t count, char *message) {
   if (count != listing->border_count)
     return say(message, "the step has %u borders, not %u", listing->border_count, count);
-  for (const program_tensor *t = listing->tensors; t < listing->tensors + listing->tensor_count; t++) {
+  for (uint32_t i = 0; i < listing->tensor_count; i++) {
+    const program_tensor *t = &listing->tensors[i];
     size_t size = 0;
     if (t->home != HOME_BORDER) continue;
     CHECK("clGetMemObjectInfo",
@@ -148,7 +149,8 @@ static int release_region(const driver *d, region *r) {
 int clmlc_clml_release(clmlc_clml_model *model, char *message) {
   const driver *d = &model->driver;
   int failed = 0;
-  for (uint32_t i = 0; i < model->region_count; i++) failed |= release_region(d, &model->regions[i]);
+  for (uint32_t i = 0; i < model->region_count; i++)
+    failed |= release_region(d, &model->regions[i]);
   for (uint32_t i = 0; i < model->slot_count; i++)
     if (model->slots[i]) failed |= d->clReleaseMemObject(model->slots[i]);
   if (failed) say(message, "the driver failed to release an object");

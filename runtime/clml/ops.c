@@ -52,7 +52,8 @@ static cl_int create_clip(const driver *d, const program_call *call, cl_ml_tenso
   memcpy(bounds, call->values, sizeof bounds);
   cl_ml_op_clip_desc_qcom desc = {CL_CLIP_BY_VALUE_QCOM, SCALAR(bounds[1]), SCALAR(bounds[0]),
                                   ARITHMETIC[call->arithmetic]};
-  return ML_FROM_V2(d, clCreateMLOpClipQCOM, d->context, NULL, &desc, t[0], t[1], &made->op, tuning);
+  return ML_FROM_V2(d, clCreateMLOpClipQCOM, d->context, NULL, &desc, t[0], t[1], &made->op,
+                    tuning);
 #else
   (void)d, (void)call, (void)t, (void)made, (void)tuning;
   return CL_INVALID_OPERATION;
@@ -87,7 +88,7 @@ static cl_int create_op(const driver *d, const program_call *call, cl_ml_tensor_
     }
     case OP_GEMM: {
       cl_ml_op_gemm_desc_qcom desc = {
-          v[0],         v[1],         v[2], CL_GEMM_TRANSFORM_NONE_QCOM, CL_GEMM_TRANSFORM_TRANSPOSE_QCOM,
+          v[0], v[1], v[2], CL_GEMM_TRANSFORM_NONE_QCOM, CL_GEMM_TRANSFORM_TRANSPOSE_QCOM,
           SCALAR(1.0f), SCALAR(0.0f), mode};
       return CREATE(Gemm, &desc, t[0], t[1], t[2]);
     }

@@ -14,7 +14,8 @@ enum home { HOME_SLOT, HOME_CONSTANT, HOME_BORDER, HOME_VIEW, HOME_COUNT };
  * An activation is: none, ReLU or ReLU6. */
 enum op {
   OP_COPY,            /* source, destination */
-  OP_CONVOLUTION,     /* input, weight, bias, output; plain|depthwise|transpose, window, activation */
+  OP_CONVOLUTION,     /* input, weight, bias, output;
+                         plain|depthwise|transpose, window, activation */
   OP_ACTIVATION,      /* input, output; activation */
   OP_POOLING,         /* input, output; max|average, window, size H, W */
   OP_FULLY_CONNECTED, /* input, weight, bias, output */

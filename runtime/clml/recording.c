@@ -1,4 +1,4 @@
-/* The two opt-in extensions: recorded queues, and on-chip memory, which only a recording may use. */
+/* Two opt-in extensions: recorded queues, and on-chip memory, which only a recording may use. */
 #include <stdlib.h>
 
 #include "shim.h"

@@ -139,7 +139,8 @@ static int tune_all(clmlc_clml_model *model, bytes old, FILE *file, char *messag
   d->clReleaseCommandQueue(queue);
   for (record entry; take_record(&old, &entry);) {
     int replaced = 0;
-    for (uint32_t i = 0; i < model->region_count; i++) replaced |= is_for(&entry, &model->regions[i]);
+    for (uint32_t i = 0; i < model->region_count; i++)
+      replaced |= is_for(&entry, &model->regions[i]);
     if (!replaced) write_record(file, &entry);
   }
   return failed;

@@ -45,7 +45,9 @@ def simulator() -> Path:
     return path
 
 
-def build_shim(sdk: Path, output: Path, compiler: Sequence[str] | None = None) -> None:
+def build_shim(sdk: Path, output: Path, compiler: str | Sequence[str] = ()) -> None:
+    """`compiler` is a command line or its words; by default, that of this machine."""
+    compiler = shlex.split(compiler) if isinstance(compiler, str) else compiler
     folder, header = c_sources() / "clml", _find_header(sdk)
     sources = sorted(folder.glob("*.c"))
     if b"CLMLC_STAND_IN" in header.read_bytes():

@@ -109,7 +109,8 @@ static cl_int sim_clReleaseMemObject(cl_mem memory) {
 }
 
 static cl_command_queue sim_clCreateCommandQueue(cl_context context, cl_device_id device,
-                                                 cl_command_queue_properties flags, cl_int *status) {
+                                                 cl_command_queue_properties flags,
+                                                 cl_int *status) {
   *status = CL_SUCCESS;
   if (flags == CL_QUEUE_RECORDABLE_QCOM) return sim_new(RECORDER, sizeof(cl_recording_qcom));
   cl_command_queue made = loading->clCreateCommandQueue(context, device, flags, status);
@@ -147,7 +148,8 @@ static int apply_setting(session *s, const char *setting) {
   return !strstr(" " FAULTS ",", listed);
 }
 
-static int configure(session *s, void *(*find)(void *, const char *), void *library, char *message) {
+static int configure(session *s, void *(*find)(void *, const char *), void *library,
+                     char *message) {
 #define FIND(name)                        \
   if (!(s->name = find(library, #name))) \
     return snprintf(message, CLMLC_CLML_MESSAGE, "OpenCL lacks " #name);

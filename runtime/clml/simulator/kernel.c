@@ -67,7 +67,8 @@ static const char *const KERNEL = SOURCE(
     }
 
     float combine(int choice, float x, float y) {
-      if (choice < 4) return choice == 0 ? x + y : choice == 1 ? x - y : choice == 2 ? x * y : x / y;
+      if (choice < 4)
+        return choice == 0 ? x + y : choice == 1 ? x - y : choice == 2 ? x * y : x / y;
       return choice == 4 ? smaller(x, y) : larger(x, y);
     }
 
@@ -97,7 +98,8 @@ static const char *const KERNEL = SOURCE(
         case SOFTMAX: return softmax(a, j.a, n, c, h, w);
         case CONCAT: return get(a, j.a, n, c - j.choice, h, w);
         case DEPTH_TO_SPACE:
-          return get(a, j.a, n, (h % block * block + w % block) * j.out.c + c, h / block, w / block);
+          return get(a, j.a, n, (h % block * block + w % block) * j.out.c + c,
+                     h / block, w / block);
         case RESIZE: return resize(a, j, n, c, h, w);
         case RESHAPE:
           return get(a, j.a, flat / j.a.w / j.a.h / j.a.c, flat / j.a.w / j.a.h % j.a.c,
@@ -160,7 +162,8 @@ cl_int sim_launch(const session *s, cl_command_queue queue, int half, const job 
   for (cl_uint i = 0; !status && i < 4; i++)
     status = s->clSetKernelArg(kernel, i, sizeof buffers[i], &buffers[i]);
   if (!status) status = s->clSetKernelArg(kernel, 4, sizeof *work, work);
-  if (!status) status = s->clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &items, &group, 0, NULL, event);
+  if (!status)
+    status = s->clEnqueueNDRangeKernel(queue, kernel, 1, NULL, &items, &group, 0, NULL, event);
   pthread_mutex_unlock(&lock);
   return status;
 }

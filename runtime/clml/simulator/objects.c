@@ -9,7 +9,8 @@ static const unsigned char CACHE_MAGIC[4] = {'S', 'I', 'M', 'T'};
 /* The opaque layout puts channels last, with at least one spare lane, and rows after columns. */
 geometry sim_geometry(const cl_ml_tensor_desc_qcom *desc, cl_uint layout) {
   int n = (int)desc->n, c = (int)desc->c, h = (int)desc->h, w = (int)desc->w, lanes = c / 2 * 2 + 2;
-  if (layout == CL_TENSOR_LAYOUT_NCHW_QCOM) return (geometry){n, c, h, w, c, c * h * w, h * w, w, 1};
+  if (layout == CL_TENSOR_LAYOUT_NCHW_QCOM)
+    return (geometry){n, c, h, w, c, c * h * w, h * w, w, 1};
   return (geometry){n, c, h, w, lanes, w * h * lanes, 1, lanes, h * lanes};
 }
 
@@ -29,7 +30,8 @@ cl_int sim_clCreateMLTensorQCOM(cl_context context, const void *properties,
     REQUIRE(desc->type == CL_FLOAT || desc->type == CL_HALF_FLOAT, "the type is no float");
     REQUIRE(desc->layout == CL_TENSOR_LAYOUT_NCHW_QCOM ||
                 desc->layout == CL_TENSOR_LAYOUT_OPTIMAL_QCOM, "an unknown layout");
-    REQUIRE(desc->num_dimensions == CL_TENSOR_DIMENSIONS_4D_QCOM && !desc->zero, "the rank is not 4");
+    REQUIRE(desc->num_dimensions == CL_TENSOR_DIMENSIONS_4D_QCOM && !desc->zero,
+            "the rank is not 4");
     REQUIRE(desc->n && desc->c && desc->h && desc->w, "the tensor is empty");
     REQUIRE(4.0 * desc->n * (desc->c + 2.0) * desc->h * desc->w < UINT32_MAX, "it is too large");
     tensor.at = sim_geometry(desc, desc->layout);
@@ -113,7 +115,9 @@ static cl_int release(enum kind kind, void *object) {
 
 cl_int sim_clReleaseMLOpQCOM(cl_ml_op_qcom op) { return release(OP, op); }
 cl_int sim_clReleaseMLTensorQCOM(cl_ml_tensor_qcom tensor) { return release(TENSOR, tensor); }
-cl_int sim_clReleaseMLTuningCacheQCOM(cl_ml_tuningcache_qcom cache) { return release(CACHE, cache); }
+cl_int sim_clReleaseMLTuningCacheQCOM(cl_ml_tuningcache_qcom cache) {
+  return release(CACHE, cache);
+}
 cl_int sim_clReleaseMLTensorMemoryDescriptorSetQCOM(cl_ml_tensor_mem_desc_set_qcom set) {
   return release(SET, set);
 }

@@ -31,7 +31,8 @@ typedef struct {
 static const char *const NAMES[] = {
     "OPTIMAL", "NCHW", "4D", "UNUSED", "FP16", "FP16_ACC32", "FP32", "CONVOLUTION", "TRANSPOSE",
     "DEPTHWISE", "RELU", "RELU6", "PROPAGATE_NAN", "MAX", "AVERAGE_EXCLUDE_PADDING", "ADD", "SUB",
-    "MUL", "DIV", "MIN", "MAX", "ACCURATE", "SPATIAL", "NONE", "TRANSPOSE", "TRANSPOSE", "BY_VALUE"};
+    "MUL", "DIV", "MIN", "MAX", "ACCURATE", "SPATIAL", "NONE", "TRANSPOSE", "TRANSPOSE",
+    "BY_VALUE"};
 
 static void trace_words(const cl_uint *words, size_t count) {
   for (size_t i = 0; i < count; i++) {
@@ -48,7 +49,7 @@ static void trace_words(const cl_uint *words, size_t count) {
 static int is_present(SIM_T t) { return t && t->bytes; }
 static int is_absent(SIM_T t) { return t && !t->bytes; }
 static int is_nchw(SIM_T t) { return t->desc.layout == CL_TENSOR_LAYOUT_NCHW_QCOM; }
-static int is_scalar(sim_scalar s, float value) { return s.type == CL_FLOAT && s.value.single == value; }
+static int is_scalar(sim_scalar s, float x) { return s.type == CL_FLOAT && s.value.single == x; }
 static int elements(SIM_T t) { return t->at.n * t->at.c * t->at.h * t->at.w; }
 
 static int has_shape(SIM_T t, int n, int c, int h, int w) {
@@ -83,7 +84,8 @@ static cl_int begin(const request *r) {
   }
   if (r->word_count) {
     cl_uint mode = r->words[r->word_count - 1];
-    int is_half = mode == CL_ARITHMETIC_MODE_FP16_QCOM || mode == CL_ARITHMETIC_MODE_FP16_ACC32_QCOM;
+    int is_half =
+        mode == CL_ARITHMETIC_MODE_FP16_QCOM || mode == CL_ARITHMETIC_MODE_FP16_ACC32_QCOM;
     REQUIRE(result->desc.type == CL_FLOAT ? mode == CL_ARITHMETIC_MODE_FP32_QCOM : is_half,
             "the arithmetic mode does not suit the type");
     REQUIRE(!r->tail || r->tail->arithmetic == mode, "the arithmetic modes differ");
@@ -258,7 +260,8 @@ CONSTRUCTOR(DepthToSpace, const cl_ml_op_depthtospace_desc_qcom *d, SIM_T input,
   return finish(&asked, JOB(.work = DEPTH_TO_SPACE, .choice = block), made);
 }
 
-CONSTRUCTOR(ResizeBilinear, const cl_ml_op_resize_bilinear_desc_qcom *d, SIM_T input, SIM_T output) {
+CONSTRUCTOR(ResizeBilinear, const cl_ml_op_resize_bilinear_desc_qcom *d, SIM_T input,
+            SIM_T output) {
   BEGIN("ResizeBilinear", WORDS(d), TENSORS(input, output), NULL);
   REQUIRE(d->align_corners <= 1 && !d->no, "a wrong value");
   REQUIRE(output->at.n == input->at.n && output->at.c == input->at.c, "only H and W may change");

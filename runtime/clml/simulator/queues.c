@@ -48,7 +48,8 @@ cl_int sim_clEnqueueCopyMLTensorDataQCOM(cl_command_queue queue, cl_ml_tensor_qc
                                          cl_mem source, cl_ml_tensor_qcom to, cl_mem destination,
                                          SIM_WAIT) {
   const session *s = sim_owner(TENSOR, from);
-  REQUIRE(s && sim_owner(TENSOR, to) && from->bytes && to->bytes, "a tensor is absent or not alive");
+  REQUIRE(s && sim_owner(TENSOR, to) && from->bytes && to->bytes,
+          "a tensor is absent or not alive");
   REQUIRE(!waits && !wait_list, "a wait list");
   REQUIRE(from->desc.type == to->desc.type && from->at.n == to->at.n && from->at.c == to->at.c &&
               from->at.h == to->at.h && from->at.w == to->at.w, "the shapes or types differ");

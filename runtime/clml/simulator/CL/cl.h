@@ -1,5 +1,5 @@
 /* The part of standard OpenCL that the shim and the simulator use, so that they build on a machine
- * with no OpenCL headers. Unlike those of the stand-in beside it, these numbers are the real ones. */
+ * with no OpenCL headers. Unlike the stand-in's, these numbers are the real ones. */
 #ifndef CLMLC_SMALL_CL_H
 #define CLMLC_SMALL_CL_H
 

@@ -81,8 +81,8 @@ typedef struct { cl_uint block, arithmetic; } cl_ml_op_depthtospace_desc_qcom;
 typedef struct { cl_uint align_corners, no, arithmetic; } cl_ml_op_resize_bilinear_desc_qcom;
 
 #define SIM_WAIT cl_uint waits, const cl_event *wait_list, cl_event *event
-#define SIM_OP(...) \
-  (cl_context context, const void *properties, __VA_ARGS__, cl_ml_op_qcom *made, \
+#define SIM_OP(...)                                                                               \
+  (cl_context context, const void *properties, __VA_ARGS__, cl_ml_op_qcom *made,                  \
    cl_ml_tuningcache_qcom cache)
 #define SIM_T cl_ml_tensor_qcom
 #define SIM_PAIR size_t, const void *
@@ -95,7 +95,8 @@ typedef struct { cl_uint align_corners, no, arithmetic; } cl_ml_op_resize_biline
            SIM_T, SIM_T, SIM_T, SIM_T))                                                           \
   X(clCreateMLOpActivationForwardQCOM,                                                            \
     SIM_OP(const cl_ml_op_activation_desc_qcom *, SIM_T, SIM_T, SIM_T))                           \
-  X(clCreateMLOpPoolingForwardQCOM, SIM_OP(const cl_ml_op_pooling_desc_qcom *, SIM_T, SIM_T, SIM_T)) \
+  X(clCreateMLOpPoolingForwardQCOM,                                                               \
+    SIM_OP(const cl_ml_op_pooling_desc_qcom *, SIM_T, SIM_T, SIM_T))                              \
   X(clCreateMLOpFullyConnectedQCOM,                                                               \
     SIM_OP(const cl_ml_op_fully_connected_desc_qcom *, SIM_T, SIM_T, SIM_T, SIM_T))               \
   X(clCreateMLOpGemmQCOM, SIM_OP(const cl_ml_op_gemm_desc_qcom *, SIM_T, SIM_T, SIM_T))           \
@@ -121,15 +122,16 @@ typedef struct { cl_uint align_corners, no, arithmetic; } cl_ml_op_resize_biline
 #define SIM_QUEUES(X)                                                                             \
   X(clEnqueueWriteMLTensorDataQCOM, (cl_command_queue, void *, cl_uint, SIM_T, cl_mem, SIM_WAIT)) \
   X(clEnqueueCopyMLTensorDataQCOM, (cl_command_queue, SIM_T, cl_mem, SIM_T, cl_mem, SIM_WAIT))    \
-  X(clEnqueueMLOpQCOM, (cl_command_queue, cl_ml_op_qcom, cl_ml_tensor_mem_desc_set_qcom, SIM_WAIT)) \
+  X(clEnqueueMLOpQCOM,                                                                            \
+    (cl_command_queue, cl_ml_op_qcom, cl_ml_tensor_mem_desc_set_qcom, SIM_WAIT))                  \
   X(clTuneMLOpQCOM, (cl_command_queue, cl_ml_op_qcom, cl_ml_tensor_mem_desc_set_qcom,             \
                      cl_ml_tuningcache_qcom, void *))                                             \
   X(clEnqueueRecordingMLOpQCOM, (cl_command_queue, cl_recording_qcom, SIM_PAIR, SIM_PAIR,         \
                                  SIM_PAIR, SIM_PAIR, SIM_PAIR, SIM_PAIR, SIM_PAIR, SIM_WAIT))
-#define SIM_PLAIN(X) \
+#define SIM_PLAIN(X)                                                                              \
   X(clCreateMLTensorQCOM, (cl_context, const void *, const cl_ml_tensor_desc_qcom *, SIM_T *))
-#define SIM_USAGE(X) \
-  X(clCreateMLTensorWithUsageQCOM, \
+#define SIM_USAGE(X)                                                                              \
+  X(clCreateMLTensorWithUsageQCOM,                                                                \
     (cl_context, const void *, const cl_ml_tensor_desc_qcom *, cl_uint, SIM_T *))
 #define SIM_CLIP(X) X(clCreateMLOpClipQCOM, SIM_OP(const cl_ml_op_clip_desc_qcom *, SIM_T, SIM_T))
 
