@@ -146,7 +146,7 @@ def test_tuning_survives_bad_candidates_and_resumes(m, path, monkeypatch, device
 
 def test_records_that_slow_the_whole_model_are_withdrawn(m, monkeypatch):
     monkeypatch.setattr(verdict, "_race", lambda modules, inputs: [1.0, 1.1])
-    found = verdict.judge(*prepare(m.proto(m.output), TEXTURES), [record_for(m)], None)
+    found = verdict.Judge(*prepare(m.proto(m.output), TEXTURES), None).judge([record_for(m)])
     assert found == verdict.Verdict([record_for(m).workload], 1.0, 1.0)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -166,9 +167,14 @@ def make(
         return _interned.setdefault(key, node)
 
 
+@functools.lru_cache(1 << 12)
+def _index_const(value: int) -> Expr:
+    return make("const", INDEX, (), value, (value, value))
+
+
 def const(value: Number, dtype: str = INDEX) -> Expr:
     if dtype == INDEX:
-        return make("const", INDEX, (), int(value), (int(value), int(value)))
+        return _index_const(int(value))
     if dtype.startswith("float"):
         return make("const", "float32", (), _within_float32(float(value)))
     return make("const", dtype, (), bool(value) if dtype == "bool" else int(value))

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from clmlc.expr.core import INDEX, Expr, const, lift, make
 
 Terms = dict[Expr, int]
+# The lanes and pixels of a tile, and the layers of a model, repeat most of their arithmetic.
+_remembered = functools.lru_cache(1 << 14)
 
 
 def terms_of(index: Expr) -> tuple[Terms, int]:
@@ -63,6 +65,7 @@ def _rejoin(terms: Terms, offset: int) -> Expr | None:
     return None
 
 
+@_remembered
 def add(left: Expr, right: Expr) -> Expr:
     terms, offset = terms_of(left)
     more, more_offset = terms_of(right)
@@ -71,6 +74,7 @@ def add(left: Expr, right: Expr) -> Expr:
     return linear(terms, offset + more_offset)
 
 
+@_remembered
 def scale(index: Expr, factor: int) -> Expr:
     if factor == 1:
         return index
@@ -105,6 +109,7 @@ def _common_factor(index: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
+@_remembered
 def floordiv(index: Expr, divisor: int) -> Expr:
     quotient, rest = _split(index, divisor)
     low, high = rest.low // divisor, rest.high // divisor
@@ -119,6 +124,7 @@ def floordiv(index: Expr, divisor: int) -> Expr:
     return add(quotient, make("floordiv", INDEX, (rest,), divisor, (low, high)))
 
 
+@_remembered
 def mod(index: Expr, divisor: int) -> Expr:
     rest = _split(index, divisor)[1]
     if rest.low // divisor == rest.high // divisor:
@@ -131,6 +137,7 @@ def mod(index: Expr, divisor: int) -> Expr:
     return make("mod", INDEX, (rest,), divisor, (0, divisor - 1))
 
 
+@_remembered
 def less(left: Expr, right: Expr) -> Expr:
     difference = add(left, scale(right, -1))
     if difference.high < 0 or difference.low >= 0:

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,19 +19,18 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.backends.opencl.records import Record, append_records, read_records
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, describe, knobs_of, workload_of
-from clmlc.compiler import DEFAULT_TARGET, partition_into_kernels, prepare
-from clmlc.errors import OptionError
+from clmlc.compiler import DEFAULT_TARGET, prepare
+from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike
 from clmlc.runtime.devices import Device, choose_device
 from clmlc.tuning.layer import Layer
 from clmlc.tuning.search import Search
-from clmlc.tuning.verdict import Verdict, judge
+from clmlc.tuning.verdict import Judge, Verdict
 from clmlc.tuning.worker import CandidateError, Worker
 
 _MOST_WORKERS = 14
 _CANDIDATE_SECONDS = 60
 _SAVE_INTERVAL_SECONDS = 5
-_SHARE_FOR_VERDICT, _MOST_SECONDS_FOR_VERDICT = 0.25, 15
 
 
 @frozen
@@ -79,14 +79,18 @@ def tune(
     chosen = choose_device(device)
     key = (chosen.name, chosen.driver, precision)
     resumed = {r.workload: r for r in earlier if (r.device, r.driver, r.precision) == key}
-    sites = [s for s in partition_into_kernels(function, settings)[1] if s.needs_kernel]
+    judge = Judge(function, settings, device)
+    sites = [site for site in judge.sites if site.needs_kernel]
     uses = Counter(map(workload_of, sites))
     searches = {
         workload: Search(site, uses[workload], resumed.get(workload), settings.disabled_templates)
         for workload, site in {workload_of(site): site for site in sites[::-1]}.items()
     }
     journal = _Journal(records, chosen, precision, resumed)
-    deadline = start + seconds - min(seconds * _SHARE_FOR_VERDICT, _MOST_SECONDS_FOR_VERDICT)
+    deadline = start + seconds - judge.seconds_needed
+    if deadline < time.monotonic():
+        message = f"{seconds:g} s leave no time to search after building the model. Give more."
+        warnings.warn(message, ClmlcWarning, stacklevel=2)
     shows = sys.stderr.isatty() if progress is None else progress
     columns = (TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True), disable=not shows) as bar:
@@ -103,7 +107,7 @@ def tune(
         finally:
             journal.save(searches)
         bar.update(task, description="Checking the whole model")
-        verdict = judge(function, settings, list(journal.latest.values()), device)
+        verdict = judge.judge(list(journal.latest.values()))
         journal.withdraw(verdict)
         bar.update(task, completed=seconds)
     return TuningReport(

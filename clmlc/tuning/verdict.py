@@ -1,6 +1,7 @@
 """Checks tuned schedules in the whole model, where caches are colder than in a layer alone."""
 
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -25,36 +26,43 @@ class Verdict:
     tuned_ms: float
 
 
-def judge(
-    function: Function, options: Options, records: Sequence[Record], device: str | int | None
-) -> Verdict:
-    function, sites = partition_into_kernels(function, options)
-    workloads = {(s.group.origins, s.group.op_names): workload_of(s) for s in sites}
-    winners = [r for r in records if r.template and r.workload in workloads.values()]
+class Judge:
+    """Builds the untuned model at once, which shows how much time the verdict will need."""
 
-    def build(chosen: list[Record]) -> Module:
-        kernels = choose_schedules(sites, chosen or None, options.disabled_templates)
-        return Module(generate(function, kernels, options), device)
+    def __init__(self, function: Function, options: Options, device: str | int | None) -> None:
+        start = time.monotonic()
+        self._options, self._device = options, device
+        self._function, self.sites = partition_into_kernels(function, options)
+        self._workloads = {(s.group.origins, s.group.op_names): workload_of(s) for s in self.sites}
+        self._untuned = self._build([])
+        self._inputs = seeded_inputs(self._untuned.inputs)
+        self._before = self._time_by_workload(self._untuned)
+        racing = 2 * _ROUNDS * max(_SECONDS_A_ROUND, 2e-3 * sum(self._before.values()))
+        self.seconds_needed = 1.5 * (time.monotonic() - start) + racing
 
-    def time_by_workload(module: Module) -> dict[str, float]:
+    def judge(self, records: Sequence[Record]) -> Verdict:
+        winners = [r for r in records if r.template and r.workload in self._before]
+        kept, tuned = winners, self._untuned
+        if winners:
+            tuned = self._build(winners)
+            after = self._time_by_workload(tuned)
+            kept = [r for r in winners if after[r.workload] <= self._before[r.workload]]
+            tuned = tuned if kept == winners else self._build(kept)
+        untuned_ms, tuned_ms = _race([self._untuned, tuned], self._inputs)
+        if not kept or tuned_ms > untuned_ms:
+            kept, tuned_ms = [], untuned_ms
+        return Verdict([r.workload for r in winners if r not in kept], untuned_ms, tuned_ms)
+
+    def _build(self, records: list[Record]) -> Module:
+        kernels = choose_schedules(self.sites, records or None, self._options.disabled_templates)
+        return Module(generate(self._function, kernels, self._options), self._device)
+
+    def _time_by_workload(self, module: Module) -> dict[str, float]:
         rounds: dict[str, list[float]] = defaultdict(lambda: [0.0] * _ROUNDS)
         for number in range(_ROUNDS):
-            for row in module.profile(inputs):
-                rounds[workloads[row.nodes, row.ops]][number] += row.milliseconds
-        return defaultdict(float, {w: statistics.median(times) for w, times in rounds.items()})
-
-    untuned = build([])
-    inputs = seeded_inputs(untuned.inputs)
-    kept, tuned = winners, untuned
-    if winners:
-        tuned = build(winners)
-        before, after = time_by_workload(untuned), time_by_workload(tuned)
-        kept = [record for record in winners if after[record.workload] <= before[record.workload]]
-        tuned = tuned if kept == winners else build(kept)
-    untuned_ms, tuned_ms = _race([untuned, tuned], inputs)
-    if not kept or tuned_ms > untuned_ms:
-        kept, tuned_ms = [], untuned_ms
-    return Verdict([r.workload for r in winners if r not in kept], untuned_ms, tuned_ms)
+            for row in module.profile(self._inputs):
+                rounds[self._workloads[row.nodes, row.ops]][number] += row.milliseconds
+        return {workload: statistics.median(times) for workload, times in rounds.items()}
 
 
 def _race(modules: list[Module], inputs: dict[str, Array]) -> list[float]:
