@@ -22,9 +22,8 @@ REFUSED = (
     "|image_decoder|melweight|nonzero|tf_crop|tfidf|unique"
     "|local_window_gqa_rank4_mask|dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
-# The expected values of these hold more rounding error than their tolerances allow: a float32 FFT
-# leaves 2e-7 where the answer is 0, and the reference attention rounds every step to half.
-NOISY = {"test_dft_inverse": {"atol": 1e-5}, "test_attention_4d_causal_fp16": {"rtol": 2e-3}}
+# These expect the 2e-7 that a float32 FFT leaves where the answer is 0, and allow only 1e-7.
+NOISY = {"test_dft_inverse": {"atol": 1e-6}}
 
 
 @pytest.fixture(scope="module")
