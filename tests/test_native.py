@@ -63,8 +63,15 @@ def test_a_block_gives_identical_bytes(monkeypatch, target, arena):
     check_identical(m.check(y, target=target), m.feeds)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("resnet18", "float32"),
+        ("mobilenet_v2", "float16_acc32"),
+        pytest.param("resnet18", "float16_acc32", marks=pytest.mark.slow),
+        pytest.param("mobilenet_v2", "float32", marks=pytest.mark.slow),
+    ],
+)
 def test_networks_give_identical_bytes(name, precision):
     module = clmlc.compile(zoo.build_model(name), precision=precision)
     check_identical(module, seeded_inputs(module.inputs))
@@ -99,6 +106,8 @@ def test_without_a_shim_the_fallback_runs(monkeypatch, tmp_path):
         outputs = native.run(feeds)
     assert_identical(outputs, clmlc.Module(module._plan.fallback).run(feeds))
     assert {row.backend for row in native.profile(feeds)} == {"opencl"}
+    with pytest.raises(clmlc.DeviceError, match=r"no fallback plan.*absent.so"):
+        clmlc.Module(evolve(module._plan, fallback=None), "native").run(feeds)
 
 
 @pytest.mark.slow

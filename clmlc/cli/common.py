@@ -36,7 +36,12 @@ KeepFloat32 = Annotated[
     ),
 ]
 Device = Annotated[
-    str | None, typer.Option("--device", help="adreno, gpu, cpu, an index or part of a name.")
+    str | None,
+    typer.Option(
+        "--device",
+        help="adreno, gpu, cpu, an index or part of a name; "
+        "or the C runtime: native, adb[:SERIAL], ssh://HOST.",
+    ),
 ]
 Tuning = Annotated[
     Path | None, typer.Option("--tuning", metavar="FILE", help="Records from `clmlc tune`.")

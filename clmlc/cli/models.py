@@ -107,7 +107,6 @@ def bench(
     from attrs import asdict
 
     from clmlc.cli import arrays
-    from clmlc.tools.timing import time_calls
 
     module = common.open_module(
         model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning
@@ -115,7 +114,7 @@ def bench(
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)
-    timing = time_calls(lambda: module.run(inputs), runs)
+    timing = module.benchmark(inputs, runs)
     common.report(
         as_json,
         {"device": str(module.device), "launches": len(module.steps), **asdict(timing)},

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "runner.h"
@@ -99,6 +100,15 @@ static void discard(loaded *module) {
     free(module);
 }
 
+/* The device has the weights now, and a phone has no memory for a second copy. */
+static void forget_blobs(unsigned char *file, size_t size) {
+    enum { BLOBS_START_FIELD = 24 };
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), end = ((uintptr_t)file + size) / page * page;
+    uint64_t blobs = (uintptr_t)file + clm_u64(&(clm_reader){{file + BLOBS_START_FIELD, 8}, NULL});
+    uintptr_t start = (uintptr_t)clm_round_up(blobs, page);
+    if (start < end) madvise((void *)start, end - start, MADV_DONTNEED);
+}
+
 /* Loads nothing while a piece is missing: the client then asks again, with those attached. */
 static clmlc_status load(clm_reader *request) {
     loaded *module = calloc(1, sizeof *module);
@@ -114,6 +124,7 @@ static clmlc_status load(clm_reader *request) {
         discard(module);
         return status;
     }
+    forget_blobs(module->file, size);
     module->next = server.modules;
     server.modules = module;
     put_text(clmlc_module_clml(module->job.module));

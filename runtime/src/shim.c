@@ -50,6 +50,9 @@ clmlc_status clm_load_clml(clmlc_module *module) {
                                  workspace->device.id, workspace->queue, programs, count, message);
     free(programs);
     clm_make_printable(message);
+    if (!shim->model && !plan->fallback)
+        return clm_fail(CLMLC_ERROR_DEVICE,
+                        "CLML is not used, and the file has no fallback plan: %s.", message);
     if (shim->model) {
         snprintf(module->warning, sizeof module->warning, "%s", message);
     } else {

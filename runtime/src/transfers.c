@@ -4,15 +4,17 @@
 
 #include "module.h"
 
-/* Above this, the driver's own copy in pieces is faster than one copy into pinned memory. */
-enum { LARGEST_STAGED_BYTES = 1 << 26, STAGING_ALIGNMENT = 256, FENCE_BYTES = 4 };
+enum { STAGING_ALIGNMENT = 256, FENCE_BYTES = 4 };
 
 static size_t port_count(const clmlc_module *module) {
     return module->plan->inputs.count + module->plan->outputs.count;
 }
 
-static size_t staged_bytes(const clm_port *port) {
-    bool staged = port->bytes <= LARGEST_STAGED_BYTES;
+/* A discrete GPU reads pinned memory fastest, but there is little of it. Other devices share the
+ * host's memory, so for them a second copy pays only while it costs less than a wait. */
+static size_t staged_bytes(const clmlc_module *module, const clm_port *port) {
+    bool is_discrete = !strcmp(module->workspace->device.facts.kind, "gpu");
+    bool staged = port->bytes <= (is_discrete ? 1u << 26 : 1u << 22);
     return staged ? (size_t)clm_round_up(port->bytes, STAGING_ALIGNMENT) : 0;
 }
 
@@ -28,7 +30,7 @@ clmlc_status clm_create_ports(clmlc_module *module) {
         ports[i].bytes = plan->tensors[ports[i].tensor].facts.bytes;
         ports[i].has_value = !ports[i].bytes;
         cl.RetainMemObject(ports[i].own = module->objects[ports[i].tensor]);
-        total += staged_bytes(&ports[i]);
+        total += staged_bytes(module, &ports[i]);
     }
     size_t size = (size_t)total;
     if (size != total) return clm_out_of_memory();
@@ -42,8 +44,8 @@ clmlc_status clm_create_ports(clmlc_module *module) {
                             CL_MAP_READ | CL_MAP_WRITE, 0, size, 0, NULL, NULL, &code);
     TRY(clm_check(code, "map pinned memory"));
     unsigned char *next = module->staging + STAGING_ALIGNMENT;
-    for (size_t i = 0; i < port_count(module); next += staged_bytes(&ports[i++]))
-        if (staged_bytes(&ports[i])) ports[i].staged = next;
+    for (size_t i = 0; i < port_count(module); next += staged_bytes(module, &ports[i++]))
+        if (staged_bytes(module, &ports[i])) ports[i].staged = next;
     return CLMLC_OK;
 }
 

@@ -242,11 +242,9 @@ clmlc_status clm_validate(clm_plan *plan) {
     free(temporaries);
     free(seen);
     TRY(status);
-    if (!plan->fallback) {
-        PLAN(!plan->clml_steps, "it has CLML steps and no fallback plan");
-        return CLMLC_OK;
-    }
+    if (!plan->fallback) return CLMLC_OK;
     TRY(clm_validate(plan->fallback));
+    PLAN(!plan->fallback->clml_steps, "its fallback has CLML steps");
     PLAN(same_tensors(plan, plan->inputs, plan->fallback->inputs) &&
              same_tensors(plan, plan->outputs, plan->fallback->outputs),
          "its fallback is another model");

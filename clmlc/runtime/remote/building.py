@@ -91,7 +91,7 @@ def remote_shim(compiler: Sequence[str]) -> Path | None:
         return choose_shim() if choice or os.environ.get("CLMLC_CLML_SHIM") else None
     shim = _build_folder(compiler) / SHIM_NAME
     if not shim.exists():
-        build_shim(c_sources() / "clml" / "simulator", shim, shlex.join(compiler))
+        build_shim(c_sources() / "clml" / "simulator", shim, compiler)
     return shim
 
 

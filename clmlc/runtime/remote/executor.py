@@ -97,7 +97,7 @@ class RemoteExecutor:
             with runner.lock:
                 if runner.is_open:
                     head = struct.pack("<II", self._identifier, argument)
-                    return runner.request(command, head, *_changes(runner, inputs))
+                    return _exchange(runner, command, head, inputs)
                 if runner is self._session:
                     self._load(session(self._address))
 
@@ -113,11 +113,17 @@ class RemoteExecutor:
         return Profile.of(self.plan, f"{self.device}{library}", times)
 
 
-def _changes(runner: Session, inputs: Sequence[Array]) -> Iterator[Piece]:
+def _exchange(runner: Session, command: Command, head: bytes, inputs: Sequence[Array]) -> Reader:
+    # After any failure, nothing is known about the inputs that the runner holds.
+    held, runner.inputs = runner.inputs, {}
+    parts = [head]
     for position, array in enumerate(inputs):
         content = array.tobytes()
-        if runner.inputs.get(position) == content:
-            yield struct.pack("<I", False)
+        if held.get(position) == content:
+            parts.append(struct.pack("<I", False))
         else:
-            runner.inputs[position] = content
-            yield from (struct.pack("<IQ", True, len(content)), content)
+            held[position] = content
+            parts += (struct.pack("<IQ", True, len(content)), content)
+    reply = runner.request(command, *parts)
+    runner.inputs = held
+    return reply

@@ -70,8 +70,14 @@ class Session:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         pipe = subprocess.PIPE
         try:
+            # Ctrl-C at a prompt must not reach it. It ends when its input does.
             self._process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=self._log, env=link.environment
+                command,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=self._log,
+                env=link.environment,
+                start_new_session=True,
             )
         except OSError as error:
             self._log.close()
@@ -104,7 +110,6 @@ class Session:
             self.close()
             raise
         if status := reply.u32():
-            self.inputs.clear()
             raise (ArtifactError if status == _ARTIFACT_STATUS else DeviceError)(read_text(reply))
         return reply
 
