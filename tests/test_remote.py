@@ -34,8 +34,11 @@ AWKWARD = "a b'; touch pwned; \"$(touch pwned)`touch pwned`"
 
 def script(path, body):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
+    # Another test's process may be running it.
+    draft = path.with_name(f"draft{os.getpid()}")
+    draft.write_text(f"#!/bin/sh\n{body}\n")
+    draft.chmod(0o755)
+    draft.replace(path)
 
 
 def wait_until(condition):
