@@ -102,7 +102,7 @@ def build_run_compare(
     inputs = seeded_inputs(module.inputs) if inputs is None else inputs
     outputs = module.run(inputs)
     if expected is None:
-        function = import_model(model, options.get("shapes"), options.get("params"))
+        function = import_model(model, *map(options.get, ("shapes", "params", "example_inputs")))
         expected = interpret(function, inputs)
     if not expected:
         raise OptionError("expected= is empty, so nothing would be compared. Leave it out.")
