@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from clmlc.compiler import compile, partition_for_clml
     from clmlc.runtime.module import Module, load
     from clmlc.runtime.workspace import workspace
+    from clmlc.tools.diagnosis import doctor
+    from clmlc.tools.inspection import inspect
+    from clmlc.tools.profiling import profile
+    from clmlc.tools.verification import verify
     from clmlc.tuning.tuner import tune
 
 __version__ = "0.1.0"
@@ -34,11 +38,15 @@ __all__ = [
     "Module",
     "OptionError",
     "compile",
+    "doctor",
+    "inspect",
     "ir",
     "load",
     "partition_for_clml",
+    "profile",
     "testing",
     "tune",
+    "verify",
     "workspace",
 ]
 
@@ -46,9 +54,13 @@ __all__ = [
 _HOMES = {
     "Module": "clmlc.runtime.module",
     "compile": "clmlc.compiler",
+    "doctor": "clmlc.tools.diagnosis",
+    "inspect": "clmlc.tools.inspection",
     "load": "clmlc.runtime.module",
     "partition_for_clml": "clmlc.compiler",
+    "profile": "clmlc.tools.profiling",
     "tune": "clmlc.tuning.tuner",
+    "verify": "clmlc.tools.verification",
     "workspace": "clmlc.runtime.workspace",
 }
 

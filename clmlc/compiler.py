@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import evolve, field, fields_dict, frozen
+from attrs import asdict, evolve, field, fields_dict, frozen
 from numpy.typing import ArrayLike
 
 from clmlc.backends.assembly import Lowered, assemble
@@ -14,6 +14,8 @@ from clmlc.backends.opencl.lowering import Schedule, lower
 from clmlc.backends.opencl.records import Record, read_records
 from clmlc.backends.opencl.scheduling import choose_schedules, workload_of
 from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.templates import TEMPLATES
+from clmlc.backends.stages import Stages
 from clmlc.errors import OptionError, unknown
 from clmlc.files import PathLike
 from clmlc.frontends import import_model
@@ -36,6 +38,10 @@ from clmlc.runtime.module import Module
 from clmlc.target import Target, parse_target
 
 DEFAULT_TARGET = "opencl -device=adreno"
+ESSENTIAL_TEMPLATES = ("generic", "suppression")
+"""No other template computes what these do."""
+NOTED_OPTIONS = ("opt_level", "keep_float32", "disabled_templates", "keep_small_regions", "sparse")
+"""A plan's notes hold them, so that `verify` can compile it again."""
 _OPT_LEVELS = (0, 1, 2, 3)
 # Tracing recurses through the ops of one kernel, of which there are at most MOST_FUSED_OPS.
 _STACK_FRAMES = 4000
@@ -61,6 +67,15 @@ class Options:
             raise OptionError(unknown("precision", self.precision, PRECISIONS))
         if self.opt_level not in _OPT_LEVELS:
             raise OptionError(unknown("opt_level", self.opt_level, _OPT_LEVELS))
+        optional = [t.name for t in TEMPLATES if t.name not in ESSENTIAL_TEMPLATES]
+        for name in self.disabled_templates:
+            if name in ESSENTIAL_TEMPLATES:
+                raise OptionError(
+                    f"The template {name!r} has no substitute, so it cannot be disabled. "
+                    f"These can: {', '.join(optional)}."
+                )
+            if name not in optional:
+                raise OptionError(unknown("template", name, optional))
 
 
 def compile(
@@ -72,6 +87,7 @@ def compile(
     params: Mapping[str, ArrayLike] | None = None,
     opt_level: int = 3,
     keep_float32: Sequence[str] = (),
+    disabled_templates: Sequence[str] = (),
     example_inputs: Sequence[object] | None = None,
     tuning: PathLike | None = None,
     sparse: bool | None = None,
@@ -88,6 +104,7 @@ def compile(
         params: inputs to freeze to constants.
         opt_level: 0 fuses nothing.
         keep_float32: nodes whose operands and results stay float32 in the half precisions.
+        disabled_templates: kernel templates not to use, for a driver that miscompiles them.
         example_inputs: the arguments with which to trace a `torch.nn.Module`.
         tuning: a file of records from `clmlc.tune`.
         sparse: whether pruned layers run on sparse kernels; by default, where tuning chose them.
@@ -102,6 +119,7 @@ def compile(
         params=params,
         opt_level=opt_level,
         keep_float32=keep_float32,
+        disabled_templates=disabled_templates,
         example_inputs=example_inputs,
         tuning=tuning,
         sparse=sparse,
@@ -162,11 +180,17 @@ def prepare(
     return function, options
 
 
-def build_plan(source: Function, options: Options) -> Plan:
-    function, sites = partition_into_kernels(source, options)
+def build_plan(source: Function, options: Options, stages: Stages | None = None) -> Plan:
+    stages = stages or Stages(is_kept=False)
+    stages.note("import", source)
+    function, sites = partition_into_kernels(source, options, stages)
     kernels = choose_schedules(sites, options.records, options.disabled_templates)
-    plain = generate(function, kernels, options)
-    return _with_regions(source, plain, options) if options.target.libs else plain
+    plan = generate(function, kernels, options, stages)
+    if options.target.libs:
+        plan = _with_regions(source, plan, options, stages)
+    given, defaults = asdict(options, recurse=False), Options(options.target)
+    noted = {name: given[name] for name in NOTED_OPTIONS if given[name] != getattr(defaults, name)}
+    return evolve(plan, notes={**plan.notes, "options": noted})
 
 
 def _offload(function: Function, options: Options) -> Offloaded:
@@ -180,41 +204,55 @@ def _offload(function: Function, options: Options) -> Offloaded:
     )
 
 
-def _with_regions(source: Function, plain: Plan, options: Options) -> Plan:
+def _with_regions(source: Function, plain: Plan, options: Options, stages: Stages) -> Plan:
     """The plan that uses the target's libraries, with `plain` as its fallback."""
     plan, offloaded = plain, _offload(source, options)
     if regions_of(offloaded):
+        stages.note("partition", offloaded)
         options = evolve(options, keep_float32=sorted(offloaded.pins))
-        function, sites = partition_into_kernels(convert_borders(offloaded), options)
+        function, sites = partition_into_kernels(convert_borders(offloaded), options, stages)
         # The plain plan has already warned if no record fits the model.
         wanted = {(workload_of(site), site.precision) for site in sites}
         records = [r for r in options.records or () if (r.workload, r.precision) in wanted]
         kernels = choose_schedules(sites, records or None, options.disabled_templates)
-        plan = evolve(generate(function, kernels, options), fallback=plain)
+        plan = evolve(generate(function, kernels, options, stages), fallback=plain)
     printed = plan.notes["ir"] + format_reasons(offloaded.reasons)
     return evolve(plan, notes={**plan.notes, "ir": printed, "reasons": offloaded.reasons})
 
 
-def partition_into_kernels(function: Function, options: Options) -> tuple[Function, list[Site]]:
+def partition_into_kernels(
+    function: Function, options: Options, stages: Stages | None = None
+) -> tuple[Function, list[Site]]:
     """The passes that work on the graph."""
-    target = options.target
+    target, note = options.target, (stages or Stages(is_kept=False)).note
     function = simplify(function, options.opt_level)
+    note("simplify", function)
     function = check_runnable(decompose(function, target.max_arguments))
+    note("decompose", function)
     function, layouts = assign_layouts(function)
+    note("layout", function)
     groups = fuse(function, layouts, options.opt_level, target.max_arguments)
+    note("fuse", function, groups, layouts)
     if options.opt_level:
         groups = pair_with_producers(function, groups, layouts, target)
+    note("pair", function, groups, layouts)
     function, groups, layouts = insert_copies(function, groups, layouts, target)
+    note("copies", function, groups, layouts)
     storage = storage_types(function, options.precision, options.keep_float32, groups)
     storage |= border_storage(function)
     scoped = assign_scopes(groups, layouts, storage, target)
+    note("scopes", function, scoped)
     if options.opt_level:
         scoped = share_storage(scoped)
+    note("views", function, scoped)
     return function, [Site.of(group, target, options.precision, options.sparse) for group in scoped]
 
 
 def generate(
-    function: Function, kernels: Sequence[tuple[Site, Schedule]], options: Options
+    function: Function,
+    kernels: Sequence[tuple[Site, Schedule]],
+    options: Options,
+    stages: Stages | None = None,
 ) -> Plan:
     """The passes that work on kernels."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
@@ -223,6 +261,8 @@ def generate(
         for site, schedule in kernels
     ]
     lowered = lower_regions(lowered, BACKENDS)
+    if stages and stages.is_kept:
+        stages.lowered.append((function, lowered))
     plan = assemble(function, lowered, options.target.text, options.precision)
     plan = plan_memory(plan)
     validate(plan)

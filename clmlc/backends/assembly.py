@@ -1,14 +1,18 @@
 """Numbers the tensors and steps that the backends made, and puts them in a plan."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from attrs import evolve, frozen
 
+from clmlc.backends.work import call_work, kernel_work
 from clmlc.graph import Function, Group, Node
 from clmlc.graph.printer import format_fused
+from clmlc.graph.regions import RegionResult
 from clmlc.passes.scopes import Stored
 from clmlc.placement import Placement
-from clmlc.plan import Plan, Role, Step, Tensor
+from clmlc.plan import ITEM_SIZES, Plan, Role, Step, Tensor
+from clmlc.plan.clml import ClmlStep
 
 
 @frozen
@@ -28,15 +32,20 @@ class Lowered:
     drafts: tuple[Draft, ...]
 
 
-def assemble(function: Function, lowered: Sequence[Lowered], target: str, precision: str) -> Plan:
+def number_tensors(function: Function, lowered: Sequence[Lowered]) -> dict[Stored, int]:
+    """The inputs come first."""
     roots = {item.group.root: item for item in lowered}
     inputs = [Stored(p, Placement(p.shape, p.dtype)) for p in function.params]
     outputs = [roots[node].stored[node] for node in function.outputs.values()]
     drafts = [draft for item in lowered for draft in item.drafts]
     used = dict.fromkeys(s for draft in drafts for s in (*draft.reads, *draft.writes))
     reached = (s for s in _in_tvm_order(outputs, roots) if s in used or not s.node.is_constant)
-    numbers = {s: n for n, s in enumerate(dict.fromkeys([*inputs, *reached, *used]))}
+    return {s: n for n, s in enumerate(dict.fromkeys([*inputs, *reached, *used]))}
 
+
+def assemble(function: Function, lowered: Sequence[Lowered], target: str, precision: str) -> Plan:
+    roots = {item.group.root: item for item in lowered}
+    numbers = number_tensors(function, lowered)
     given, results = set(function.params), set(function.outputs.values())
 
     def role(node: Node) -> Role:
@@ -46,17 +55,33 @@ def assemble(function: Function, lowered: Sequence[Lowered], target: str, precis
             return Role.CONSTANT
         return Role.ACTIVATION if node in roots else Role.SCRATCH
 
-    steps = (draft.finish(numbers) for draft in drafts)
+    made = [(item, draft, draft.finish(numbers)) for item in lowered for draft in item.drafts]
     scopes = [(i.group, {n: s.placement.scope for n, s in i.stored.items()}) for i in lowered]
     return Plan(
         target,
         precision,
         tensors=tuple(_tensor(stored, role(stored.node)) for stored in numbers),
-        inputs=tuple(numbers[stored] for stored in inputs),
-        outputs=tuple(numbers[stored] for stored in outputs),
-        steps=tuple(evolve(step, name=f"{step.name}_{n}") for n, step in enumerate(steps)),
-        notes={"ir": format_fused(function, scopes)},
+        inputs=tuple(range(len(function.params))),
+        outputs=tuple(numbers[roots[node].stored[node]] for node in function.outputs.values()),
+        steps=tuple(evolve(step, name=f"{step.name}_{n}") for n, (*_, step) in enumerate(made)),
+        notes={"ir": format_fused(function, scopes), "work": list(_work(made))},
     )
+
+
+def _work(made: Sequence[tuple[Lowered, Draft, Step]]) -> Iterator[dict[str, Any]]:
+    """An entry for each row of a profile. The launches of one template share a `layer`."""
+    layers: dict[Group, int] = {}
+    for item, draft, step in made:
+        root = item.group.root
+        if isinstance(step, ClmlStep) and isinstance(root.op, RegionResult):
+            item_size = ITEM_SIZES[draft.writes[0].placement.dtype]
+            yield from call_work(root.op.region.composites, step.labels, item_size)
+            continue
+        # A draft names the whole of a concatenation, of which it may touch a part.
+        parts = [s for s in item.stored.values() if s.owner in (*draft.reads, *draft.writes)]
+        others = {*draft.reads, *draft.writes} - {stored.owner for stored in parts}
+        layer = layers.setdefault(item.group, len(layers))
+        yield {**kernel_work(item.group, [*parts, *others]), "layer": layer}
 
 
 def _in_tvm_order(outputs: list[Stored], roots: Mapping[Node, Lowered]) -> Iterator[Stored]:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import clmlc
-from clmlc.cli import clml, demo, inspection, models, tuning
+from clmlc.cli import clml, debugging, demo, inspection, models, tuning
 
 app = typer.Typer(
     help="Compile neural networks for Adreno GPUs, and run them with OpenCL.",
@@ -23,6 +23,9 @@ app.command("run")(models.run)
 app.command("bench")(models.bench)
 app.command("tune")(tuning.tune)
 app.command("inspect")(inspection.inspect)
+app.command("profile")(debugging.profile)
+app.command("verify")(debugging.verify)
+app.command("doctor")(debugging.doctor)
 app.command("adreno-setup")(inspection.adreno_setup)
 app.add_typer(clml.app, name="clml")
 

@@ -1,15 +1,39 @@
 """`inspect` and `adreno-setup`."""
 
-from typing import Annotated, Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clmlc.cli import common
+import clmlc
+from clmlc.cli import common, debugging
 from clmlc.errors import OptionError
+
+if TYPE_CHECKING:
+    from clmlc.plan import Step
 
 
 def inspect(
     model: common.ModelPath,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="List the tensors, with scopes and why.")
+    ] = False,
+    after: Annotated[
+        str | None,
+        typer.Option(
+            "--ir",
+            metavar="PASS",
+            help="Print the IR after import, simplify, decompose, layout, fuse, pair, copies, "
+            "scopes, views or final.",
+        ),
+    ] = None,
+    kernels: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each kernel's source there.")
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a report for a browser.")
+    ] = None,
     adreno: Annotated[
         str | None,
         typer.Option(metavar="740", help="Compile the kernels with Mesa for this Adreno."),
@@ -19,37 +43,61 @@ def inspect(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
+    disable_template: debugging.DisabledTemplates = None,
+    opt_level: debugging.OptLevel = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
-    """Show the steps of a model, and how its kernels compile for Adreno."""
-    from attrs import asdict
-
+    """Show what the compiler made of a model."""
     from clmlc.plan.artifact import is_artifact
-    from clmlc.runtime.profile import text_table
     from clmlc.target import ADRENO_COMPUTE_UNITS
-    from clmlc.tools.adreno.report import compile_for_adreno
 
     if assembly and not adreno:
         raise OptionError("--assembly needs a GPU to compile for. Add --adreno 740.")
+    debugging.protect(model, html)
     if adreno in ADRENO_COMPUTE_UNITS and not target and not is_artifact(model):
         target = f"opencl -device=adreno -model={adreno}"
-    module = common.open_module(
-        model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning
+    options = debugging.given(
+        keep_float32=keep_float32,
+        disabled_templates=disable_template,
+        opt_level=opt_level,
+        tuning=tuning,
     )
-    steps = [
-        {"name": step.name, "backend": step.backend, "ops": step.ops, "nodes": step.nodes}
-        for step in module.steps
-    ]
-    result: dict[str, Any] = {"steps": steps}
-    if not adreno:
-        rows = [(step.name, step.backend, ", ".join(step.nodes)) for step in module.steps]
-        common.report(as_json, result, text_table([("step", "backend", "nodes"), *rows], "<<<"))
-        return
+    if is_artifact(model):
+        common.open_module(model, target, shape, precision, device, **options)
+        found = clmlc.inspect(model)
+    else:
+        shapes = common.parse_shapes(shape) or None
+        options |= debugging.given(target=target, shapes=shapes, precision=precision, device=device)
+        with common.progress(f"Compiling {model.name}"):
+            found = clmlc.inspect(model, **options)
+    result, texts = found.as_dict(), []
+    if after is not None:
+        texts.append(result.setdefault("ir", found.ir(after)))
+    if tensors:
+        texts.append(found._tensor_table())
+    if adreno:
+        result["adreno"], text = _with_mesa(found._plan.steps, adreno, assembly)
+        texts.append(text)
+    if kernels:
+        result["kernels"] = list(map(str, found.save_kernels(kernels)))
+        texts.append(f"Wrote {len(result['kernels'])} sources to {kernels}")
+    if html:
+        found.save_html(html)
+        texts.append(f"Wrote {result.setdefault('html', str(html))}")
+    common.report(as_json, result, "\n".join(texts) or str(found))
+
+
+def _with_mesa(steps: "Sequence[Step]", adreno: str, assembly: bool) -> tuple[list[Any], str]:
+    from attrs import asdict
+
+    from clmlc.runtime.profile import text_table
+    from clmlc.tools.adreno.report import compile_for_adreno
+
     with common.progress("Compiling with Mesa"):
-        reports = compile_for_adreno(module.steps, adreno)
-    result["adreno"] = [
+        reports = compile_for_adreno(steps, adreno)
+    data = [
         asdict(report, filter=lambda field, _: assembly or field.name != "assembly")
         for report in reports
     ]
@@ -67,7 +115,7 @@ def inspect(
     ]
     listings = [f"; {report.step}\n{report.assembly}\n" for report in reports if assembly]
     heading = f"Mesa's compiler for Adreno {adreno}. A phone's own compiler will differ."
-    common.report(as_json, result, "\n".join([*listings, heading, text_table(table, "<>>>>>")]))
+    return data, "\n".join([*listings, heading, text_table(table, "<>>>>>")])
 
 
 def adreno_setup(

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Sequence
 from ctypes import c_void_p
 
@@ -15,6 +16,7 @@ from clmlc.runtime.clml.binding import BoundRegion, load_or_fall_back
 from clmlc.runtime.kernels import BoundKernel
 from clmlc.runtime.memory import DeviceMemory
 from clmlc.runtime.profile import Profile
+from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.transfers import Array, Transfers
 from clmlc.runtime.workspace import Workspace, device_errors
 
@@ -49,8 +51,19 @@ class Executor:
         with self.workspace.lock, device_errors("run the model"), self.workspace.timer():
             outputs, events = self._execute(inputs)
             times = [(e.profile.end - e.profile.start) / 1e6 if e else 0.0 for e in events]
+        return outputs, Profile.of(self.plan, self.description, times)
+
+    @property
+    def description(self) -> str:
         library = f", with {self.clml.description}" if self.clml else ""
-        return outputs, Profile.of(self.plan, f"{self.workspace.device}{library}", times)
+        return f"{self.workspace.device}{library}"
+
+    def timelines(self, inputs: Sequence[Array], runs: int, with_events: bool) -> list[Timeline]:
+        """Runs so many times on one queue."""
+        workspace = self.workspace
+        timer = workspace.timer() if with_events else contextlib.nullcontext()
+        with workspace.lock, device_errors("run the model"), timer:
+            return [self._timeline(inputs) for _ in range(runs)]
 
     def enqueue(self) -> list[cl.Event]:
         """Enqueues every step, with no transfer and no wait. Hold the workspace's lock.
@@ -91,6 +104,21 @@ class Executor:
             else next(kernels)
             for step in self.plan.steps
         ]
+
+    def _timeline(self, inputs: Sequence[Array]) -> Timeline:
+        start = time.perf_counter()
+        self.transfers.upload(inputs, self.memory.objects)
+        uploads, first = len(self.transfers.events), time.perf_counter()
+        launches = self.enqueue()
+        last = time.perf_counter()
+        self.transfers.download(self.memory.objects)
+        times = (time.perf_counter() - start) * 1e3, (last - first) * 1e3
+        if not self.workspace.is_profiling:
+            return Timeline(*times)
+        self.workspace.count_events()
+        kinds = (self.transfers.events[:uploads], launches, self.transfers.events[uploads:])
+        spans = ([e and (e.profile.start, e.profile.end) for e in events] for events in kinds)
+        return Timeline.of(*times, *spans)
 
     def _execute(self, inputs: Sequence[Array]) -> tuple[list[Array], list[cl.Event]]:
         if self._poison:

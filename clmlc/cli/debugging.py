@@ -1,0 +1,152 @@
+"""`profile`, `verify` and `doctor`."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any, cast
+
+import typer
+
+import clmlc
+from clmlc.cli import common
+from clmlc.errors import OptionError
+
+DisabledTemplates = Annotated[
+    list[str] | None,
+    typer.Option("--disable-template", metavar="NAME", help="A kernel template not to use."),
+]
+OptLevel = Annotated[int | None, typer.Option("--opt-level", help="0 fuses nothing. Default: 3.")]
+
+
+def profile(
+    model: common.ModelPath,
+    input_file: common.InputFile = None,
+    runs: Annotated[int | None, typer.Option(min=1, help="Default: as many as fit in 1 s.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a trace for ui.perfetto.dev.")
+    ] = None,
+    target: common.Target = None,
+    shape: common.Shapes = None,
+    precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
+    disable_template: DisabledTemplates = None,
+    opt_level: OptLevel = None,
+    tuning: common.Tuning = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Show where the time of a run goes."""
+    from clmlc.cli import arrays
+
+    protect(model, trace)
+    module = common.open_module(
+        model,
+        target,
+        shape,
+        precision,
+        device,
+        keep_float32=keep_float32,
+        disabled_templates=disable_template,
+        opt_level=opt_level,
+        tuning=tuning,
+    )
+    inputs = arrays.read_inputs(module, input_file)
+    with common.progress("Building the kernels"):
+        module.run(inputs)
+    with common.progress("Timing"):
+        result = clmlc.profile(module, inputs, runs=runs)
+    caveat = common.hardware_caveat(module.device.kind).strip()
+    common.report(as_json, result.as_dict(), f"{result}\n{caveat}".rstrip())
+    if trace:
+        result.save_trace(trace)
+        print(f"Wrote {trace}. Open it at ui.perfetto.dev.", file=sys.stderr)
+
+
+def verify(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")],
+    input_file: common.InputFile = None,
+    compiled: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check this .clmlc, made from MODEL.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(help="Relative L2 error. Default: by precision.")
+    ] = None,
+    target: common.Target = None,
+    shape: common.Shapes = None,
+    precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
+    disable_template: DisabledTemplates = None,
+    opt_level: OptLevel = None,
+    tuning: common.Tuning = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Check the answer, and find the first wrong step."""
+    from clmlc.cli import arrays
+    from clmlc.tools.verification import run_verification
+
+    options = given(
+        target=target,
+        shapes=common.parse_shapes(shape) or None,
+        precision=precision,
+        keep_float32=keep_float32,
+        disabled_templates=disable_template,
+        opt_level=opt_level,
+        tuning=tuning,
+        device=device,
+    )
+
+    def read_inputs(ports: object) -> Any:
+        return arrays.read_inputs(cast(Any, SimpleNamespace(inputs=ports)), input_file)
+
+    with _progress() as tell:
+        result = run_verification(model, read_inputs, compiled, tolerance, options, tell)
+    common.report(as_json, result.as_dict(), str(result))
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def doctor(
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Run every template and CLML op on the device.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also write the report to this file.")
+    ] = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Examine the devices and CLML, and suggest remedies."""
+    from clmlc.tools.diagnosis import diagnose
+    from clmlc.tools.opening import write_text
+
+    with _progress() as tell:
+        result = diagnose(device, self_test, tell)
+    common.report(as_json, result.as_dict(), str(result))
+    if output:
+        write_text(output, f"{json.dumps(result.as_dict(), indent=2) if as_json else result}\n")
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def protect(model: Path, output: Path | None) -> None:
+    if output and output.exists() and model.exists() and output.samefile(model):
+        raise OptionError(f"The output would overwrite {model}. Give another path.")
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner whose text the work keeps up to date."""
+    if not sys.stderr.isatty():
+        yield lambda activity: None
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("Starting") as status:
+        yield lambda activity: status.update(Text(activity))

@@ -1,0 +1,102 @@
+"""Runs every kernel template on a device, and compares it with NumPy."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from attrs import frozen
+
+from clmlc import ir
+from clmlc.backends.opencl.lowering import Schedule, default_schedule
+from clmlc.backends.opencl.templates import TEMPLATES, Template
+from clmlc.backends.stages import Stages
+from clmlc.compiler import DEFAULT_TARGET, generate, partition_into_kernels, prepare
+from clmlc.errors import DeviceError
+from clmlc.graph import Node
+from clmlc.ir import nn
+from clmlc.ops.suppression import non_max_suppression
+from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.remote import DeviceRequest, UnreachableError
+from clmlc.tools.clml_check import TOLERANCES
+from clmlc.tools.verification.steps import check_steps
+
+
+def _weights(*shape: int) -> Node:
+    return ir.const(np.random.default_rng(shape).uniform(-1, 1, shape))
+
+
+def _pruned(*shape: int) -> Node:
+    values = _weights(*shape).value
+    return ir.const(values * (np.abs(values) > 0.7))
+
+
+def _finished(x: Node) -> Node:
+    return nn.leaky_relu(nn.bias_add(x, _weights(x.shape[1])), 0.5)
+
+
+def _suppressed(x: Node) -> Node:
+    boxes = ir.reshape(x, (1, 693, 4))
+    scores = ir.reshape(_weights(1386), (1, 2, 693))
+    return non_max_suppression(boxes, scores, 9, ir.const(0.25), None, False)
+
+
+# Each takes a tensor of shape (2, 22, 9, 7): no side fills a tile or a slice of four.
+LAYERS: dict[str, Callable[[Node], Node]] = {
+    "sparse": lambda x: _finished(nn.conv2d(x, _pruned(22, 22, 1, 1))),
+    "depthwise": lambda x: _finished(nn.conv2d(x, _weights(22, 1, 3, 3), padding=1, groups=22)),
+    "conv_1x1": lambda x: _finished(nn.conv2d(x, _weights(22, 22, 1, 1))),
+    "winograd": lambda x: _finished(nn.conv2d(x, _weights(22, 22, 3, 3), padding=1)),
+    "conv": lambda x: _finished(nn.conv2d(x, _weights(13, 22, 3, 3), strides=2, padding=1)),
+    "conv_transpose": lambda x: _finished(nn.conv2d_transpose(x, _weights(22, 9, 3, 4), 2)),
+    "matmul": lambda x: _finished(nn.dense(ir.reshape(x, (7, 396)), _weights(21, 396))),
+    "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) + nn.max_pool2d(x, 3, padding=1),
+    "reduction": lambda x: nn.softmax(x + nn.global_avg_pool2d(x), 1),
+    "suppression": _suppressed,
+    "generic": lambda x: ir.tanh(ir.concatenate([nn.max_pool2d(x, 2), nn.avg_pool2d(x, 2)], 1)),
+}
+
+
+@frozen
+class Check:
+    name: str
+    """A template, or a form of a CLML op."""
+    backend: str
+    scope: str
+    precision: str
+    error: float | None
+    problem: str
+    """Empty if it passed."""
+
+
+def check_templates(device: DeviceRequest, has_images: bool) -> Iterator[Check]:
+    for template in TEMPLATES:
+        for scope in ("texture", "buffer")[not has_images :]:
+            for precision, tolerance in TOLERANCES.items():
+                error, problem = None, "The answer is wrong."
+                try:
+                    error = _error_of(template, scope == "texture", precision, device)
+                except UnreachableError:
+                    raise
+                except DeviceError as failure:
+                    problem = str(failure)
+                passed = error is not None and error <= tolerance
+                yield Check(
+                    template.name, "opencl", scope, precision, error, "" if passed else problem
+                )
+
+
+def _error_of(template: Template, textures: bool, precision: str, device: DeviceRequest) -> float:
+    """Of this template's steps alone, so that one bad template does not condemn the others."""
+    x = ir.var("x", shape=(2, 22, 9, 7))
+    target = f"{DEFAULT_TARGET} -textures={textures:d}"
+    model = ir.Function([x], LAYERS[template.name](x))
+    source, options = prepare(model, target, precision=precision)
+    function, sites = partition_into_kernels(source, options)
+    kernels = [
+        (s, Schedule(template, template.default(s)) if template.accepts(s) else default_schedule(s))
+        for s in sites
+    ]
+    stages = Stages()
+    plan = generate(function, kernels, options, stages)
+    inputs = seeded_inputs([plan.tensors[index] for index in plan.inputs])
+    steps = check_steps(plan, *stages.lowered[-1], inputs, device)
+    return max(step.error for step in steps if step.template == template.name)

@@ -1,0 +1,163 @@
+"""`clmlc.verify`: is the answer right, and if not, which step is wrong."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attrs import evolve
+from numpy.typing import ArrayLike
+
+from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, NOTED_OPTIONS, prepare
+from clmlc.errors import OptionError
+from clmlc.files import PathLike
+from clmlc.graph import Function, Node
+from clmlc.graph.interpreter import evaluate
+from clmlc.ops.quantization import Quantize
+from clmlc.plan import Role, Tensor
+from clmlc.runtime.inputs import prepare_inputs, seeded_inputs
+from clmlc.runtime.module import Module, load
+from clmlc.testing import TOLERANCES
+from clmlc.tools.opening import check_options, is_compiled
+from clmlc.tools.verification.frameworks import onnx_intermediates, reference_outputs
+from clmlc.tools.verification.pins import find_pins
+from clmlc.tools.verification.report import Verification
+from clmlc.tools.verification.steps import difference
+from clmlc.tools.verification.trial import Task, Trial
+
+# A value that lands on the other side of a rounding boundary is off by a whole step.
+_QUANTIZED_TOLERANCE = 5e-2
+_HALF_MODEL_TOLERANCE = 5e-3
+
+
+def verify(
+    model: object,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    compiled: Module | PathLike | None = None,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Verification:
+    """Compares a model on a device with its own framework, and finds the first wrong step.
+
+    Args:
+        model: whatever `compile` takes with `options`.
+        inputs: by default, seeded random ones.
+        compiled: a module made from `model`, or its file, to check instead of a new one.
+        tolerance: the largest relative L2 error. The default depends on the precision.
+    """
+    return run_verification(model, lambda _: inputs, compiled, tolerance, options, lambda _: None)
+
+
+def run_verification(
+    model: object,
+    get_inputs: Callable[[list[Tensor]], Mapping[str, ArrayLike] | None],
+    compiled: Module | PathLike | None,
+    tolerance: float | None,
+    options: Mapping[str, Any],
+    tell: Callable[[str], None],
+) -> Verification:
+    check_options(options)
+    if is_compiled(model):
+        raise OptionError(
+            "A compiled module holds nothing to compare it with. Give the model that it was made "
+            "from, and the module as compiled= (--compiled)."
+        )
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise OptionError(f"The tolerance must be a number from 0, not {tolerance!r}.")
+    shipped = compiled if compiled is None or isinstance(compiled, Module) else load(compiled)
+    arguments = {"target": DEFAULT_TARGET, **_options_of(shipped), **options}
+    tell("Reading the model")
+    source, settings = prepare(model, **arguments)
+    ports = [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in source.params]
+    given = get_inputs(ports)
+    arrays = prepare_inputs(ports, seeded_inputs(ports) if given is None else given)
+    inputs = {port.name: array for port, array in zip(ports, arrays, strict=True)}
+    tell("Running the reference")
+    reference, expected = reference_outputs(model, source, inputs, options)
+    limit = _default_tolerance(source, settings.precision) if tolerance is None else tolerance
+    tell("Compiling and running")
+    task = Task(source, inputs, expected, limit, arguments.get("device"))
+    trial = Trial.of(task, settings, shipped._plan if shipped else None)
+    passes, device = trial.passes, str(trial.module.device)
+    tell("Checking each step")
+    result = Verification(
+        passes, device, reference, settings.precision, limit, trial.errors, tuple(trial.steps)
+    )
+    result = _with_cause(result, trial)
+    if result.cause == "import" and reference == "onnxruntime":
+        return evolve(result, misread_node=_misread_node(model, task, options.get("params") or {}))
+    return result if passes or not result.first_wrong else _with_remedies(result, trial, tell)
+
+
+def _options_of(module: Module | None) -> dict[str, Any]:
+    if module is None:
+        return {}
+    noted = module._plan.notes.get("options", {})
+    return {
+        "target": module.target,
+        "precision": module.precision,
+        "shapes": {tensor.name: tensor.shape for tensor in module.inputs},
+        "device": module._device,
+        **{name: noted[name] for name in NOTED_OPTIONS if name in noted},
+    }
+
+
+def _default_tolerance(source: Function, precision: str) -> float:
+    nodes = source.nodes()
+    return max(
+        TOLERANCES[precision],
+        _QUANTIZED_TOLERANCE * any(map(_quantizes, nodes)),
+        _HALF_MODEL_TOLERANCE * any(n.dtype == "float16" and not n.is_constant for n in nodes),
+    )
+
+
+def _quantizes(node: Node) -> bool:
+    """The TFLite frontend spells it `round(x / scale)`."""
+    is_rounded = node.op.name == "round" and node.args[0].op.name == "divide"
+    return is_rounded or isinstance(node.op, Quantize)
+
+
+def _with_cause(result: Verification, trial: Trial) -> Verification:
+    task = trial.task
+    if wrong := next((step for step in result.steps if step.error > task.tolerance), None):
+        # A sum can overflow on its way, too. Whether it did shows when a pin cures it.
+        return evolve(result, first_wrong=wrong, cause="overflow" if wrong.overflows else "step")
+    if result.ok:
+        return result
+    for cause, function in (("import", task.source), ("passes", trial.stages.lowered[0][0])):
+        values = evaluate(
+            function.outputs.values(), {p: task.inputs[p.name] for p in function.params}
+        )
+        pairs = zip(values, task.expected.values(), strict=True)
+        if any(difference(*pair) > task.tolerance for pair in pairs):
+            return evolve(result, cause=cause)
+    drifted = (step for step in result.steps if step.accumulated_error > task.tolerance)
+    last = result.steps[-1] if result.steps else None
+    return evolve(result, first_wrong=next(drifted, last), cause="rounding")
+
+
+def _misread_node(model: object, task: Task, params: Mapping[str, Any]) -> str:
+    nodes = [node for node in task.source.nodes() if node.origins and not node.is_constant]
+    theirs = onnx_intermediates(model, [node.name for node in nodes], {**params, **task.inputs})
+    named = [node for node in nodes if node.name in theirs]
+    ours = evaluate(named, {param: task.inputs[param.name] for param in task.source.params})
+    for node, value in zip(named, ours, strict=True):
+        if difference(value, theirs[node.name]) > task.tolerance:
+            return node.origins[-1]
+    return ""
+
+
+def _with_remedies(result: Verification, trial: Trial, tell: Callable[[str], None]) -> Verification:
+    """Only what a run has shown to help is suggested."""
+    options, step = trial.options, result.first_wrong
+    assert step
+    if result.cause == "step" and step.template not in ("", *ESSENTIAL_TEMPLATES):
+        tell(f"Trying without the template {step.template}")
+        disabled = (*options.disabled_templates, step.template)
+        if trial.changed(disabled_templates=disabled).passes:
+            result = evolve(result, disabled_templates=disabled)
+    if options.precision == "float32":
+        return result
+    tell("Trying float32")
+    if trial.changed(precision="float32").passes and (pins := find_pins(trial, tell)):
+        result = evolve(result, keep_float32=(*options.keep_float32, *pins))
+    return result

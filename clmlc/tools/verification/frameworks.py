@@ -1,0 +1,120 @@
+"""Runs a model in the framework that it comes from."""
+
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clmlc.errors import ClmlcWarning
+from clmlc.frontends.archives import ZIP_MAGIC
+from clmlc.graph import Array, Function
+from clmlc.ir import interpret
+
+INTERPRETER = "clmlc's NumPy interpreter"
+Arrays = Mapping[str, Array]
+
+
+def reference_outputs(
+    model: Any, source: Function, inputs: Arrays, options: Mapping[str, Any]
+) -> tuple[str, Arrays]:
+    """Who computed the outputs, and the outputs. `source` is `model` as clmlc imported it."""
+    if framework := _framework_of(model):
+        name, package, run = framework
+        problem = f"is not installed (pip install {package.replace('_', '-')})"
+        if importlib.util.find_spec(package):
+            frozen = {key: np.asarray(v) for key, v in (options.get("params") or {}).items()}
+            try:
+                outputs = run(model, {**frozen, **inputs}, options.get("example_inputs"))
+                return name, {key: np.asarray(outputs[key]) for key in source.outputs}
+            except Exception as error:  # Each framework has exceptions of its own.
+                problem = f"cannot run it ({str(error).strip().partition(chr(10))[0][:200]})"
+        message = f"{name} {problem}, so the import of the model is not checked."
+        warnings.warn(message, ClmlcWarning, stacklevel=3)
+    return INTERPRETER, interpret(source, inputs)
+
+
+def onnx_intermediates(model: Any, names: Sequence[str], feeds: Arrays) -> Arrays:
+    """Those of the tensors `names` that the main graph computes."""
+    import onnx
+
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model if isinstance(model, onnx.ModelProto) else onnx.load(model, "protobuf"))
+    made = {name for node in proto.graph.node for name in node.output}
+    made -= {output.name for output in proto.graph.output}
+    proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in made.intersection(names))
+    return _onnxruntime(proto, feeds, None)
+
+
+def _framework_of(model: Any) -> tuple[str, str, Callable[[Any, Arrays, Any], Arrays]] | None:
+    if isinstance(model, Function):
+        return None
+    is_onnx = type(model).__name__ == "ModelProto"
+    if isinstance(model, str | os.PathLike):
+        with Path(model).open("rb") as stream:
+            start = stream.read(256)
+        if start[4:8] == b"TFL3":
+            return "LiteRT", "ai_edge_litert", _litert
+        is_onnx = not start.lstrip(b"\0").startswith(ZIP_MAGIC)
+    return ("onnxruntime",) * 2 + (_onnxruntime,) if is_onnx else ("PyTorch", "torch", _pytorch)
+
+
+def _onnxruntime(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
+    runtime = importlib.import_module("onnxruntime")
+    settings = runtime.SessionOptions()
+    settings.log_severity_level = 4
+    # Its optimiser changes what a quantised model computes.
+    settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    content = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    session = runtime.InferenceSession(
+        content or model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
+    )
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, dict(feeds)), strict=True))
+
+
+def _litert(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
+    litert = importlib.import_module("ai_edge_litert.interpreter")
+    interpreter = litert.Interpreter(
+        os.fspath(model),
+        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    )
+    from clmlc.frontends.tflite.reading import read_tflite
+
+    main = read_tflite(Path(model))[0]
+    arrays = [feeds[tensor.name] for tensor in main.inputs]
+    for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
+        if tuple(details["shape"]) != array.shape:
+            interpreter.resize_tensor_input(details["index"], array.shape)
+    interpreter.allocate_tensors()
+    for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
+        interpreter.set_tensor(details["index"], array.astype(details["dtype"]))
+    interpreter.invoke()
+    results = (interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details())
+    return dict(zip((tensor.name for tensor in main.outputs), results, strict=True))
+
+
+def _pytorch(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
+    import torch
+    from torch.utils import _pytree as pytree
+
+    from clmlc.frontends.pytorch import programs
+
+    program = programs.load(Path(model)) if isinstance(model, str | os.PathLike) else model
+    if isinstance(program, torch.nn.Module):
+        program = programs.export(program, example_inputs)
+    leaves = [
+        torch.tensor(feeds[name], dtype=traced.dtype) if name in feeds else traced
+        for name, traced in programs.user_inputs(program).items()
+    ]
+    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    with torch.no_grad():
+        results = pytree.tree_leaves(program.module()(*args, **kwargs))
+    return {
+        name: result.float() if getattr(result, "dtype", None) == torch.bfloat16 else result
+        for name, result in zip(programs.output_names(program), results, strict=True)
+    }

@@ -1,0 +1,99 @@
+"""What `verify` found, as data and as text."""
+
+import shlex
+from typing import Any
+
+from attrs import asdict, frozen
+
+from clmlc.runtime.profile import text_table
+from clmlc.tools.opening import finite_or_none, printable, shorten, wrap
+from clmlc.tools.verification.steps import StepCheck
+
+_MOST_NODES = 6
+_CAUSES = {
+    "overflow": "A value there is too large for a half.",
+    "step": "Its result differs from NumPy's on the same inputs.",
+    "rounding": "No step is wrong by itself, but here their rounding has grown past the tolerance.",
+}
+
+
+@frozen
+class Verification:
+    ok: bool
+    """Whether every output is within the tolerance. The object itself is true if so."""
+    device: str
+    reference: str
+    precision: str
+    tolerance: float
+    outputs: dict[str, float]
+    """The error of each."""
+    steps: tuple[StepCheck, ...]
+    first_wrong: StepCheck | None = None
+    cause: str = ""
+    """`step`, `overflow`, `rounding`, `import` or `passes`; empty if nothing is wrong."""
+    misread_node: str = ""
+    """For `import` of an ONNX model, the first node that clmlc reads otherwise."""
+    keep_float32: tuple[str, ...] = ()
+    """Pins with which the model passed, those already given included."""
+    disabled_templates: tuple[str, ...] = ()
+    """Likewise, templates without which it passed."""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def as_dict(self) -> dict[str, Any]:
+        """An infinite error, which means a stray NaN or infinity, becomes None."""
+        return asdict(self, value_serializer=lambda _, __, value: finite_or_none(value))
+
+    def __str__(self) -> str:
+        rows = [
+            (shorten(name, 50), _figure(error), "ok" if error <= self.tolerance else "MISMATCH")
+            for name, error in self.outputs.items()
+        ]
+        lines = [
+            wrap(f"{self.precision} on {printable(self.device)}, against {self.reference}"),
+            text_table([("output", "error", f"limit {self.tolerance:g}"), *rows], "<><"),
+            "",
+            *self._findings(),
+        ]
+        for flag, values in (
+            ("--keep-float32", self.keep_float32),
+            ("--disable-template", self.disabled_templates),
+        ):
+            if values:
+                words = " ".join(f"{flag} {shlex.quote(printable(value))}" for value in values)
+                lines += ["", "It passes with:", f"  {words}"]
+        return "\n".join(lines)
+
+    def _findings(self) -> list[str]:
+        if self.cause in ("import", "passes"):
+            culprit = "reads the model" if self.cause == "import" else "rewrites the graph"
+            where = f", first at {self.misread_node!r}" if self.misread_node else ""
+            return [
+                wrap(
+                    f"The steps are right, but clmlc {culprit} in a way that gives another answer"
+                    f"{where}. Unless the model magnifies rounding, that is a bug to report."
+                )
+            ]
+        step = self.first_wrong
+        if step is None:
+            worst = max((step.error for step in self.steps), default=0)
+            return [f"All {len(self.steps)} checked steps agree; the worst is off by {worst:.1e}."]
+        nodes = [
+            *map(printable, step.nodes[:_MOST_NODES]),
+            *["..."] * bool(step.nodes[_MOST_NODES:]),
+        ]
+        lines = [
+            "The outputs match, but other inputs may show a fault." if self.ok else "",
+            f"First wrong step: {printable(step.name)} ({step.template or step.backend})",
+            wrap(f"nodes: {', '.join(nodes)}", "  "),
+            f"  error: {_figure(step.error)} by itself, {_figure(step.accumulated_error)} in all",
+            wrap(_CAUSES[self.cause]),
+        ]
+        if self.cause == "step" and not (self.ok or self.keep_float32 or self.disabled_templates):
+            lines.append("Run `clmlc doctor --self-test` there, and report what it prints.")
+        return list(filter(None, lines))
+
+
+def _figure(error: float) -> str:
+    return "NaN/inf" if finite_or_none(error) is None else f"{error:.1e}"

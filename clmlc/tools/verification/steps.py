@@ -1,0 +1,118 @@
+"""Judges each step of a plan by itself: NumPy gets the very inputs that the device gave it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from attrs import frozen
+
+from clmlc.backends.assembly import Lowered, number_tensors
+from clmlc.backends.external import is_region
+from clmlc.graph import Array, Function, Node
+from clmlc.graph.interpreter import evaluate
+from clmlc.graph.regions import RegionResult
+from clmlc.passes.scopes import Stored
+from clmlc.plan import KernelStep, Plan
+from clmlc.runtime.remote import DeviceRequest
+from clmlc.testing import relative_error
+from clmlc.tools.verification.taps import Tap, read_taps
+
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+@frozen
+class StepCheck:
+    name: str
+    """Of a template with several launches, the one that gives the result."""
+    backend: str
+    template: str
+    ops: tuple[str, ...]
+    nodes: tuple[str, ...]
+    error: float
+    """What this step adds. 0 if an earlier one has already left it no finite inputs."""
+    accumulated_error: float
+    """Against NumPy from the model's inputs on."""
+    overflows: bool
+    """The right result is too large for the half in which it is stored."""
+
+
+def difference(actual: Array, expected: Array) -> float:
+    """The relative L2 error. For indices and bools, the share of elements that differ."""
+    if expected.dtype.kind == "f" or expected.dtype.name in ("int8", "uint8"):
+        with np.errstate(all="ignore"):
+            return relative_error(actual, expected)
+    if actual.shape != expected.shape:
+        return float("inf")
+    return float(np.count_nonzero(actual != expected)) / max(expected.size, 1)
+
+
+def check_steps(
+    plan: Plan,
+    function: Function,
+    lowered: Sequence[Lowered],
+    inputs: Mapping[str, Array],
+    device: DeviceRequest,
+) -> list[StepCheck]:
+    """`plan` was assembled from `function` and `lowered`."""
+    taps = dict(_taps(function, lowered))
+    readings = read_taps(plan, list(taps.values()), inputs, device)
+    actual = {param: inputs[param.name] for param in function.params}
+    ideal = dict(actual)
+    readers = Counter(node for item in lowered for node in item.group.inputs)
+    checks = []
+    for item in lowered:
+        root = item.group.root
+        operands = [node for node in item.group.inputs if node in actual]
+        (ideal[root],) = evaluate([root], {node: ideal[node] for node in operands})
+        (expected,) = evaluate([root], {node: actual[node] for node in operands})
+        actual[root] = expected
+        if root in taps:
+            stored, step = item.stored[root], plan.steps[taps[root].step]
+            actual[root] = _logical(stored, next(readings))
+            is_spoilt = any(_is_finite(ideal[n]) > _is_finite(actual[n]) for n in operands)
+            checks.append(
+                StepCheck(
+                    step.name,
+                    step.backend,
+                    step.template if isinstance(step, KernelStep) else "",
+                    step.ops,
+                    step.nodes,
+                    0.0 if is_spoilt else difference(actual[root], expected),
+                    difference(actual[root], ideal[root]),
+                    stored.placement.dtype != root.dtype and _exceeds_half(ideal[root]),
+                )
+            )
+        readers.subtract(operands)
+        for node in operands:
+            if not readers[node]:
+                del actual[node], ideal[node]
+    return checks
+
+
+def _taps(function: Function, lowered: Sequence[Lowered]) -> Iterator[tuple[Node, Tap]]:
+    """A view has no step of its own, and so no tap."""
+    numbers = number_tensors(function, lowered)
+    regions: dict[str, int] = {}
+    last = -1
+    for item in lowered:
+        root, last = item.group.root, last + len(item.drafts)
+        if (item.drafts or is_region(item.group)) and root.type.size:
+            is_result = isinstance(root.op, RegionResult)
+            step = regions.setdefault(root.op.name, last) if is_result else last
+            yield root, Tap(step, numbers[item.stored[root].owner])
+
+
+def _logical(stored: Stored, elements: Array) -> Array:
+    node, placement = stored.node, stored.placement
+    array, axis = placement.unpack(elements), placement.blocked_axis
+    if axis is not None and placement.shape != node.shape:
+        array = array.take(range(placement.start, placement.start + node.shape[axis]), axis)
+    return array.reshape(node.shape).astype(node.dtype)
+
+
+def _is_finite(array: Array) -> bool:
+    return bool(np.isfinite(array).all())
+
+
+def _exceeds_half(array: Array) -> bool:
+    return bool((np.abs(array[np.isfinite(array)]) > _LARGEST_HALF).any())
