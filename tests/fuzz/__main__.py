@@ -22,15 +22,21 @@ _MOST_KEPT_FAILURES = 200
 
 def serve(connection):
     from clmlc import DeviceError
+    from tests.fuzz import oclgrind
     from tests.fuzz.checking import check
     from tests.fuzz.generator import draw_case
 
+    in_oclgrind = os.environ.get("CLMLC_DEVICE") == "oclgrind"
+    assert_clean = oclgrind.instrument() if in_oclgrind else lambda: None
     while True:
         work = connection.recv()
         case = work if isinstance(work, dict) else draw_case(random.Random(work))
         connection.send(case)
         try:
-            module = check(case)
+            try:
+                module = check(case)
+            finally:
+                assert_clean()
         except Exception as error:
             failure = traceback.format_exc(-4)[-1500:]
             connection.send({"failure": failure, "restart": isinstance(error, DeviceError)})
@@ -127,12 +133,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("build"), help="a folder")
     parser.add_argument("--replay", nargs="+", metavar=("FILE", "ID"))
+    parser.add_argument("--oclgrind", action="store_true", help="run the kernels in Oclgrind")
     arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    if arguments.oclgrind:
+        from tests.fuzz import oclgrind
+
+        os.environ.update(oclgrind.environment(arguments.output))
     # No kernel is built twice, so caches would only fill the disk.
     os.environ.update(CLMLC_PROGRAM_CACHE="0", CUDA_CACHE_DISABLE="1", OPENBLAS_NUM_THREADS="1")
     if arguments.replay:
         return replay(Path(arguments.replay[0]), arguments.replay[1:])
-    arguments.output.mkdir(parents=True, exist_ok=True)
     report = campaign(arguments.seed, arguments.graphs, arguments.jobs, arguments.seconds)
     (arguments.output / f"fuzz-{arguments.seed}.json").write_text(json.dumps(report))
     print(json.dumps({name: value for name, value in report.items() if name != "failures"}))
