@@ -2,8 +2,9 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,6 +35,9 @@ def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
     temporary = destination.with_name(f".clmlc-{secrets.token_hex(8)}.tmp")
     try:
         with temporary.open("xb") as stream:
+            # There may be no old file, and some file systems have no modes.
+            with suppress(OSError):
+                shutil.copymode(destination, temporary)
             yield stream
             if durable:
                 stream.flush()

@@ -9,7 +9,7 @@ from clmlc import ir
 from clmlc.backends.opencl.lowering import candidates
 from clmlc.backends.opencl.scheduling import workload_of
 from clmlc.compiler import build_plan, partition_into_kernels, prepare
-from clmlc.passes import simplify
+from clmlc.passes import folding
 from clmlc.testing import assert_close, build_run_compare
 from tests.support import BUFFERS, TEXTURES, Model
 
@@ -51,7 +51,7 @@ def test_one_row_at_any_density_also_on_the_generic_kernel(rng, density):
 
 @pytest.mark.parametrize("folded", [True, False])
 def test_add_and_conversions_match_scipy(rng, monkeypatch, folded):
-    monkeypatch.setattr(simplify, "LARGEST_FOLDED_GROWTH", 10**6 * folded)
+    monkeypatch.setattr(folding, "LARGEST_FOLDED_GROWTH", 10**6 * folded)
     first, second = random_csr(rng, 11, 17), random_csr(rng, 11, 17)
     total = ir.sparse.sparse_add(ir.sparse.const(first), ir.sparse.from_dense(second.toarray()))
     for part in ("data", "indices", "indptr"):

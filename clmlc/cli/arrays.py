@@ -1,7 +1,6 @@
 """Input and output files."""
 
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,8 @@ def read_inputs(module: Module, path: Path | None) -> dict[str, Array]:
     try:
         content = np.load(path, allow_pickle=False)
         arrays = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    # NumPy evaluates a file's header as Python, and a damaged one raises almost anything.
+    except Exception as error:
         reason = getattr(error, "strerror", None) or "it is not a whole .npz or .npy of numbers"
         raise InputError(f"Cannot read {path}: {reason}. Write it with numpy.savez.") from error
     # np.savez gives these names to arrays that were passed by position.

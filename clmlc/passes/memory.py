@@ -4,17 +4,27 @@ A plan runs on any device, so it holds two answers: offsets in one arena, for de
 an image on a buffer, and slots of a pool for the others.
 """
 
+import bisect
+from collections import defaultdict
+
 from attrs import evolve
 
 from clmlc.plan import ARENA_ALIGNMENT, Plan, Tensor, round_up
 
+_MOST_COMPARED_PAIRS = 500_000
+"""Fitting tensors between others takes time and memory for each pair that is live at once."""
+
 
 def plan_memory(plan: Plan) -> Plan:
-    conflicts = _conflicts(lifetimes(plan))
-    offsets = _arena_offsets(plan.tensors, conflicts)
-    slots = _pool_slots(plan.tensors, conflicts)
+    spans = lifetimes(plan)
+    if _overlapping_pairs(spans) > _MOST_COMPARED_PAIRS:
+        offsets, slots = _reuse_equal_tensors(plan.tensors, spans)
+    else:
+        conflicts = _conflicts(spans)
+        offsets = _arena_offsets(plan.tensors, conflicts)
+        slots = _pool_slots(plan.tensors, conflicts)
     tensors = tuple(
-        evolve(tensor, offset=offsets[index], slot=slots[index]) if index in conflicts else tensor
+        evolve(tensor, offset=offsets[index], slot=slots[index]) if index in spans else tensor
         for index, tensor in enumerate(plan.tensors)
     )
     return evolve(plan, tensors=tensors)
@@ -37,6 +47,36 @@ def live_bytes(plan: Plan) -> list[int]:
         for step in span:
             live[step] += plan.tensors[index].nbytes
     return live
+
+
+def _overlapping_pairs(spans: dict[int, range]) -> int:
+    stops = sorted(span.stop for span in spans.values())
+    return sum(n - bisect.bisect(stops, span.start) for n, span in enumerate(spans.values()))
+
+
+def _reuse_equal_tensors(
+    tensors: tuple[Tensor, ...], spans: dict[int, range]
+) -> tuple[dict[int, int], dict[int, int]]:
+    """Offsets and slots in one sweep: each tensor takes the place of a dead one of its size."""
+    offsets: dict[int, int] = {}
+    slots: dict[int, int] = {}
+    dead: dict[object, list[int]] = defaultdict(list)
+    dying = sorted(spans, key=lambda index: -spans[index].stop)
+    end = 0
+
+    def size_of(tensor: Tensor) -> object:
+        return tensor.nbytes, tensor.width, tensor.height
+
+    for index, span in spans.items():
+        while spans[dying[-1]].stop <= span.start:
+            dead[size_of(tensors[dying[-1]])].append(dying.pop())
+        if free := dead[size_of(tensors[index])]:
+            former = free.pop()
+            offsets[index], slots[index] = offsets[former], slots[former]
+        else:
+            offsets[index], slots[index] = end, len(slots)
+            end += round_up(tensors[index].arena_bytes, ARENA_ALIGNMENT)
+    return offsets, slots
 
 
 def _conflicts(spans: dict[int, range]) -> dict[int, list[int]]:

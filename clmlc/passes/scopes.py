@@ -13,6 +13,7 @@ from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy
 from clmlc.passes.fusion import in_launch_order
 from clmlc.passes.layout import Layouts
+from clmlc.passes.limits import check_padded_size
 from clmlc.placement import Placement
 from clmlc.target import Target
 
@@ -50,6 +51,7 @@ def place(node: Node, placement: Placement, target: Target, refusal: str = "") -
     """A texture where one is possible, unless there is a `refusal`."""
     if placement.blocked_axis is None:
         return Stored(node, placement, "not blocked")
+    check_padded_size(node, placement)
     if refusal or not target.textures:
         return Stored(node, placement, refusal if target.textures else "the target uses buffers")
     return Stored(node, *placement.as_texture(target.texture_spatial_limit))

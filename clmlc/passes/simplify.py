@@ -1,28 +1,27 @@
-"""Constant folding, common subexpressions, and algebra that removes ops."""
+"""Common subexpressions, and algebra that removes ops."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 
 import numpy as np
 from attrs import evolve
 
 from clmlc.graph import Array, Function, Kind, Node, constant
-from clmlc.graph.interpreter import apply
 from clmlc.graph.patterns import per_channel, split_constant
 from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
 from clmlc.ops import movement
 from clmlc.ops.convolution import Conv, Filter
 from clmlc.ops.matmul import MatMul
 from clmlc.passes.attention import hoist_scales, merge_projections
+from clmlc.passes.folding import fold_constants
 from clmlc.passes.matching import in_place_of
 from clmlc.passes.recognize import recognize
 
 _WIDEST_CONCATENATION = 32
-LARGEST_FOLDED_GROWTH = 2**22
-"""A constant that would outgrow its operands by more elements is left to a kernel."""
 
 
 def simplify(function: Function, opt_level: int) -> Function:
-    function = rewrite(function, fold_constant)
+    function = fold_constants(function)
     if opt_level == 0:
         return function
     function = rewrite(function, take_as_slice)
@@ -48,23 +47,9 @@ def decompose(function: Function, max_arguments: int) -> Function:
     return rewrite(function, join_in_stages, lambda node, _: node.op.decompose(*node.args))
 
 
-def fold_constant(node: Node, uses: UseCount) -> Node | None:
-    if node.is_constant:
-        return None
-    if node.type.size == 0:
-        return constant(np.zeros(node.shape, node.dtype))
-    if node.op.kind is Kind.LEAF or not all(arg.is_constant for arg in node.args):
-        return None
-    given = sum(arg.type.size for arg in node.args)
-    if node.type.size > given + LARGEST_FOLDED_GROWTH and all(a.type.size for a in node.args):
-        return None
-    folded = constant(apply(node, [arg.value for arg in node.args]))
-    # A pin on a node that computes a weight holds for that weight.
-    return folded if folded.is_literal else evolve(folded, origins=merged_origins(*node.args, node))
-
-
 def merge_common_subexpressions(function: Function) -> Function:
     seen: dict[Hashable, Node] = {}
+    merged: dict[Node, list[Node]] = defaultdict(list)
 
     def merge(node: Node, uses: UseCount) -> Node | None:
         if node.is_literal:
@@ -73,10 +58,13 @@ def merge_common_subexpressions(function: Function) -> Function:
             return None
         # A copy, since the names of the caller's nodes must not change.
         first = seen.setdefault((node.op, node.args), evolve(node))
-        first.origins = merged_origins(first, node)
+        merged[first].append(node)
         return first
 
-    return rewrite(function, merge)
+    function = rewrite(function, merge)
+    for first, twins in merged.items():
+        first.origins = merged_origins(*twins)
+    return function
 
 
 def take_as_slice(node: Node, uses: UseCount) -> Node | None:
