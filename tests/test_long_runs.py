@@ -1,0 +1,98 @@
+"""Nothing leaks over many runs and loads, and nothing is lost when a save is cut short."""
+
+import contextlib
+import gc
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import clmlc
+from tests.support import BUFFERS, TEXTURES, Model, residual_block, run_python
+
+ROOT = Path(__file__).parent.parent
+_SAVE_WITH_A_FILE_LIMIT = """
+import resource, signal, sys, clmlc
+module = clmlc.load(sys.argv[1])
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[3]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+module.save(sys.argv[2])
+"""
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def growth(action, times):
+    """In bytes, once caches and the driver's pools have filled."""
+    for _ in range(times // 5):
+        action()
+    before = resident_bytes()
+    for _ in range(times):
+        action()
+    return resident_bytes() - before
+
+
+def growth_over_runs(mode, times):
+    m = Model()
+    module = clmlc.compile(m.proto(m.Relu(m.conv(m.input(1, 4, 8, 8), 4, 4))), BUFFERS)
+    os.environ["CLML_PROFILING"] = str(int(mode == "profiled"))
+    timer = module.workspace.timer() if mode == "timed" else contextlib.nullcontext()
+    with open(os.devnull, "w") as sink, contextlib.redirect_stderr(sink), timer:
+        return growth(lambda: module.run(m.feeds), times)
+
+
+def growth_over_loads(path):
+    feeds = {"x0": np.ones((1, 64, 8, 8), np.float32)}
+    return growth(lambda: clmlc.load(path).run(feeds), 200)
+
+
+def in_a_new_process(call, **environment):
+    """Other tests leave freed memory behind, in which a leak could hide."""
+    code = f"from tests.test_long_runs import *; print({call})"
+    result = run_python("-c", code, cwd=ROOT, **environment)
+    assert result.returncode == 0, result.stderr
+    return int(result.stdout)
+
+
+@pytest.mark.parametrize("mode", ["plain", "profiled", "timed"])
+def test_memory_is_flat_over_10000_runs(mode):
+    # One event or one output kept for each run would come to 10 MB.
+    assert in_a_new_process(f"growth_over_runs({mode!r}, 10_000)", CLMLC_POISON=0) < 2e6
+
+
+@pytest.mark.parametrize("target", [TEXTURES, f"{TEXTURES} -libs=clml"])
+def test_memory_is_flat_over_200_loads(tmp_path, target):
+    m = Model()
+    model = m.proto(m.Relu(m.conv(m.input(1, 64, 8, 8), 64, 256, 1)))
+    clmlc.compile(model, target, keep_small_regions=True).save(tmp_path / "m")
+    # The weights of 200 modules come to 13 MB, and so do their outputs.
+    call = f"growth_over_loads({str(tmp_path / 'm')!r})"
+    assert in_a_new_process(call, CLMLC_CLML="simulator") < 4e6
+
+
+@pytest.mark.parametrize("handler", ["SIG_DFL", "SIG_IGN"], ids=["killed", "no room"])
+def test_a_save_that_stops_halfway_keeps_the_old_file(tmp_path, handler):
+    m, y = residual_block()
+    new, old = tmp_path / "new", tmp_path / "old"
+    clmlc.compile(m.proto(y)).save(new)
+    old.write_text("the last model")
+    result = run_python("-B", "-c", _SAVE_WITH_A_FILE_LIMIT, new, old, handler, cwd=ROOT)
+    assert old.read_text() == "the last model"
+    if handler == "SIG_DFL":
+        assert result.returncode == -signal.SIGXFSZ
+    else:
+        assert "ArtifactError: Cannot write" in result.stderr
+        assert sorted(tmp_path.iterdir()) == [new, old]
+
+
+def test_saving_over_a_file_keeps_its_permissions(tmp_path):
+    m, y = residual_block()
+    (tmp_path / "m").touch(0o600)
+    clmlc.compile(m.proto(y)).save(tmp_path / "m")
+    assert (tmp_path / "m").stat().st_mode & 0o777 == 0o600
