@@ -14,6 +14,7 @@ from clmlc.backends.opencl import scheduling
 from clmlc.backends.opencl.lowering import candidates
 from clmlc.backends.opencl.records import Record
 from tests.fuzz.cases import evaluate, feeds_of, proto_of
+from tests.fuzz.nhwc import with_channels_last
 
 # A few roundings of a stored value. An output may be off by `_MARGIN` times what they do to it.
 _NOISE = {"float32": 2e-6, "float16_acc32": 4e-4, "float16": 1e-3}
@@ -46,6 +47,8 @@ def build(case):
     chosen = {name: settings[name] for name in names}
     function, options = compiler.prepare(proto_of(case), settings["target"], **chosen)
     options = evolve(options, target=evolve(options.target, **_PROFILES[settings["kind"]]))
+    if settings["channels_last"]:
+        function = with_channels_last(function)
     if settings["knobs"]:
         chooser = random.Random(settings["knobs"])
         _, sites = compiler.partition_into_kernels(function, options)
@@ -79,9 +82,8 @@ def _gaps(got, wanted):
 def _random_record(site, chooser):
     """What the tuner might have written."""
     templates = candidates(site)
-    template = chooser.choice(
-        [*templates, *templates[:-1] * 3, *(t for t in templates if t.name == "winograd")]
-    )
+    odds = [{"generic": 1, "winograd": 20}.get(template.name, 4) for template in templates]
+    (template,) = chooser.choices(templates, odds)
     knobs = scheduling.knobs_of(site, template)
     configs = ({name: chooser.choice(knobs[name]) for name in knobs} for _ in range(100))
     config = next((config for config in configs if template.allows(site, config)), {})

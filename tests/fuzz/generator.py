@@ -76,6 +76,7 @@ def _settings(g, case):
         "opt_level": 0 if g.chance(0.1) else 3,
         "keep_float32": [g.pick(*case["nodes"])["outputs"][0]] if g.chance(0.1) else [],
         "keep_small_regions": g.chance(0.7),
-        "knobs": g.between(1, 2**16) if g.chance(0.5) else 0,
+        "knobs": g.between(1, 2**16) if g.chance(0.6) else 0,
         "arena": not g.chance(0.4),
+        "channels_last": g.chance(0.3),
     }

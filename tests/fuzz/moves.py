@@ -350,7 +350,7 @@ def decision(g, x):
 ON_IMAGES = (
     *(conv, conv, pointwise, separable, separable, branches, branches, branches, winograd, pool),
     *(squeeze_and_excite, residual, conv_transpose, channels_last, shuffle, resize, blocks),
-    *(instance_norm, classifier),
+    *(instance_norm, classifier, winograd),
 )
 ON_ANYTHING = (
     *(activation, function, binary, binary, reshape, reshape, transpose, concatenate, cut, pad),
