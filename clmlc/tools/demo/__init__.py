@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from clmlc.compiler import compile
-from clmlc.errors import ClmlcWarning, Error, InputError
+from clmlc.errors import ClmlcWarning, Error
 from clmlc.graph import Array
 from clmlc.runtime.devices import choose_device
 from clmlc.tools import zoo
+from clmlc.tools.photos import read_photo
 from clmlc.tools.timing import time_calls
 
 PHOTO = Path(__file__).with_name("chelsea.jpg")
@@ -61,13 +62,9 @@ def run_demo(
 
 def load_photo(path: Path, side: int = 224) -> Array:
     """The centre of a photo as a normalised (1, 3, side, side) array, as timm's ResNets take it."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the photo {path}: {error}. Give a JPEG or PNG.") from error
+    image = read_photo(path)
     crop = min(image.size) * _CROP_FRACTION
     left, top = (image.width - crop) / 2, (image.height - crop) / 2
     box = (left, top, left + crop, top + crop)

@@ -1,0 +1,169 @@
+"""`eval`."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clmlc.cli import common
+from clmlc.errors import ClmlcWarning, InputError
+
+if TYPE_CHECKING:
+    from clmlc.tools.evaluation.dataset import Sample
+    from clmlc.tools.evaluation.report import Report, Scored
+
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="A Dask scheduler whose workers own the devices."),
+]
+
+
+def evaluate(
+    model: common.ModelPath,
+    folder: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="Photos, in a folder for each class.")
+    ],
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A table of photos and their classes.")
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(help="A folder in FOLDER. Default: val, if there is one.")
+    ] = None,
+    preprocess: Annotated[
+        str | None, typer.Option(metavar="PIPELINE", help="Default: imagenet.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Photos in a batch.")] = 1,
+    drop_remainder: Annotated[
+        bool, typer.Option("--drop-remainder", help="Leave out a last short batch.")
+    ] = False,
+    workers: Annotated[int, typer.Option(min=0, help="Threads that decode photos.")] = 4,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Shuffle by --seed.")] = False,
+    seed: Annotated[int, typer.Option(help="The same for every shard.")] = 0,
+    num_samples: Annotated[int | None, typer.Option(min=1, help="At most, in a shard.")] = None,
+    num_shards: Annotated[int | None, typer.Option(min=1, help="Parts of the photos.")] = None,
+    shard_id: Annotated[int | None, typer.Option(min=0, help="The part to take, from 0.")] = None,
+    scheduler: Scheduler = None,
+    target: common.Target = None,
+    shape: common.Shapes = None,
+    precision: common.Precision = None,
+    keep_float32: common.KeepFloat32 = None,
+    tuning: common.Tuning = None,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Measure a classifier's accuracy on photos, and what half precision costs."""
+    from attrs import asdict
+
+    from clmlc.compiler import DEFAULT_TARGET
+    from clmlc.plan.artifact import is_artifact
+    from clmlc.preprocess.text import as_pipeline
+    from clmlc.target import parse_target
+    from clmlc.tools import cluster, photos
+    from clmlc.tools.evaluation import classifier, dataset, report, scoring, shards
+
+    photos.require_pillow()
+    pipeline = as_pipeline("imagenet" if preprocess is None else preprocess)
+    selection = dataset.Selection(shuffle, seed, num_shards, shard_id, num_samples)
+    everything, named_classes = dataset.find_samples(folder, split, labels)
+    if not (samples := selection.pick(everything)):
+        raise InputError(
+            f"Shard {shard_id} of {len(everything)} photos is empty. Use fewer shards."
+        )
+    with ExitStack() as stack:
+        remote = stack.enter_context(cluster.connect(scheduler)) if scheduler else None
+        if is_artifact(model):
+            compiled = classifier.load_classifier(model, pipeline)
+            fixed = {"shape": shape, "keep-float32": keep_float32, "tuning": tuning}
+            _warn_if_ignored(
+                model,
+                **{name: bool(value) for name, value in fixed.items()},
+                target=target not in (None, compiled.plan.target),
+                precision=precision not in (None, compiled.plan.precision),
+                preprocess=compiled.on_device and preprocess is not None,
+            )
+        else:
+            request = (target or DEFAULT_TARGET, device)
+            with common.progress(f"Compiling {model.name}"):
+                compiled = classifier.compile_classifier(
+                    model,
+                    remote.call(parse_target, *request) if remote else parse_target(*request),
+                    pipeline,
+                    min(batch_size, len(samples)),
+                    common.parse_shapes(shape),
+                    precision=precision or "float32",
+                    keep_float32=keep_float32 or (),
+                    tuning=tuning,
+                )
+        _check_classes(everything, named_classes, compiled.classes)
+        if remote:
+            rows = shards.score_on(remote, compiled, samples, device, workers)
+        else:
+            with common.progress("Building the kernels"):
+                scorer = scoring.Scorer(compiled, device)
+            outcomes = scorer.score(((sample.path, None) for sample in samples), workers)
+            rows = ((s, o, str(scorer.device)) for s, o in zip(samples, outcomes, strict=True))
+        scored = list(_watched(rows, len(samples)))
+    result = report.add_up(scored, batch_size if drop_remainder else 1)
+    devices = sorted({worker for _, _, worker in scored})
+    common.report(
+        as_json,
+        {**asdict(result), "precision": compiled.plan.precision, "devices": devices},
+        _describe(result, compiled.plan.precision, devices),
+    )
+
+
+def _warn_if_ignored(model: Path, **flags: bool) -> None:
+    if ignored := [f"--{name}" for name, is_ignored in flags.items() if is_ignored]:
+        message = f"{model.name} is already compiled, so {' and '.join(ignored)} cannot change it."
+        warnings.warn(message, ClmlcWarning, stacklevel=1)
+
+
+def _check_classes(samples: Sequence["Sample"], named: int | None, scores: int) -> None:
+    last = max(samples, key=lambda sample: sample.label)
+    if last.label >= scores:
+        raise InputError(
+            f"{last.path} is of class {last.label}, but the model scores only the classes 0 to "
+            f"{scores - 1}. Number the classes from 0, as the model does."
+        )
+    if named not in (None, scores):
+        message = (
+            f"The model scores {scores} classes, and the photos' {named} count as the first of "
+            "those, in the order of their names. If they are others, name each by its index."
+        )
+        warnings.warn(message, ClmlcWarning, stacklevel=1)
+
+
+def _watched(rows: Iterable["Scored"], total: int) -> Iterator["Scored"]:
+    """Draws a bar where stderr is a terminal, and names each broken photo."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
+        for row in bar.track(rows, total, description="Evaluating"):
+            if row[1].problem:
+                warnings.warn(row[1].problem, ClmlcWarning, stacklevel=1)
+            yield row
+
+
+def _describe(result: "Report", precision: str, devices: Sequence[str]) -> str:
+    def beside(exact: float | None) -> str:
+        return "" if exact is None or precision == "float32" else f" ({exact:.2%} at float32)"
+
+    agreement = "unknown: give the model's own file, not a compiled one"
+    if result.agreement is not None:
+        agreement = f"{result.agreement:.2%} of best classes at {precision} are float32's"
+    lines = {
+        "samples": result.samples,
+        "top1": f"{result.top1:.2%}{beside(result.float32_top1)}",
+        "top5": f"{result.top5:.2%}{beside(result.float32_top5)}",
+        "agreement": agreement,
+        "speed": f"{result.images_per_second:.1f} images per second on {', '.join(devices)}",
+        "not finite": result.not_finite and f"{result.not_finite} photos' scores, counted as wrong",
+        "broken": result.broken and f"{result.broken} photos, left out",
+    }
+    return "\n".join(f"{name:<11}{text}" for name, text in lines.items() if text)

@@ -1,0 +1,12 @@
+"""Turns camera frames into a model's input, on the GPU.
+
+    pipeline = preprocess.imagenet(frame=(480, 640), format="nv21")
+    module = clmlc.compile("model.onnx", preprocess=pipeline)
+
+The names here are public; the modules below are internal.
+"""
+
+from clmlc.preprocess.pipeline import Pipeline, imagenet
+from clmlc.preprocess.sampling import random_boxes
+
+__all__ = ["Pipeline", "imagenet", "random_boxes"]

@@ -1,0 +1,169 @@
+"""Builds a pipeline's graph, alone or in front of a model."""
+
+import warnings
+
+import numpy as np
+from attrs import evolve
+
+from clmlc import ir
+from clmlc.errors import ClmlcWarning, OptionError, unknown
+from clmlc.graph import Function, Kind, Node, Shape, post_order
+from clmlc.ops import movement
+from clmlc.ops.frames import Rescale
+from clmlc.ops.gather import GatherElements
+from clmlc.preprocess.fields import Size
+from clmlc.preprocess.geometry import Axis, natural_frame, place
+from clmlc.preprocess.pipeline import Pipeline
+
+_DTYPES = ("float32", "float16", "uint8")
+_CHANNEL_AXES = {"NCHW": 1, "NHWC": 3}
+# BT.601: what U and V add to red, green and blue.
+_FROM_U, _FROM_V = np.array([[0, -0.344136, 1.772], [1.402, -0.714136, 0]])
+
+
+def alone(pipeline: Pipeline, batch: int, dtype: str) -> Function:
+    if dtype not in _DTYPES:
+        raise OptionError(unknown("dtype", dtype, _DTYPES))
+    if not isinstance(batch, int) or batch < 1:
+        raise OptionError(f"batch must be a whole number from 1, not {batch!r}.")
+    size = pipeline.size or (pipeline.frame if isinstance(pipeline.resize, str) else None)
+    if size is None:
+        raise OptionError("With no model, a pipeline needs its result's size, such as size=224.")
+    settled = _settled(pipeline, "frame", size, pipeline.layout or "NCHW")
+    params, image = _build(settled, batch, dtype)
+    return Function(params, {"image": image})
+
+
+def settle(pipeline: Pipeline, function: Function) -> Pipeline:
+    """Fills in what the pipeline leaves to the model: input, size, layout and frame."""
+    layouts = [pipeline.layout] if pipeline.layout else list(_CHANNEL_AXES)
+    found = {
+        param: fitting[0]
+        for param in function.params
+        if param.type.rank == 4 and pipeline.input in (None, param.name)
+        if (fitting := [name for name in layouts if param.shape[_CHANNEL_AXES[name]] == 3])
+    }
+    if len(found) != 1:
+        listed = ", ".join(f"{param.name!r} {param.shape}" for param in function.params)
+        raise OptionError(
+            f"Preprocessing feeds one input of 3 channels in {' or '.join(layouts)}, and the "
+            f"model takes {listed or 'nothing'}. Set the pipeline's `input` or `layout` to fit."
+        )
+    ((param, layout),) = found.items()
+    height, width = param.shape[2:] if layout == "NCHW" else param.shape[1:3]
+    if pipeline.size not in (None, (height, width)):
+        raise OptionError(
+            f"The pipeline makes images of {pipeline.size}, but input {param.name!r} takes "
+            f"{(height, width)}. Leave its size out."
+        )
+    if param.dtype not in _DTYPES:
+        raise OptionError(
+            f"Input {param.name!r} is {param.dtype}, and preprocessing gives one of "
+            f"{', '.join(_DTYPES)}. Prepare that input yourself."
+        )
+    return _settled(pipeline, param.name, (height, width), layout)
+
+
+def prepend(pipeline: Pipeline, function: Function) -> Function:
+    """The model, with frames in place of its image input and under the same name."""
+    pipeline = settle(pipeline, function)
+    (fed,) = (param for param in function.params if param.name == pipeline.input)
+    (frame, *added), image = _build(pipeline, fed.shape[0], fed.dtype)
+    for name in {param.name for param in added} & {param.name for param in function.params}:
+        raise OptionError(f"The pipeline adds an input {name!r}, which the model has. Rename it.")
+    copies = {fed: image}
+    for node in function.nodes():
+        if node is not fed:
+            copies[node] = node.with_args(*(copies[arg] for arg in node.args))
+    params = [frame if param is fed else param for param in function.params]
+    return Function([*params, *added], {name: copies[n] for name, n in function.outputs.items()})
+
+
+def _settled(pipeline: Pipeline, name: str, size: Size, layout: str) -> Pipeline:
+    frame = pipeline.frame or natural_frame(pipeline.resize, size)
+    return evolve(pipeline, input=name, size=size, layout=layout, frame=frame)
+
+
+def _build(pipeline: Pipeline, batch: int, dtype: str) -> tuple[list[Node], Node]:
+    """The inputs, frames first, and the result."""
+    assert pipeline.frame and pipeline.size and pipeline.input
+    frame = ir.var(pipeline.input, (batch, *_frame_shape(pipeline.frame, pipeline.format)), "uint8")
+    boxes = [ir.var("box", (batch, 4), "int32")] if pipeline.box else []
+    mirrors = [ir.var("mirror", (batch,), "bool")] if pipeline.mirror else []
+    rows, columns = place(pipeline.frame, pipeline.resize, pipeline.size)
+    image = _resized(_decoded(frame, pipeline), pipeline, rows, columns, boxes)
+    bars = [(0, 0), rows.bars, columns.bars, (0, 0)]
+    image = movement.pad(image, bars, ir.const(pipeline.fill, "uint8"))
+    if mirrors:
+        image = _mirrored(image, *mirrors)
+    image = _normalized(image, pipeline, dtype)
+    if pipeline.layout == "NCHW":
+        image = ir.transpose(image, (0, 3, 1, 2))
+    for number, node in enumerate(post_order([image])):
+        node.name = node.name or f"preprocess/{node.op.name}_{number}"
+        node.origins = () if node.op.kind is Kind.LEAF else ("preprocess",)
+    return [frame, *boxes, *mirrors], image
+
+
+def _frame_shape(frame: Size, format: str) -> Shape:
+    height, width = frame
+    if not format.startswith("nv21"):
+        return height, width, len(format)
+    if height % 2 or width % 2:
+        raise OptionError(f"NV21 frames have even sides, not {height}x{width}. Set frame to such.")
+    return height * 3 // 2, width
+
+
+def _decoded(frame: Node, pipeline: Pipeline) -> Node:
+    """As uint8 NHWC, in the result's order of channels."""
+    if pipeline.format.startswith("nv21"):
+        return _from_nv21(frame, pipeline)
+    image = movement.slice_axes(frame, {3: slice(3)})
+    return image if pipeline.format[:3] == pipeline.channels else movement.flip(image, [3])
+
+
+def _from_nv21(frame: Node, pipeline: Pipeline) -> Node:
+    batch, height, width = frame.shape[0], frame.shape[1] * 2 // 3, frame.shape[2]
+    planes = movement.split(frame, [height, height // 2], 1)
+    # Each 2x2 cell of luma shares one V and one U.
+    luma = ir.reshape(planes[0], (batch, height // 2, 2, width // 2, 2, 1))
+    chroma = ir.reshape(planes[1], (batch, height // 2, 1, width // 2, 1, 2))
+    y, v, u = (ir.cast(part, "float32") for part in (luma, *ir.split(chroma, 2, 5)))
+    gain, order = 1.0, slice(None, None, 1 if pipeline.channels == "rgb" else -1)
+    if pipeline.format == "nv21_video":
+        y, gain = (y - 16) * (255 / 219), 255 / 224
+    colours = y + (u - 128) * (_FROM_U[order] * gain) + (v - 128) * (_FROM_V[order] * gain)
+    levels = ir.cast(ir.clip(colours + 0.5, 0, 255), "uint8")
+    return ir.reshape(levels, (batch, height, width, 3))
+
+
+def _resized(image: Node, pipeline: Pipeline, rows: Axis, columns: Axis, boxes: list[Node]) -> Node:
+    # Each pass rounds and clips, so the order shows. This is Pillow 13's, which also saves work.
+    lost_rows, lost_columns = image.shape[1] - rows.resized, image.shape[2] - columns.resized
+    rows_first = lost_rows > max(2 * lost_columns, 0) and not boxes
+    axes = {1: rows, 2: columns} if rows_first else {2: columns, 1: rows}
+    passes = [axis for axis, to in axes.items() if boxes or to.resized != image.shape[axis]]
+    cuts = {a: slice(to.kept.start, to.kept.stop) for a, to in axes.items() if a not in passes}
+    image = movement.slice_axes(image, cuts)
+    for axis in passes:
+        size, kept, is_last = axes[axis].resized, axes[axis].kept, axis == passes[-1]
+        rescale = Rescale(axis, size, kept, pipeline.method, pipeline.antialias, is_last)
+        image = rescale(image, *boxes)
+    return image
+
+
+def _mirrored(image: Node, mirror: Node) -> Node:
+    forwards = np.arange(image.shape[2], dtype=np.int32)[:, None]
+    wanted = ir.reshape(mirror, (-1, 1, 1, 1))
+    columns = ir.where(wanted, ir.const(forwards[::-1]), ir.const(forwards))
+    return GatherElements(2)(image, ir.broadcast_to(columns, image.shape))
+
+
+def _normalized(image: Node, pipeline: Pipeline, dtype: str) -> Node:
+    mean, std = np.array(pipeline.mean), np.array(pipeline.std)
+    if dtype != "uint8":
+        return ir.cast(ir.cast(image, "float32") * (pipeline.scale / std) - mean / std, dtype)
+    if mean.any() or (std != 1).any():
+        message = "A uint8 input takes pixels as they are, so mean and std are not applied."
+        warnings.warn(message, ClmlcWarning, stacklevel=2)
+    return image

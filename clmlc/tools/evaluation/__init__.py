@@ -1,0 +1,1 @@
+"""Measures a classifier's accuracy on a folder of photos."""

@@ -1,0 +1,106 @@
+"""Compiles a model for evaluation, beside its float32 twin."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve, frozen
+
+from clmlc import ir
+from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
+from clmlc.errors import ModelError, OptionError
+from clmlc.plan import Plan, artifact
+from clmlc.preprocess.graphs import prepend, settle
+from clmlc.preprocess.pipeline import Pipeline
+from clmlc.preprocess.text import from_notes
+from clmlc.target import Target
+
+_USUAL_SIDE = 224
+
+
+@frozen
+class Classifier:
+    plan: Plan
+    reference: Plan | None
+    """The same at float32, where that is another plan and the model is at hand."""
+    pipeline: Pipeline
+    on_device: bool = True
+    """Whether the plans include the pipeline."""
+
+    @property
+    def batch(self) -> int:
+        return self.plan.tensors[self.plan.inputs[0]].shape[0]
+
+    @property
+    def classes(self) -> int:
+        return max(self.plan.tensors[self.plan.outputs[0]].shape[1:], default=1)
+
+    def __attrs_post_init__(self) -> None:
+        fed = {self.pipeline.input}
+        fed |= {name for name in ("box", "mirror") if getattr(self.pipeline, name)}
+        if others := [
+            t.name for n in self.plan.inputs if (t := self.plan.tensors[n]).name not in fed
+        ]:
+            raise ModelError(
+                f"The model also takes {others}, and eval has only photos. Freeze those with "
+                "params= of clmlc.compile, and save the module."
+            )
+        output = self.plan.tensors[self.plan.outputs[0]]
+        if self.classes < 2 or math.prod(output.shape) != self.batch * self.classes:
+            raise ModelError(
+                f"The first output, {output.name!r}, has shape {output.shape}. eval needs a "
+                "classifier, with a row of scores for each photo."
+            )
+
+
+def compile_classifier(
+    model: Path,
+    target: Target,
+    pipeline: Pipeline,
+    batch: int,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    **settings: Any,
+) -> Classifier:
+    """`batch` counts only if the model leaves it open."""
+    try:
+        function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
+    except OptionError:
+        if shapes or not (shapes := _close_shapes(model, pipeline, batch)):
+            raise
+        function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
+    pipeline = settle(pipeline, function)
+    function, options = prepend(pipeline, function), evolve(options, target=target)
+    classifier = Classifier(build_plan(function, options), None, pipeline)
+    if options.precision == "float32":
+        return classifier
+    exact = evolve(options, precision="float32", records=None)
+    return evolve(classifier, reference=build_plan(function, exact))
+
+
+def load_classifier(path: Path, pipeline: Pipeline) -> Classifier:
+    """`pipeline` serves a module that was compiled with none."""
+    plan = artifact.load(path)
+    if own := from_notes(plan.notes):
+        return Classifier(plan, None, own)
+    params = [ir.var(t.name, t.shape, t.dtype) for t in (plan.tensors[n] for n in plan.inputs)]
+    return Classifier(plan, None, settle(pipeline, ir.Function(params, params)), on_device=False)
+
+
+def _close_shapes(model: Path, pipeline: Pipeline, batch: int) -> dict[str, tuple[int, ...]]:
+    """Sizes for what an ONNX model's image input leaves open."""
+    from clmlc.frontends.onnx import read_onnx
+
+    try:
+        graph = read_onnx(model).graph
+    except ModelError:
+        return {}
+    height, width = pipeline.size or (_USUAL_SIDE, _USUAL_SIDE)
+    weights, shapes = {tensor.name for tensor in graph.initializer}, {}
+    for value in graph.input:
+        fixed = [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
+        if value.name not in weights and len(fixed) == 4:
+            is_nhwc = pipeline.layout == "NHWC" or (fixed[3] == 3 and fixed[1] != 3)
+            usual = (batch, height, width, 3) if is_nhwc else (batch, 3, height, width)
+            shapes[value.name] = tuple(a or b for a, b in zip(fixed, usual, strict=True))
+    return shapes

@@ -1,0 +1,254 @@
+import shutil
+import threading
+
+import numpy as np
+import onnx
+import pytest
+from attrs import evolve
+from PIL import Image
+
+import clmlc
+from clmlc import ir
+from clmlc.preprocess import Pipeline, imagenet
+from clmlc.preprocess.graphs import settle
+from clmlc.runtime.module import Module
+from clmlc.tools.evaluation import scoring
+from clmlc.tools.evaluation.dataset import Selection, find_samples
+from clmlc.tools.photos import frame_inputs, read_photo
+from tests import photos
+from tests.photos import evaluate, totals
+from tests.support import Model
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("evaluation")
+
+
+@pytest.fixture(scope="module")
+def ranks(home):
+    return photos.write_photos(home / "data" / "val", 19)
+
+
+@pytest.fixture(scope="module")
+def model(home, ranks):
+    return photos.save_classifier(home / "m.onnx")
+
+
+def assert_totals(result, ranks):
+    expected = totals(ranks)
+    assert {name: result[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("batch", "flags", "count"),
+    [
+        (1, ["--batch-size", 4], 19),
+        (1, ["--batch-size", 4, "--drop-remainder", "--workers", 0], 16),
+        (1, ["--split", "val", "--num-samples", 7], 7),
+        ("N", ["--batch-size", 4], 19),
+        (4, [], 19),
+    ],
+)
+def test_totals_match_onnxruntime(home, ranks, tmp_path, batch, flags, count):
+    result = evaluate(photos.save_classifier(tmp_path / "m.onnx", batch), home / "data", *flags)
+    assert_totals(result, list(ranks.values())[:count])
+    assert (result["agreement"], result["broken"]) == (1, 0)
+    assert result["images_per_second"] > 0
+
+
+def test_shards_share_out_one_shuffled_order(home, ranks, model):
+    samples, _ = find_samples(home / "data")
+    order = Selection(shuffle=True, seed=5).pick(samples)
+    assert order not in (samples, Selection(shuffle=True, seed=6).pick(samples))
+    assert sorted(sample.path for sample in order) == list(ranks)
+    for shard in range(3):
+        flags = ["--shuffle", "--seed", 5, "--num-shards", 3, "--shard-id", shard]
+        result = evaluate(model, home / "data", *flags)
+        assert_totals(result, [ranks[sample.path] for sample in order[shard::3]])
+
+
+def test_agreement_shows_what_half_precision_costs(tmp_path):
+    # Class 1 wins by less than a half can tell.
+    m, weight = Model(), np.ones((2, 3, 1, 1)) * np.reshape([1, 1.0001], (2, 1, 1, 1))
+    scores = m.GlobalAveragePool(m.Conv(m.input(1, 3, 4, 4), m.const(weight, np.float32)))
+    onnx.save(m.proto(scores), tmp_path / "m.onnx")
+    for name, grey in (("1/a.png", 255), ("0/b.png", 0), ("0/c.png", 9), ("0/d.png", 20)):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (9, 9), grey).save(tmp_path / name)
+    result = evaluate(tmp_path / "m.onnx", tmp_path, "--precision", "float16")
+    assert (result["top1"], result["float32_top1"], result["agreement"]) == (0.75, 1, 0.75)
+
+
+def test_scores_that_overflow_count_as_wrong(home, ranks, tmp_path):
+    m = Model()
+    rows = m.MatMul(m.Flatten(m.input(1, 3, 2, 2)), m.weight(12, 8))
+    onnx.save(m.proto(m.Div(rows, m.Sub(rows, rows))), tmp_path / "m.onnx")
+    result = evaluate(tmp_path / "m.onnx", home / "data", "--num-samples", 3)
+    assert (result["not_finite"], result["top5"], result["agreement"]) == (3, 0, 0)
+
+
+def test_a_saved_module_without_a_pipeline(home, ranks, model, tmp_path):
+    clmlc.compile(model, precision="float16_acc32").save(tmp_path / "m.clmlc")
+    result = evaluate(tmp_path / "m.clmlc", home / "data")
+    assert_totals(result, ranks.values())
+    assert result["agreement"] is None
+
+
+def test_strays_are_passed_over_and_broken_photos_named(home, ranks, model, tmp_path):
+    data = shutil.copytree(home / "data" / "val", tmp_path / "data")
+    first = data / next(iter(ranks)).relative_to(home / "data" / "val")
+    (first.parent / "cut.png").write_bytes(first.read_bytes()[:90])
+    (first.parent / "empty.jpg").touch()
+    for stray in ("notes.txt", "0/Thumbs.db", "0/._a.jpg", ".cache/a.png", "docs/a.md"):
+        (data / stray).parent.mkdir(exist_ok=True)
+        (data / stray).write_text("no photo")
+    first.rename(first.with_suffix(".PNG"))
+    with pytest.warns(clmlc.ClmlcWarning) as warned:
+        result = evaluate(model, data)
+    assert_totals(result, ranks.values())
+    assert result["broken_files"] == [str(first.parent / n) for n in ("cut.png", "empty.jpg")]
+    assert result["broken"] == 2
+    assert "cut.png" in str(warned[0].message)
+
+
+def test_decoding_overlaps_the_devices_work(home, ranks, model, monkeypatch):
+    read, run, decoded, runs = scoring.read_photo, Module.run, threading.Semaphore(0), []
+
+    def counted(*photo):
+        decoded.release()
+        return read(*photo)
+
+    def held(module, inputs):
+        # The first run only builds. The next waits for photos after its own.
+        runs.append(len(runs) != 1 or all(decoded.acquire(timeout=60) for _ in range(3)))
+        return run(module, inputs)
+
+    monkeypatch.setattr(scoring, "read_photo", counted)
+    monkeypatch.setattr(Module, "run", held)
+    evaluate(model, home / "data", "--num-samples", 4)
+    assert runs == [True] * 5
+
+
+def test_photos_of_every_kind_are_read_upright_in_rgb(tmp_path, rng):
+    image, exif = photos.photo(rng).resize((40, 24)), Image.Exif()
+    grey, exif[0x0112] = image.convert("L"), 6
+    grey.save(tmp_path / "grey.png")
+    Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.png")
+    image.convert("CMYK").save(tmp_path / "cmyk.jpg", quality=100)
+    image.convert("RGBA").save(tmp_path / "alpha.png")
+    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
+    for path in tmp_path.iterdir():
+        expected = np.atleast_3d(grey if path.stem in ("grey", "deep") else image)
+        assert np.abs(np.asarray(read_photo(path), int) - expected).max() <= 2, path.name
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        imagenet(),
+        imagenet(resize=22, format="bgr", mirror=True),
+        Pipeline(resize="letterbox", fill=9, format="rgba"),
+        Pipeline(resize=(23, 20), antialias=False),
+        Pipeline(resize="none"),
+        Pipeline(box=True),
+    ],
+)
+def test_a_resize_on_the_host_gives_what_the_pipeline_would(rng, pipeline):
+    x = ir.var("frame", (1, 3, 19, 19))
+    settled = settle(pipeline, ir.Function([x], x))
+    for size in ((31, 47), (52, 29), (30, 34)):
+        image, results = photos.photo(rng).resize(size), []
+        for each in (settled, evolve(settled, frame=size[::-1])):
+            inputs = {name: array[None] for name, array in frame_inputs(image, each).items()}
+            results.append(ir.interpret(each.function(dtype="float32"), inputs)["image"])
+        assert np.abs(results[0] - results[1]).max() <= 1.01 / 255 / min(pipeline.std)
+
+
+@pytest.mark.parametrize("format", ["nv21", "nv21_video"])
+def test_a_photo_as_nv21(format):
+    pipeline = Pipeline(frame=(4, 6), format=format, input="frame", size=(4, 6), layout="NHWC")
+    frame = frame_inputs(Image.new("RGB", (6, 4), (200, 90, 30)), pipeline)["frame"]
+    image = ir.interpret(pipeline.function(), {"frame": frame[None]})["image"]
+    assert np.abs(image * 255 - [200, 90, 30]).max() <= 3
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def labelled(folder, **options):
+    samples, _ = find_samples(folder, **options)
+    return [(sample.path.name, sample.label) for sample in samples]
+
+
+def test_classes_go_by_sorted_name_or_by_number(tmp_path):
+    touch(tmp_path, "a/train/x.jpg", "a/cat/y.JPEG", "a/labels.txt", "b/10/x.jpg", "b/2/deep/y.jpg")
+    (tmp_path / "a" / "dog").mkdir()
+    assert labelled(tmp_path / "a") == [("y.JPEG", 0), ("x.jpg", 2)]
+    assert labelled(tmp_path / "b") == [("x.jpg", 10), ("y.jpg", 2)]
+
+
+def test_a_splits_own_label_file_is_found(tmp_path):
+    touch(tmp_path, "val/a.jpg", "train/b.jpg")
+    (tmp_path / "val.txt").write_text("a.jpg 4\n")
+    (tmp_path / "train.txt").write_text("train/b.jpg 5\n")
+    assert labelled(tmp_path) == [("a.jpg", 4)]
+    assert labelled(tmp_path, split="train") == [("b.jpg", 5)]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("a 1.jpg 3\ncafé.PNG  0\n", "utf-8"),
+        ("file,label\r\na 1.jpg,3\r\ncafé.PNG,0\r\n,\r\n", "utf-8-sig"),
+        ('sep=;\nMy photos;\n\n"Bild";"Klasse"\n"a 1.jpg";3,0\n café.png ;0', "cp1252"),
+        ("a\u00a01.jpg|3.0E+00\ncafé.PNG|0\nTotal|3\n", "utf-8"),
+        ("class\timage\r3\ta 1\r0\tcafé\r", "utf-16"),
+        (",name,note,Label\n0,C:\\set\\a 1.jpg,x,3.0\n# rest\n1,café.PNG,,0.0\n", "utf-8"),
+    ],
+)
+def test_label_files_as_spreadsheets_save_them(tmp_path, text, encoding):
+    touch(tmp_path, "a 1.jpg", "café.PNG")
+    (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+    assert labelled(tmp_path) == [("a 1.jpg", 3), ("café.PNG", 0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.jpg,1\nb.jpg,\n", "line 2: cannot read 'b.jpg'"),
+        ("a.jpg,1\nb.jpg,n/a\n", "line 2: the class 'n/a'"),
+        ("a.jpg,1\nAverage,1\n", "line 2: cannot read 'Average 1'"),
+        ("a.jpg,-1\n", "not a whole number"),
+        ("a.jpg;1.000\n", "not a whole number"),
+        ("a.jpg,1,2\n", "2 columns"),
+        ("c.jpg,1\n", "None of the photos"),
+        ("cat\ndog\n", "names no photos"),
+        ("PK\x03\x04", "Save its sheet as CSV"),
+    ],
+)
+def test_doubtful_label_files_are_refused(tmp_path, text, message):
+    touch(tmp_path, "a.jpg", "b.jpg")
+    (tmp_path / "list").write_text(text)
+    with pytest.raises(clmlc.InputError, match=message):
+        labelled(tmp_path, labels=tmp_path / "list")
+
+
+def test_mistakes_are_named(home, model, tmp_path):
+    touch(tmp_path, "high/8/a.jpg", "broken/0/a.jpg", "loose/a.jpg")
+    for arguments, message in [
+        ([tmp_path / "none"], "not a folder"),
+        ([tmp_path / "loose"], "no photos in class folders"),
+        ([tmp_path / "high"], "only the classes 0 to 7"),
+        ([home / "data", "--split", "test"], "no split 'test'. It has: val"),
+        ([home / "data", "--shard-id", 1], "go together"),
+        ([home / "data", "--num-shards", 2, "--shard-id", 2], "must be 0 to 1"),
+        ([home / "data", "--batch-size", 20, "--drop-remainder"], "do not fill a batch"),
+    ]:
+        with pytest.raises(clmlc.Error, match=message):
+            evaluate(model, *arguments)
+    with pytest.raises(clmlc.InputError, match="None of the 1"), pytest.warns(match="a.jpg"):
+        evaluate(model, tmp_path / "broken")
