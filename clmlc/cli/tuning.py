@@ -8,6 +8,7 @@ import typer
 
 import clmlc
 from clmlc.cli import common
+from clmlc.cli.evaluation import Scheduler
 
 
 def tune(
@@ -17,6 +18,7 @@ def tune(
         typer.Option("--output", "-o", help="Records to append to. Default: MODEL.tuning.jsonl."),
     ] = None,
     seconds: Annotated[float, typer.Option(help="The time budget.")] = 120,
+    scheduler: Scheduler = None,
     target: common.Target = None,
     shape: common.Shapes = None,
     precision: common.Precision = None,
@@ -36,6 +38,7 @@ def tune(
             output,
             target or DEFAULT_TARGET,
             seconds=seconds,
+            scheduler=scheduler,
             shapes=common.parse_shapes(shape),
             precision=precision or "float32",
             keep_float32=keep_float32 or (),

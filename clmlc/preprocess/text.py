@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from attrs import asdict
-
 from clmlc.errors import OptionError, unknown
 from clmlc.preprocess.pipeline import Pipeline, imagenet, with_fields
 
@@ -17,6 +15,8 @@ _FLAGS = {"true": True, "false": False}
 def as_pipeline(given: object) -> Pipeline:
     if isinstance(given, Pipeline):
         return given
+    if isinstance(given, Mapping):
+        return with_fields(**given)
     if not isinstance(given, str) or not given.strip():
         raise OptionError(
             f"Cannot preprocess with {given!r}. Give 'imagenet' or a clmlc.preprocess.Pipeline."
@@ -33,13 +33,10 @@ def as_pipeline(given: object) -> Pipeline:
     return (_PRESETS[preset.lower()] if preset else with_fields)(**values)
 
 
-def as_notes(pipeline: Pipeline) -> dict[str, Any]:
-    """What a plan keeps of its pipeline."""
-    return {"preprocess": asdict(pipeline)}
-
-
 def from_notes(notes: Mapping[str, Any]) -> Pipeline | None:
-    return with_fields(**notes["preprocess"]) if "preprocess" in notes else None
+    """The pipeline that a plan was compiled with."""
+    noted = notes.get("options", {}).get("preprocess")
+    return None if noted is None else as_pipeline(noted)
 
 
 def _value(text: str) -> Any:

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,17 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.backends.opencl.records import Record, append_records, read_records
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, describe, knobs_of, workload_of
-from clmlc.compiler import DEFAULT_TARGET, prepare
+from clmlc.compiler import DEFAULT_TARGET, Options, prepare
 from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike
+from clmlc.graph import Function
 from clmlc.runtime.devices import Device, choose_device
+from clmlc.target import Target, parse_target
+from clmlc.tuning.cluster import ClusterBench, ClusterWorker, rent
 from clmlc.tuning.layer import Layer
 from clmlc.tuning.search import Search
 from clmlc.tuning.verdict import Judge, Verdict
-from clmlc.tuning.worker import CandidateError, Worker
+from clmlc.tuning.worker import Worker
 
 _MOST_WORKERS = 14
 _CANDIDATE_SECONDS = 60
@@ -56,6 +60,7 @@ def tune(
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
     progress: bool | None = None,
+    scheduler: str | None = None,
     **options: Any,
 ) -> TuningReport:
     """Times candidate kernels on a device, and appends the best to `records`.
@@ -65,6 +70,7 @@ def tune(
     Args:
         seconds: the time budget.
         progress: whether to draw a bar on stderr; by default, if it is a terminal.
+        scheduler: the address of a Dask scheduler, whose workers' devices time the candidates.
         options: passed on as to `compile`.
     """
     start = time.monotonic()
@@ -73,13 +79,29 @@ def tune(
     earlier = read_records(records) if Path(records).exists() else []
     append_records(records, [])
     function, settings = prepare(
-        model, target, device=device, shapes=shapes, precision=precision, **options
+        model, DEFAULT_TARGET, shapes=shapes, precision=precision, **options
     )
-    settings = evolve(settings, target=evolve(settings.target, libs=()))
-    chosen = choose_device(device)
+    shows = sys.stderr.isatty() if progress is None else progress
+    benches = nullcontext(_LocalBench(device)) if scheduler is None else rent(scheduler, device)
+    with benches as bench:
+        settings = evolve(settings, target=evolve(bench.target(target), libs=()))
+        return _tune(bench, function, settings, records, earlier, start, seconds, shows)
+
+
+def _tune(
+    bench: "_LocalBench | ClusterBench",
+    function: Function,
+    settings: Options,
+    records: PathLike,
+    earlier: Sequence[Record],
+    start: float,
+    seconds: float,
+    shows: bool,
+) -> TuningReport:
+    chosen, precision = bench.device, settings.precision
     key = (chosen.name, chosen.driver, precision)
     resumed = {r.workload: r for r in earlier if (r.device, r.driver, r.precision) == key}
-    judge = Judge(function, settings, device)
+    judge = bench.judge_of(function, settings)
     sites = [site for site in judge.sites if site.needs_kernel]
     uses = Counter(map(workload_of, sites))
     searches = {
@@ -91,7 +113,6 @@ def tune(
     if deadline < time.monotonic():
         message = f"{seconds:g} s leave no time to search after building the model. Give more."
         warnings.warn(message, ClmlcWarning, stacklevel=2)
-    shows = sys.stderr.isatty() if progress is None else progress
     columns = (TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True), disable=not shows) as bar:
         task = bar.add_task("Tuning", total=seconds)
@@ -103,7 +124,7 @@ def tune(
             journal.save(searches, every=_SAVE_INTERVAL_SECONDS)
 
         try:
-            _Trials(list(searches.values()), chosen, device).run(deadline, tick)
+            _Trials(list(searches.values()), bench.workers()).run(deadline, tick)
         finally:
             journal.save(searches)
         bar.update(task, description="Checking the whole model")
@@ -119,6 +140,26 @@ def tune(
         verdict.untuned_ms,
         verdict.tuned_ms,
     )
+
+
+class _LocalBench:
+    """The device of this process."""
+
+    def __init__(self, request: str | int | None) -> None:
+        self._request = request
+        self.device = choose_device(request)
+
+    def target(self, text: str) -> Target:
+        return parse_target(text, self._request)
+
+    def workers(self) -> list[Worker]:
+        is_local = not self.device.link
+        # On a CPU, a build beside a measurement would spoil it.
+        cores = (os.cpu_count() or 1) if is_local and self.device.kind != "cpu" else 1
+        return [Worker(self._request, is_local) for _ in range(min(cores, _MOST_WORKERS))]
+
+    def judge_of(self, function: Function, options: Options) -> Judge:
+        return Judge(function, options, self._request)
 
 
 class _Journal:
@@ -171,12 +212,8 @@ class _Journal:
 class _Trials:
     """Workers generate and build candidates side by side, and take turns to time them."""
 
-    def __init__(self, searches: list[Search], device: Device, request: str | int | None) -> None:
-        self._searches = searches
-        is_local = not device.link
-        # On a CPU, a build beside a measurement would spoil it.
-        cores = (os.cpu_count() or 1) if is_local and device.kind != "cpu" else 1
-        self._workers = [Worker(request, is_local) for _ in range(min(cores, _MOST_WORKERS))]
+    def __init__(self, searches: list[Search], workers: Sequence[Worker | ClusterWorker]) -> None:
+        self._searches, self._workers = searches, workers
         self._choosing, self._measuring = threading.Lock(), threading.Lock()
         self._cutting = {search: threading.Lock() for search in searches}
         self._stop = threading.Event()
@@ -203,11 +240,12 @@ class _Trials:
         if self._error is not None:
             raise self._error
 
-    def _work(self, worker: Worker, folder: Path) -> None:
+    def _work(self, worker: Worker | ClusterWorker, folder: Path) -> None:
         try:
             while not self._stop.is_set() and (job := self._next()) is not None:
                 search, schedule = job
-                microseconds = self._try(worker, self._layer(search, folder), schedule)
+                layer = self._layer(search, folder)
+                microseconds = worker.trial(layer, schedule, _CANDIDATE_SECONDS, self._measuring)
                 with self._choosing:
                     if not self._stop.is_set():
                         search.report(schedule, microseconds)
@@ -217,16 +255,6 @@ class _Trials:
                 self._stop.set()
         finally:
             worker.close()
-
-    def _try(self, worker: Worker, layer: Path, schedule: Schedule) -> float | None:
-        try:
-            worker.prepare(layer, schedule, _CANDIDATE_SECONDS)
-            with self._measuring:
-                microseconds = worker.measure(_CANDIDATE_SECONDS)
-            worker.check(_CANDIDATE_SECONDS)
-        except CandidateError:
-            return None
-        return microseconds
 
     def _next(self) -> tuple[Search, Schedule] | None:
         with self._choosing:

@@ -21,28 +21,30 @@ _START_SECONDS = 120
 
 
 class CandidateError(Exception):
-    """The candidate did not build, gave a wrong result, crashed or hung."""
+    """The candidate did not build, crashed or hung."""
 
 
 class Worker:
-    """The tuner's side. Only `measure` must not overlap with that of another worker."""
+    """The tuner's side. Workers on one device share a lock, under which they measure."""
 
     def __init__(self, device: str | int | None, builds_ahead: bool) -> None:
         self._device, self._builds_ahead = device, builds_ahead
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
 
-    def prepare(self, layer: Path, schedule: Schedule, seconds: float) -> None:
+    def trial(
+        self, layer: Path, schedule: Schedule, seconds: float, measuring: threading.Lock
+    ) -> float | None:
+        """The candidate's microseconds, or None if it fails. Each stage may take `seconds`."""
         if self._process is None and not self._closed:
             self._start()
-        self._ask(("prepare", layer, schedule, self._builds_ahead), seconds)
-
-    def measure(self, seconds: float) -> float:
-        return float(self._ask(("measure",), seconds))
-
-    def check(self, seconds: float) -> None:
-        if not self._ask(("check",), seconds):
-            raise CandidateError("its result is wrong")
+        try:
+            self._ask(("prepare", layer, schedule, self._builds_ahead), seconds)
+            with measuring:
+                microseconds = float(self._ask(("measure",), seconds))
+            return microseconds if self._ask(("check",), seconds) else None
+        except CandidateError:
+            return None
 
     def close(self) -> None:
         self._closed = True
