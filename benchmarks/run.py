@@ -8,7 +8,7 @@ import json
 import multiprocessing
 import os
 import sys
-import traceback
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -38,12 +38,8 @@ def _prepare_network(name: str) -> tuple[np.ndarray, dict[str, int] | None]:
 
 def _serve(name: str, engine: str, expected: np.ndarray, parent: Connection) -> None:
     """Gets ready beside the other engines, then times its rows whenever it is their turn."""
-    try:
-        rows = list(ENGINES[engine](name))
-        errors = [relative_error(row.run(), expected) for row in rows]
-    except Exception:
-        print(f"{engine} failed on {name}:\n{traceback.format_exc()}", file=sys.stderr)
-        rows, errors = [], []
+    rows = list(ENGINES[engine](name))
+    errors = [relative_error(row.run(), expected) for row in rows]
     print(f"{engine} is ready for {name}", file=sys.stderr)
     parent.send(
         [
@@ -55,21 +51,30 @@ def _serve(name: str, engine: str, expected: np.ndarray, parent: Connection) -> 
         parent.send([row.milliseconds() for row in rows])
 
 
-def measure(networks: list[str], engines: list[str]) -> dict[str, Any]:
+def measure(networks: list[str], engines: list[str], wait: float) -> dict[str, Any]:
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "2"
     processes = multiprocessing.get_context("spawn")
     print("Exporting the networks", file=sys.stderr)
     with ProcessPoolExecutor(min(len(networks), os.cpu_count() or 1), processes) as pool:
         prepared = dict(zip(networks, pool.map(_prepare_network, networks), strict=True))
-    servers = []
+    servers, started = [], {}
     for name in networks:
         for engine in engines:
             ours, theirs = processes.Pipe()
             arguments = (name, engine, prepared[name][0], theirs)
-            processes.Process(target=_serve, args=arguments, daemon=True).start()
+            started[name, engine] = processes.Process(target=_serve, args=arguments, daemon=True)
+            started[name, engine].start()
             theirs.close()
-            servers.append((name, ours))
-    ready = [(name, pipe, pipe.recv()) for name, pipe in servers]
+            servers.append((name, engine, ours))
+    ready, failed, deadline = [], [], time.monotonic() + wait
+    for name, engine, pipe in servers:
+        try:
+            if not pipe.poll(max(deadline - time.monotonic(), 0)):
+                raise EOFError
+            ready.append((name, pipe, pipe.recv()))
+        except EOFError:
+            failed.append(f"{engine} on {name}")
+            started[name, engine].kill()
     for number in range(_PASSES):
         print(f"Timing, pass {number + 1} of {_PASSES}", file=sys.stderr)
         for _, pipe, rows in ready:
@@ -88,6 +93,7 @@ def measure(networks: list[str], engines: list[str]) -> dict[str, Any]:
         "driver": device.driver,
         "ceilings": measure_ceilings(),
         "networks": results,
+        "failed": failed,
     }
 
 
@@ -96,14 +102,17 @@ def main() -> None:
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"))
+    parser.add_argument("--wait", type=float, default=1800, help="seconds for engines to get ready")
     arguments = parser.parse_args()
-    results = measure(arguments.networks, arguments.engines)
+    results = measure(arguments.networks, arguments.engines, arguments.wait)
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
     report.publish(results, arguments.output)
     rows = [row for network in results["networks"].values() for row in network["rows"].values()]
     if any(row["ms"] is None for row in rows):
         sys.exit("An engine gave a wrong result.")
+    if results["failed"]:
+        sys.exit(f"These failed, or were not ready in time: {', '.join(results['failed'])}")
 
 
 if __name__ == "__main__":
