@@ -25,7 +25,9 @@ def levels(fields, target=TEXTURES, device=None, **inputs):
     module = clmlc.compile(function, target, device=device)
     assert len(module.steps) <= 2
     result = module.run(inputs)["image"]
-    assert_one_level(result, ir.interpret(function, inputs)["image"])
+    interpreted = ir.interpret(function, inputs)["image"]
+    assert_one_level(result, interpreted)
+    assert np.mean(result != interpreted) < 0.003
     return result
 
 

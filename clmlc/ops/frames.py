@@ -15,6 +15,8 @@ from clmlc.ops.checks import check, replace_at
 
 RADII = {"linear": 1, "cubic": 2}
 _MANY_READS = 64
+_HALF = 0.5003
+"""Exact halves are common. The excess rounds them up whatever the error of the arithmetic."""
 Number = TypeVar("Number", Array, Expr)
 
 
@@ -72,7 +74,7 @@ class Rescale(Op):
                 far = np.where(distances < 2, _far(distances), 0)
                 weights = np.where(distances < 1, _near(distances), far)
             results.append(frame[..., start : start + length] @ weights / weights.sum(0))
-        return np.moveaxis(np.floor(np.stack(results) + 0.5).clip(0, 255), -1, self.axis)
+        return np.moveaxis(np.floor(np.stack(results) + _HALF).clip(0, 255), -1, self.axis)
 
     def lower(self, index: Index, *operands: Operand) -> Expr:
         x, *boxes = operands
@@ -111,7 +113,7 @@ class Rescale(Op):
             "sum", f"{label}w", count, weight
         )
         limits = (expr.const(limit, "float32") for limit in (0, 255))
-        return expr.cast(expr.call("clamp", mean + 0.5, *limits), "uint8")
+        return expr.cast(expr.call("clamp", mean + _HALF, *limits), "uint8")
 
     @property
     def _sides(self) -> list[int]:
