@@ -191,12 +191,32 @@ def test_classes_go_by_sorted_name_or_by_number(tmp_path):
     assert labelled(tmp_path / "b") == [("x.jpg", 10), ("y.jpg", 2)]
 
 
+def test_a_table_of_photos_wins_over_folders(tmp_path):
+    touch(tmp_path, "part1/a.jpg", "part2/b.jpg")
+    (tmp_path / "Labels.CSV").write_text("part1/a.jpg,dog\nb.jpg,cat\n")
+    assert labelled(tmp_path) == [("a.jpg", 1), ("b.jpg", 0)]
+
+
+def test_a_model_with_a_background_class(tmp_path):
+    m = Model()
+    weight, bias = m.const(np.zeros((12, 1001)), np.float32), np.arange(1001) == 8
+    output = m.Gemm(m.Flatten(m.input(1, 3, 2, 2)), weight, m.const(bias, np.float32))
+    onnx.save(m.proto(output), model := tmp_path / "m.onnx")
+    (tmp_path / "7").mkdir()
+    Image.new("RGB", (5, 5)).save(tmp_path / "7" / "a.png")
+    with pytest.warns(clmlc.ClmlcWarning, match="--label-offset 1"):
+        assert evaluate(model, tmp_path)["top1"] == 0
+    assert evaluate(model, tmp_path, "--label-offset", 1)["top1"] == 1
+
+
 def test_a_splits_own_label_file_is_found(tmp_path):
     touch(tmp_path, "val/a.jpg", "train/b.jpg")
     (tmp_path / "val.txt").write_text("a.jpg 4\n")
     (tmp_path / "train.txt").write_text("train/b.jpg 5\n")
     assert labelled(tmp_path) == [("a.jpg", 4)]
     assert labelled(tmp_path, split="train") == [("b.jpg", 5)]
+    (tmp_path / "all.csv").write_text("train/b.jpg,cat\nval/a.jpg,dog\n")
+    assert labelled(tmp_path, split="val", labels=tmp_path / "all.csv") == [("a.jpg", 1)]
 
 
 @pytest.mark.parametrize(

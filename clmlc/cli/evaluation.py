@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from clmlc.tools.evaluation.dataset import Sample
     from clmlc.tools.evaluation.report import Report, Scored
 
+_IMAGENET_CLASSES = 1000
 Scheduler = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="A Dask scheduler whose workers own the devices."),
@@ -29,6 +30,9 @@ def evaluate(
     ],
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A table of photos and their classes.")
+    ] = None,
+    label_offset: Annotated[
+        int | None, typer.Option(help="Added to each class: 1 if the model has a background first.")
     ] = None,
     split: Annotated[
         str | None, typer.Option(help="A folder in FOLDER. Default: val, if there is one.")
@@ -56,7 +60,7 @@ def evaluate(
     as_json: common.Json = False,
 ) -> None:
     """Measure a classifier's accuracy on photos, and what half precision costs."""
-    from attrs import asdict
+    from attrs import asdict, evolve
 
     from clmlc.compiler import DEFAULT_TARGET
     from clmlc.plan.artifact import is_artifact
@@ -69,6 +73,7 @@ def evaluate(
     pipeline = as_pipeline("imagenet" if preprocess is None else preprocess)
     selection = dataset.Selection(shuffle, seed, num_shards, shard_id, num_samples)
     everything, named_classes = dataset.find_samples(folder, split, labels)
+    everything = [evolve(s, label=s.label + (label_offset or 0)) for s in everything]
     if not (samples := selection.pick(everything)):
         raise InputError(
             f"Shard {shard_id} of {len(everything)} photos is empty. Use fewer shards."
@@ -98,7 +103,9 @@ def evaluate(
                     keep_float32=keep_float32 or (),
                     tuning=tuning,
                 )
-        _check_classes(everything, named_classes, compiled.classes)
+        _check_classes(everything, compiled.classes)
+        if label_offset is None:
+            _warn_if_misnumbered(everything, named_classes, compiled.classes)
         if remote:
             rows = shards.score_on(remote, compiled, samples, device, workers)
         else:
@@ -122,14 +129,22 @@ def _warn_if_ignored(model: Path, **flags: bool) -> None:
         warnings.warn(message, ClmlcWarning, stacklevel=1)
 
 
-def _check_classes(samples: Sequence["Sample"], named: int | None, scores: int) -> None:
-    last = max(samples, key=lambda sample: sample.label)
-    if last.label >= scores:
+def _check_classes(samples: Sequence["Sample"], scores: int) -> None:
+    for sample in (s for s in samples if s.label not in range(scores)):
         raise InputError(
-            f"{last.path} is of class {last.label}, but the model scores only the classes 0 to "
-            f"{scores - 1}. Number the classes from 0, as the model does."
+            f"{sample.path} is of class {sample.label}, but the model scores only the classes 0 to "
+            f"{scores - 1}. Number the classes as the model does, or give --label-offset."
         )
-    if named not in (None, scores):
+
+
+def _warn_if_misnumbered(samples: Sequence["Sample"], named: int | None, scores: int) -> None:
+    if scores == _IMAGENET_CLASSES + 1 and all(s.label < _IMAGENET_CLASSES for s in samples):
+        message = (
+            f"The model scores {scores} classes, so its first may be a background. "
+            "Give --label-offset 1 if it is, or else --label-offset 0."
+        )
+        warnings.warn(message, ClmlcWarning, stacklevel=1)
+    elif named not in (None, scores):
         message = (
             f"The model scores {scores} classes, and the photos' {named} count as the first of "
             "those, in the order of their names. If they are others, name each by its index."

@@ -1,6 +1,7 @@
 """Builds a pipeline's graph, alone or in front of a model."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from attrs import evolve
@@ -11,6 +12,7 @@ from clmlc.graph import Function, Kind, Node, Shape, post_order
 from clmlc.ops import movement
 from clmlc.ops.frames import Rescale
 from clmlc.ops.gather import GatherElements
+from clmlc.plan import Tensor
 from clmlc.preprocess.fields import Size
 from clmlc.preprocess.geometry import Axis, natural_frame, place
 from clmlc.preprocess.pipeline import Pipeline
@@ -62,6 +64,21 @@ def settle(pipeline: Pipeline, function: Function) -> Pipeline:
             f"{', '.join(_DTYPES)}. Prepare that input yourself."
         )
     return _settled(pipeline, param.name, (height, width), layout)
+
+
+def settle_for(pipeline: Pipeline, inputs: Sequence[Tensor]) -> Pipeline:
+    """The same for a module that is compiled already."""
+    params = [ir.var(tensor.name, tensor.shape, tensor.dtype) for tensor in inputs]
+    return settle(pipeline, Function(params, params))
+
+
+def model_shapes(pipeline: Pipeline, inputs: Sequence[Tensor]) -> dict[str, Shape]:
+    """Those of the model's own inputs, from a module's that has this settled pipeline."""
+    assert pipeline.input and pipeline.size
+    added = [name for name in ("box", "mirror") if getattr(pipeline, name)]
+    shapes = {tensor.name: tensor.shape for tensor in inputs if tensor.name not in added}
+    image = (3, *pipeline.size) if pipeline.layout == "NCHW" else (*pipeline.size, 3)
+    return {**shapes, pipeline.input: (shapes[pipeline.input][0], *image)}
 
 
 def prepend(pipeline: Pipeline, function: Function) -> Function:

@@ -7,11 +7,10 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from clmlc import ir
 from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
 from clmlc.errors import ModelError, OptionError
 from clmlc.plan import Plan, artifact
-from clmlc.preprocess.graphs import prepend, settle
+from clmlc.preprocess.graphs import prepend, settle, settle_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import from_notes
 from clmlc.target import Target
@@ -83,8 +82,8 @@ def load_classifier(path: Path, pipeline: Pipeline) -> Classifier:
     plan = artifact.load(path)
     if own := from_notes(plan.notes):
         return Classifier(plan, None, own)
-    params = [ir.var(t.name, t.shape, t.dtype) for t in (plan.tensors[n] for n in plan.inputs)]
-    return Classifier(plan, None, settle(pipeline, ir.Function(params, params)), on_device=False)
+    inputs = [plan.tensors[number] for number in plan.inputs]
+    return Classifier(plan, None, settle_for(pipeline, inputs), on_device=False)
 
 
 def _close_shapes(model: Path, pipeline: Pipeline, batch: int) -> dict[str, tuple[int, ...]]:

@@ -8,12 +8,12 @@ from pathlib import Path
 from attrs import frozen
 
 from clmlc.errors import InputError, OptionError
-from clmlc.tools.evaluation.labels import read_labels
+from clmlc.tools.evaluation.labels import NoPhotosError, read_labels
 from clmlc.tools.photos import is_photo
 
 _SPLITS = ("val", "validation", "valid", "test", "train")
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
-_LABEL_STEMS = ("labels", "label", "annotations")
+_LABEL_STEMS = ["labels", "label", "annotations"]
 
 
 @frozen
@@ -60,13 +60,17 @@ def find_samples(
         )
     folder = _split_folder(root, split, has_labels=labels is not None)
     classes = {path.name: _photos_in(path) for path in _folders_in(folder)}
-    if labels is None and (found := _label_file(root, folder, split, classes)):
-        labels = found
-    if labels is not None:
+    if table := labels or _label_file(root, folder, split):
         photos = [path for path in _entries(folder) if is_photo(path)]
         photos += [path for paths in classes.values() for path in paths]
-        rows = read_labels(labels, list(dict.fromkeys([folder, root, labels.parent])), photos)
-        return _numbered(rows, [name for _, name in rows])
+        try:
+            rows = read_labels(table, list(dict.fromkeys([folder, root, table.parent])), photos)
+            # One table may list every split.
+            inside = [row for row in rows if folder == root or row[0].is_relative_to(folder)]
+            return _numbered(inside or rows, [name for _, name in rows])
+        except NoPhotosError:
+            if labels or not any(classes.values()):
+                raise
     if split is not None and folder == root:
         known = ", ".join(list(classes)[:8]) or "no folders"
         raise InputError(f"{root} has no split {split!r}. It has: {known}.")
@@ -105,19 +109,13 @@ def _split_folder(root: Path, split: str | None, has_labels: bool) -> Path:
     raise InputError(f"{root} has several splits. Choose {listed} with --split.")
 
 
-def _label_file(
-    root: Path, folder: Path, split: str | None, classes: dict[str, list[Path]]
-) -> Path | None:
-    """Beside class folders, a labels.txt usually lists the names of the classes."""
-    if sum(map(bool, classes.values())) > 1 and (split is None or folder != root):
-        return None
+def _label_file(root: Path, folder: Path, split: str | None) -> Path | None:
     split = split or (None if folder == root else folder.name)
-    own = [split, f"{split}_labels", f"{split}_annotations"] if split else []
-    general = [] if split and folder == root else list(_LABEL_STEMS)
-    in_one_class = [name for name, paths in classes.items() if paths and name.isdecimal()]
-    for stem in () if in_one_class else own + (general if split else [*general, "val"]):
-        for path in (*_entries(folder), *_entries(root)):
-            if path.stem.lower() == stem.lower() and path.suffix.lower() in _LABEL_SUFFIXES:
+    places = [(folder, _LABEL_STEMS)] if split is None or folder != root else []
+    stems = [f"{split or 'val'}{end}".lower() for end in ("", "_labels", "_annotations")]
+    for place, wanted in [*places, (folder, stems), (root, stems)]:
+        for path in _entries(place):
+            if path.stem.lower() in wanted and path.suffix.lower() in _LABEL_SUFFIXES:
                 return path
     return None
 

@@ -27,6 +27,10 @@ _ANY_NUMBER = re.compile(r"[-+\u2212]?[\d.,]*\d(?:[eE][-+]?\d+)?")
 _FORM = "Each line needs a photo's name and its class, as in 'cat.jpg,281'."
 
 
+class NoPhotosError(InputError):
+    """The file is something else, such as a list of the classes' names."""
+
+
 def read_labels(
     path: Path, folders: Sequence[Path], photos: Sequence[Path]
 ) -> list[tuple[Path, str]]:
@@ -41,7 +45,7 @@ def read_labels(
     rows = max((_split(text, separator) for separator in _SEPARATORS), key=fit)
     votes = Counter(n for _, row in rows for n, cell in enumerate(row) if finder.knows(cell))
     if not votes:
-        raise InputError(f"{path} names no photos. {_FORM}")
+        raise NoPhotosError(f"{path} names no photos. {_FORM}")
     # Where names lack a suffix, a column of numbers can look like names too.
     names = max(votes, key=lambda n: (votes[n], len({_cell(row, n) for _, row in rows})))
     start = next(n for n, (_, row) in enumerate(rows) if finder.knows(_cell(row, names)))
