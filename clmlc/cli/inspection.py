@@ -24,8 +24,8 @@ def inspect(
         typer.Option(
             "--ir",
             metavar="PASS",
-            help="Print the IR after import, simplify, decompose, layout, fuse, pair, copies, "
-            "scopes, views or final.",
+            help="Print the IR after import, partition, simplify, decompose, layout, fuse, pair, "
+            "copies, scopes, views or final.",
         ),
     ] = None,
     kernels: Annotated[

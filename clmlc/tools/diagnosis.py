@@ -22,7 +22,7 @@ from clmlc.tools.opening import finite_or_none, printable, wrap
 from clmlc.tools.self_test import Check, check_templates
 
 _PACKAGES = ("numpy", "pyopencl", "onnx", "onnxruntime", "ai-edge-litert", "torch")
-_SETTINGS = ("CLML", "OCL_ICD_", "PYOPENCL_")
+_SETTINGS = ("CLML", "OCL_ICD_")
 _MISSING = {
     "cl_khr_fp16": "half precisions save memory there, but compute in float32",
     "cl_khr_image2d_from_buffer": "images are pooled, which takes more memory than an arena",

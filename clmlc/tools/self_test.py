@@ -39,7 +39,9 @@ def _suppressed(x: Node) -> Node:
     return non_max_suppression(boxes, scores, 9, ir.const(0.25), None, False)
 
 
-# Each takes a tensor of shape (2, 22, 9, 7): no side fills a tile or a slice of four.
+# At the usual shape, Intel's CPU runtime takes half a minute to build the input transform.
+_SHAPES = {"winograd": (1, 22, 13, 11)}
+# Each other takes a tensor of shape (2, 22, 9, 7): no side fills a tile or a slice of four.
 LAYERS: dict[str, Callable[[Node], Node]] = {
     "sparse": lambda x: _finished(nn.conv2d(x, _pruned(22, 22, 1, 1))),
     "depthwise": lambda x: _finished(nn.conv2d(x, _weights(22, 1, 3, 3), padding=1, groups=22)),
@@ -67,6 +69,11 @@ class Check:
     """Empty if it passed."""
 
 
+def layer_for(template: Template) -> ir.Function:
+    x = ir.var("x", shape=_SHAPES.get(template.name, (2, 22, 9, 7)))
+    return ir.Function([x], LAYERS[template.name](x))
+
+
 def check_templates(device: DeviceRequest, has_images: bool) -> Iterator[Check]:
     for template in TEMPLATES:
         for scope in ("texture", "buffer")[not has_images :]:
@@ -86,10 +93,8 @@ def check_templates(device: DeviceRequest, has_images: bool) -> Iterator[Check]:
 
 def _error_of(template: Template, textures: bool, precision: str, device: DeviceRequest) -> float:
     """Of this template's steps alone, so that one bad template does not condemn the others."""
-    x = ir.var("x", shape=(2, 22, 9, 7))
     target = f"{DEFAULT_TARGET} -textures={textures:d}"
-    model = ir.Function([x], LAYERS[template.name](x))
-    source, options = prepare(model, target, precision=precision)
+    source, options = prepare(layer_for(template), target, precision=precision)
     function, sites = partition_into_kernels(source, options)
     kernels = [
         (s, Schedule(template, template.default(s)) if template.accepts(s) else default_schedule(s))

@@ -23,7 +23,7 @@ body { margin: 0; font: 14px/1.45 system-ui, sans-serif; color: #1c2330; backgro
 main { width: 58%; padding: 0 20px 20px; box-sizing: border-box; }
 aside, section { position: fixed; inset: 0 0 0 58%; padding: 0 20px 20px; overflow: auto;
   background: #f6f7f9; border-left: 1px solid #d5d9e0; overflow-wrap: anywhere; }
-section:not(:target) { display: none; }
+section:not(:target) { display: none; } :target { outline: none; }
 @media (max-width: 800px) {
   main { width: auto; } aside { position: static; } section { inset: 45% 0 0 0; } }
 h1 { font-size: 20px; margin: 14px 0 2px; overflow-wrap: anywhere; }

@@ -1,5 +1,7 @@
 """`clmlc.verify`: is the answer right, and if not, which step is wrong."""
 
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,7 +9,7 @@ from attrs import evolve
 from numpy.typing import ArrayLike
 
 from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, NOTED_OPTIONS, prepare
-from clmlc.errors import OptionError
+from clmlc.errors import ClmlcWarning, DeviceError, OptionError
 from clmlc.files import PathLike
 from clmlc.graph import Function, Node
 from clmlc.graph.interpreter import evaluate
@@ -85,7 +87,12 @@ def run_verification(
     result = _with_cause(result, trial)
     if result.cause == "import" and reference == "onnxruntime":
         return evolve(result, misread_node=_misread_node(model, task, options.get("params") or {}))
-    return result if passes or not result.first_wrong else _with_remedies(result, trial, tell)
+    if not passes and result.first_wrong:
+        try:
+            return _with_remedies(result, trial, tell)
+        except DeviceError as error:
+            warnings.warn(f"No remedy could be tried. {error}", ClmlcWarning, stacklevel=3)
+    return result
 
 
 def _options_of(module: Module | None) -> dict[str, Any]:
@@ -119,7 +126,6 @@ def _quantizes(node: Node) -> bool:
 def _with_cause(result: Verification, trial: Trial) -> Verification:
     task = trial.task
     if wrong := next((step for step in result.steps if step.error > task.tolerance), None):
-        # A sum can overflow on its way, too. Whether it did shows when a pin cures it.
         return evolve(result, first_wrong=wrong, cause="overflow" if wrong.overflows else "step")
     if result.ok:
         return result
@@ -160,4 +166,7 @@ def _with_remedies(result: Verification, trial: Trial, tell: Callable[[str], Non
     tell("Trying float32")
     if trial.changed(precision="float32").passes and (pins := find_pins(trial, tell)):
         result = evolve(result, keep_float32=(*options.keep_float32, *pins))
+        if result.cause == "step" and math.isinf(step.error):
+            # The result would fit a half, but a weight or a partial sum does not.
+            result = evolve(result, cause="overflow", disabled_templates=())
     return result

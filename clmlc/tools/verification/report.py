@@ -56,13 +56,15 @@ class Verification:
             "",
             *self._findings(),
         ]
+        heading = ["", "It passes with:"]
         for flag, values in (
             ("--keep-float32", self.keep_float32),
             ("--disable-template", self.disabled_templates),
         ):
             if values:
                 words = " ".join(f"{flag} {shlex.quote(printable(value))}" for value in values)
-                lines += ["", "It passes with:", f"  {words}"]
+                lines += [*heading, f"  {words}"]
+                heading = ["or with:"]
         return "\n".join(lines)
 
     def _findings(self) -> list[str]:

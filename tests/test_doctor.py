@@ -1,0 +1,82 @@
+"""`clmlc.doctor`, its self-test, and disabling a template."""
+
+import json
+
+import pytest
+
+import clmlc
+from clmlc.backends.opencl.templates import TEMPLATES
+from clmlc.compiler import ESSENTIAL_TEMPLATES
+from clmlc.tools import clml_check, self_test
+from tests.clml_support import simulator  # noqa: F401
+from tests.support import residual_block, run_cli
+from tests.test_verification import miscompile
+
+
+def only(monkeypatch, *names):
+    monkeypatch.setattr(self_test, "TEMPLATES", [t for t in TEMPLATES if t.name in names])
+    monkeypatch.setattr(self_test, "TOLERANCES", {"float32": 1e-5})
+
+
+@pytest.mark.portable
+def test_it_names_the_device_and_why(device, tmp_path):
+    result = run_cli("doctor", "--json", "-o", tmp_path / "report", CLMLC_DEVICE=device.platform)
+    report = json.loads(result.stdout)
+    assert report == json.loads((tmp_path / "report").read_text())
+    chosen = report["devices"][report["chosen"]]
+    assert (result.returncode, chosen["name"]) == (0, device.name)
+    assert set(chosen["extensions"]) == device.extensions
+    assert "CLMLC_DEVICE" in report["why"] and "shim" in report["clml"]
+
+
+def test_no_device_is_a_finding_with_a_remedy(tmp_path):
+    result = run_cli("doctor", OCL_ICD_VENDORS=tmp_path, OCL_ICD_FILENAMES="", CLMLC_DEVICE="")
+    assert (result.returncode, result.stderr) == (1, "")
+    assert "No OpenCL device" in result.stdout and "pip install" in result.stdout
+    assert "matches 'abacus'" in clmlc.doctor("abacus").problems[0]
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.usefixtures("simulator")
+def test_self_test_in_the_c_runtime_with_clml(monkeypatch):
+    only(monkeypatch, "pool")
+    monkeypatch.setattr(clml_check, "FORMS", dict(list(clml_check.FORMS.items())[:2]))
+    result = clmlc.doctor("native", self_test=True)
+    assert result.ok and result.devices[result.chosen]["link"] == "native"
+    assert "It works" in result.clml
+    assert [check.backend for check in result.checks] == ["opencl"] * 2 + ["clml"] * 6
+
+
+def test_self_test_blames_only_the_miscompiled_template(monkeypatch):
+    only(monkeypatch, "pool", "generic")
+    miscompile(monkeypatch, "pool")
+    monkeypatch.setattr(self_test, "generate", clmlc.compiler.generate)
+    result = clmlc.doctor(self_test=True)
+    assert [(c.name, c.scope) for c in result.checks if c.problem] == [("pool", "texture")]
+    assert not result and "--disable-template pool" in str(result)
+
+
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
+def test_each_template_has_a_layer_and_a_substitute(template):
+    assert self_test._error_of(template, True, "float32", None) < 1e-5
+    function = self_test.layer_for(template)
+    if template.name in ESSENTIAL_TEMPLATES:
+        with pytest.raises(clmlc.OptionError, match="cannot be disabled"):
+            clmlc.compile(function, disabled_templates=[template.name])
+        return
+    module = clmlc.testing.build_run_compare(function, disabled_templates=[template.name])
+    assert template.name not in {step.template for step in module.steps}
+
+
+def test_an_unknown_template_is_an_error():
+    m, y = residual_block()
+    with pytest.raises(clmlc.OptionError, match="Did you mean 'winograd'"):
+        clmlc.compile(m.proto(y), disabled_templates=["winograde"])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("simulator")
+def test_whole_self_test():
+    result = clmlc.doctor(self_test=True)
+    assert result.ok, str(result)
+    assert len(result.checks) == 3 * (2 * len(TEMPLATES) + len(clml_check.FORMS))

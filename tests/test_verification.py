@@ -1,0 +1,206 @@
+"""`clmlc.verify` names the faults that these tests plant."""
+
+import json
+import shlex
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from attrs import evolve
+
+import clmlc
+from clmlc import compiler
+from clmlc.frontends.onnx.registry import CONVERTERS
+from clmlc.tools.verification import taps
+from tests import tflite_support
+from tests.clml_support import CLML, simulator, three_regions  # noqa: F401
+from tests.support import BUFFERS, TEXTURES, Model, run_cli
+
+NATIVE = pytest.param("native", marks=pytest.mark.needs("cc"))
+
+
+def network():
+    """Its parts are views of a concatenation, and its tensors share memory."""
+    m = Model()
+    stem = m.Relu(m.conv(m.input(1, 5, 9, 7), 5, 8, name="stem"))
+    left = m.Relu(m.conv(stem, 8, 4, name="left"))
+    right = m.Relu(m.conv(stem, 8, 6, 1, name="right"))
+    joined = m.conv(m.Concat(left, right, axis=1), 10, 6, name="joined")
+    rows = m.Reshape(m.Softplus(joined), m.ints(6, 63))
+    return m, m.proto(m.MatMul(rows, m.weight(63, 5), name="head"))
+
+
+def overflowing():
+    """Only the data makes `middle` overflow, so the compiler cannot foresee it."""
+    m = Model()
+    y = m.Relu(m.conv(m.input(1, 8, 6, 6, low=5000, high=9000), 8, 8, name="first"))
+    y = m.Conv(y, m.weight(8, 8, 3, 3, low=0.5, high=1.5), pads=[1] * 4, name="middle")
+    y = m.Conv(m.Relu(y), m.weight(8, 8, 1, 1, low=0.01, high=0.02), name="shrink")
+    return m, m.proto(m.conv(y, 8, 4, name="last"))
+
+
+def miscompile(monkeypatch, template):
+    """Kernels of this template swap the operands' lanes, as a bad driver might."""
+    generate = compiler.generate
+
+    def spoil(launch):
+        wrapper = "#define bad(...) read_imagef (__VA_ARGS__).yxzw\n"
+        return evolve(launch, source=wrapper + launch.source.replace("read_imagef(", "bad("))
+
+    def spoilt(*arguments):
+        plan = generate(*arguments)
+        steps = [
+            evolve(s, launches=tuple(map(spoil, s.launches)))
+            if getattr(s, "template", "") == template
+            else s
+            for s in plan.steps
+        ]
+        return evolve(plan, steps=tuple(steps))
+
+    monkeypatch.setattr(compiler, "generate", spoilt)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("target", "precision"), [(TEXTURES, "float32"), (BUFFERS, "float16_acc32")]
+)
+def test_a_right_model_passes_at_every_step(target, precision):
+    m, model = network()
+    result = clmlc.verify(model, m.feeds, target=target, precision=precision)
+    assert result and (result.reference, result.first_wrong) == ("onnxruntime", None)
+    module = clmlc.compile(model, target, precision=precision)
+    assert not any("concatenate" in step.ops for step in module.steps)
+    assert [step.name for step in result.steps] == [step.name for step in module.steps]
+    assert 0 < max(s.error for s in result.steps) < (1e-6 if precision == "float32" else 2e-3)
+
+
+@pytest.mark.parametrize("device", [None, NATIVE])
+def test_a_wrong_kernel_is_named_and_its_template_disabled(monkeypatch, device):
+    miscompile(monkeypatch, "conv_1x1")
+    m, model = network()
+    result = clmlc.verify(model, m.feeds, device=device)
+    assert not result
+    assert (result.cause, result.first_wrong.nodes[0]) == ("step", "right")
+    assert [step for step in result.steps if step.error > 1e-5] == [result.first_wrong]
+    assert result.steps[-1].accumulated_error > 1e-2
+    assert "--disable-template conv_1x1" in str(result)
+    m.check(model.graph.output[0].name, disabled_templates=result.disabled_templates)
+
+
+def test_the_shipped_file_is_what_runs(monkeypatch, tmp_path):
+    _, model = network()
+    with monkeypatch.context() as patch:
+        miscompile(patch, "conv_1x1")
+        clmlc.compile(model, opt_level=0).save(tmp_path / "m.clmlc")
+    assert clmlc.verify(model, compiled=tmp_path / "m.clmlc").first_wrong.nodes == ("right",)
+    with pytest.raises(clmlc.OptionError, match="not made from this model"):
+        clmlc.verify(model, compiled=tmp_path / "m.clmlc", opt_level=3)
+    with pytest.raises(clmlc.OptionError, match="--compiled"):
+        clmlc.verify(tmp_path / "m.clmlc")
+
+
+def test_taps_leave_the_plan_as_it_is_and_may_take_several_runs(monkeypatch):
+    m, model = network()
+    whole, plans, module = clmlc.verify(model, m.feeds), [], taps.Module
+    monkeypatch.setattr(taps, "_MOST_BYTES_A_RUN", 5000)
+    monkeypatch.setattr(taps, "Module", lambda plan, d: plans.append(plan) or module(plan, d))
+    assert clmlc.verify(model, m.feeds).steps == whole.steps
+    shipped = clmlc.compile(model)._plan
+    assert len(plans) > 1
+    for plan in plans:
+        assert tuple(step for step in plan.steps if step.template != "tap") == shipped.steps
+        assert plan.tensors[: len(shipped.tensors)] == shipped.tensors
+
+
+@pytest.mark.parametrize("precision", ["float16_acc32", "float16"])
+def test_an_overflow_is_named_and_the_printed_pin_cures_it(tmp_path, precision):
+    m, model = overflowing()
+    onnx.save(model, tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", **m.feeds)
+    command = ("verify", tmp_path / "m.onnx", "-i", tmp_path / "in.npz", "--precision", precision)
+    failed = run_cli(*command)
+    assert failed.returncode == 1, failed.stderr
+    assert "nodes: middle" in failed.stdout and "too large for a half" in failed.stdout
+    option = shlex.split(failed.stdout.splitlines()[-1])
+    assert option == ["--keep-float32", "middle"]
+    cured = run_cli(*command, *option, "--json")
+    assert (cured.returncode, json.loads(cured.stdout)["first_wrong"]) == (0, None)
+
+
+def test_a_sum_that_overflows_on_its_way_is_an_overflow(device):
+    m = Model()
+    weights = np.repeat(np.float32([4, -3.99]), 128).reshape(1, 256, 1, 1).repeat(4, 0)
+    x = m.input(1, 256, 5, 5, low=20000, high=20100)
+    model = m.proto(m.Conv(m.MaxPool(x, kernel_shape=[2, 2]), m.const(weights), name="sum"))
+    result = clmlc.verify(model, m.feeds, precision="float16")
+    expected = ("overflow", ("sum",)) if "cl_khr_fp16" in device.extensions else ("", ())
+    assert (result.cause, result.keep_float32[:1]) == expected
+
+
+def test_rounding_that_a_later_step_magnifies_is_pinned():
+    m = Model()
+    y = m.conv(m.Relu(m.conv(m.input(1, 4, 6, 6), 4, 4)), 4, 4)
+    lifted = m.Conv(y, m.weight(4, 4, 1, 1), m.const([900] * 4, "f"), name="lift")
+    taps = np.tile(np.float32([1, -1]), (4, 4, 1, 1))
+    model = m.proto(m.conv(m.Conv(lifted, m.const(taps), name="cancel"), 4, 4))
+    result = clmlc.verify(model, m.feeds, precision="float16_acc32")
+    assert (result.ok, result.cause) == (False, "rounding")
+    assert result.first_wrong.nodes == ("cancel",)
+    assert result.keep_float32 in (("cancel",), ("lift",))
+    pins = {"precision": "float16_acc32", "keep_float32": result.keep_float32}
+    m.check(model.graph.output[0].name, tolerance=3e-3, **pins)
+
+
+def test_a_misread_node_is_told_from_a_wrong_kernel(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Softplus", lambda node: clmlc.ir.tanh(node.inputs[0]))
+    result = clmlc.verify(network()[1])
+    assert (result.ok, result.cause, result.first_wrong) == (False, "import", None)
+    assert result.misread_node.startswith("softplus")
+
+
+def test_without_the_framework_the_interpreter_stands_in(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.warns(clmlc.ClmlcWarning, match="pip install onnxruntime"):
+        result = clmlc.verify(network()[1])
+    assert result.ok and "NumPy" in result.reference
+
+
+def test_indices_and_json():
+    m = Model()
+    model = m.proto(m.ArgMax(m.conv(m.input(1, 3, 5, 5), 3, 7), axis=1))
+    assert set(clmlc.verify(model).outputs.values()) == {0}
+    m, model = overflowing()
+    report = clmlc.verify(model, m.feeds, precision="float16_acc32").as_dict()
+    assert json.loads(json.dumps(report, allow_nan=False))["first_wrong"]["error"] is None
+    with pytest.raises(clmlc.OptionError, match="tolerance"):
+        clmlc.verify(model, tolerance=float("nan"))
+
+
+@pytest.mark.usefixtures("simulator")
+def test_clml_regions_are_steps():
+    m, y = three_regions()
+    result = clmlc.verify(m.proto(y), target=CLML, keep_small_regions=True)
+    assert result.ok and sum(step.backend == "clml" for step in result.steps) >= 3
+    assert max(step.error for step in result.steps) < 1e-5
+
+
+def test_the_fallback_is_checked_where_it_runs():
+    m, y = three_regions()
+    with pytest.warns(clmlc.ClmlcWarning, match="CLML is not used"):
+        result = clmlc.verify(m.proto(y), target=CLML, keep_small_regions=True)
+    assert result.ok and {step.backend for step in result.steps} == {"opencl"}
+
+
+def test_pytorch_is_the_reference_for_its_modules():
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3), torch.nn.GELU()).eval()
+    result = clmlc.verify(model, example_inputs=(torch.zeros(1, 3, 7, 6),))
+    assert (result.ok, result.reference) == (True, "PyTorch")
+
+
+def test_litert_is_the_reference_for_tflite(tmp_path):
+    m = tflite_support.Model(tmp_path / "m.tflite")
+    m.check(m.TANH(m.input(2, 5)))
+    result = clmlc.verify(m.path)
+    assert (result.ok, result.reference) == (True, "LiteRT")
