@@ -86,32 +86,39 @@ def connect(address: str) -> Iterator[Cluster]:
     if importlib.util.find_spec("distributed") is None:
         raise Error('A scheduler needs Dask. In the checkout, run: pip install ".[cluster]"')
     dask = importlib.import_module("distributed")
+    # Dask would log a traceback for what is reported below in a line.
+    with dask.utils.silence_logging_cmgr(logging.CRITICAL), warnings.catch_warnings():
+        # Models and photos travel inside tasks on purpose.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        with _open(dask, address) as client:
+            try:
+                cluster = Cluster(client, address)
+                cluster.workers()
+                _check_versions(client, __version__)
+                yield cluster
+            except dask.KilledWorker as error:
+                raise DeviceError(
+                    "One task crashed several workers in turn. Their logs may say why; try the "
+                    "model on one of them without --scheduler."
+                ) from error
+            # Without its scheduler, a client raises errors of many types.
+            except Exception as error:
+                if client.status == "running" and not isinstance(error, CancelledError | OSError):
+                    raise
+                raise DeviceError(
+                    f"Lost the cluster at {address} ({type(error).__name__}). Check that its "
+                    "scheduler is up, and run again."
+                ) from error
 
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+
+def _open(dask: Any, address: str) -> Any:
     try:
-        client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        return dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise DeviceError(
             f"Cannot reach a Dask scheduler at {address!r}: {error}. Start one with "
             "`dask scheduler`, and give its address as tcp://HOST:PORT."
         ) from error
-    with client, warnings.catch_warnings():
-        # Models and photos travel inside tasks on purpose.
-        warnings.filterwarnings("ignore", "Sending large graph")
-        try:
-            cluster = Cluster(client, address)
-            cluster.workers()
-            _check_versions(client, __version__)
-            yield cluster
-        except dask.KilledWorker as error:
-            raise DeviceError(
-                "One task crashed several workers in turn. Their logs may say why; try the model "
-                "on one of them without --scheduler."
-            ) from error
-        except (CancelledError, OSError) as error:
-            raise DeviceError(
-                f"The cluster at {address} failed: {error}. Check it, and run again."
-            ) from error
 
 
 def _check_versions(client: Any, version: str) -> None:

@@ -82,7 +82,7 @@ def tune(
         model, DEFAULT_TARGET, shapes=shapes, precision=precision, **options
     )
     shows = sys.stderr.isatty() if progress is None else progress
-    benches = nullcontext(_LocalBench(device)) if scheduler is None else rent(scheduler, device)
+    benches = rent(scheduler, device) if scheduler else nullcontext(_LocalBench(device))
     with benches as bench:
         settings = evolve(settings, target=evolve(bench.target(target), libs=()))
         return _tune(bench, function, settings, records, earlier, start, seconds, shows)
