@@ -4,10 +4,11 @@ import contextlib
 
 from hypothesis import strategies
 
-from tests.fuzz import moves
+from tests.fuzz import moves, rare_moves
 from tests.fuzz.builder import Builder, UnsuitableError
 from tests.fuzz.cases import pruned
 
+_COMPUTING = {"Add", "Conv", "ConvTranspose", "MatMul", "Mul", "Relu", "Sigmoid", "Softmax"}
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14)
 
 
@@ -21,11 +22,12 @@ def draw_case(random):
     g.results.append(_image(g) if on_images else _tensor(g))
     for _ in range(g.between(1, 5)):
         image = g.earlier(lambda name: 3 <= len(g.shape(name)) <= 5)
+        family = rare_moves if g.chance(0.15) else moves
         with contextlib.suppress(UnsuitableError):
             if image and g.chance(0.65 if on_images else 0.1):
-                g.pick(*moves.ON_IMAGES)(g, image)
+                g.pick(*family.ON_IMAGES)(g, image)
             else:
-                g.pick(*moves.ON_ANYTHING)(g, g.earlier())
+                g.pick(*family.ON_ANYTHING)(g, g.earlier())
     if not g.nodes:
         g.Neg(g.results[0])
     made = [name for node in g.nodes for name in node["outputs"]]
@@ -69,12 +71,14 @@ def _settings(g, case):
         target += f" -max_shared_memory_per_block={g.pick(0, 256, 2048)}"
     if g.chance(0.2):
         target += " -libs=clml"
+    # A node that only moves data may move none, and then a pin on it is refused.
+    pinnable = [node["outputs"][0] for node in case["nodes"] if node["op"] in _COMPUTING]
     return {
         "target": target,
         "kind": kind,
         "precision": g.pick("float32", "float32", "float16_acc32", "float16"),
         "opt_level": 0 if g.chance(0.1) else 3,
-        "keep_float32": [g.pick(*case["nodes"])["outputs"][0]] if g.chance(0.1) else [],
+        "keep_float32": [g.pick(*pinnable)] if pinnable and g.chance(0.1) else [],
         "keep_small_regions": g.chance(0.7),
         "knobs": g.between(1, 2**16) if g.chance(0.6) else 0,
         "arena": not g.chance(0.4),

@@ -28,6 +28,8 @@ def environment(folder):
         "OCL_ICD_VENDORS": str(folder),
         "CLMLC_DEVICE": "oclgrind",
         "CLMLC_PROGRAM_CACHE": "0",
+        # Optimised, some concatenations give wrong values here, and on no other device.
+        "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable",
         "OCLGRIND_DATA_RACES": "1",
         "OCLGRIND_UNIFORM_WRITES": "1",
         "OCLGRIND_NUM_THREADS": "1",
