@@ -7,9 +7,14 @@ import tracemalloc
 import numpy as np
 import pytest
 from attrs import evolve
+from onnx import helper
 
 import clmlc
 from benchmarks import scaling
+from clmlc import ir
+from clmlc.frontends.tracking import Tracker
+from clmlc.graph import verifier
+from clmlc.ops import movement
 from clmlc.passes import folding, memory
 from clmlc.runtime.memory import DeviceMemory
 from clmlc.testing import build_run_compare
@@ -84,10 +89,40 @@ def test_costly_constants_are_left_to_kernels(build, op):
 
 
 def test_constants_that_are_not_folded_give_the_same_answer(monkeypatch):
-    monkeypatch.setattr(folding, "_cost", lambda node: 2**60)
+    monkeypatch.setattr(folding, "cost_of", lambda node: 2**60)
     m = Model()
     weight = m.Transpose(m.Tanh(m.conv(m.weight(3, 2, 3, 3), 2, 5)), perm=[1, 0, 2, 3])
     assert len(m.check(m.Conv(m.input(1, 3, 6, 5), weight)).steps) > 2
+
+
+def test_too_many_nodes(monkeypatch):
+    """Thirty functions, each of which calls the next twice."""
+    m = Model()
+    model = m.proto(m.f30(m.input(2)))
+    for n in range(1, 31):
+        op = f"f{n - 1}" if n > 1 else "Sin"
+        calls = [helper.make_node(op, [a], [b]) for a, b in ("ab", "bc")]
+        model.functions.append(helper.make_function("", f"f{n}", ["a"], ["c"], calls, []))
+    with pytest.raises(clmlc.ModelError, match="1,073,741,824 nodes, over the limit of 200,000"):
+        clmlc.compile(model)
+    monkeypatch.setattr(verifier, "MOST_NODES", 2)
+    x = ir.var("x", (2,))
+    with pytest.raises(clmlc.ModelError, match="has 3 nodes"):
+        clmlc.compile(ir.Function([x], x * x * x * x))
+
+
+def test_a_window_whose_positions_overflow_an_int_is_refused():
+    m = Model()
+    y = m.Conv(m.input(1, 1, 3), m.weight(1, 1, 1), pads=[2**32] * 2, strides=[2**32])
+    with pytest.raises(clmlc.ModelError, match="over 16,777,216"):
+        clmlc.compile(m.proto(y))
+
+
+def test_no_importer_evaluates_a_huge_constant():
+    tracker = Tracker()
+    huge = tracker.define(movement.broadcast_to(ir.const([1.0]), (2**40,)) * 2, "huge")
+    with pytest.raises(clmlc.ModelError, match="limit of 67,108,864"):
+        tracker.evaluate(huge)
 
 
 def test_a_model_too_big_for_the_device_is_refused_with_both_sizes():

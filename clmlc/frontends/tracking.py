@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 from clmlc.errors import OptionError, unknown
 from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.shapes import Declared, Shapes, resolve_shapes
-from clmlc.graph import Array, Input, Node, TensorType, constant
+from clmlc.graph import Array, Input, Node, TensorType, constant, post_order
 from clmlc.graph.interpreter import evaluate
 from clmlc.graph.rewriting import adopt
+from clmlc.ops.costs import check_affordable
 from clmlc.runtime.inputs import conform
 
 
@@ -48,6 +49,7 @@ class Tracker:
         if node.type.size == 0:
             return np.zeros(node.shape, node.dtype)
         if node not in self._evaluated:
+            check_affordable(post_order([node], self._evaluated.__contains__), self._evaluated)
             (self._evaluated[node],) = evaluate([node], self._evaluated)
         return self._evaluated[node]
 

@@ -5,6 +5,15 @@ from collections import Counter
 from clmlc.errors import ModelError
 from clmlc.graph.core import Function, Input, Kind, Node
 
+MOST_NODES = 200_000
+
+
+def check_node_count(count: int) -> None:
+    if count > MOST_NODES:
+        raise ModelError(
+            f"The model has {count:,} nodes, over the limit of {MOST_NODES:,}. Compile it in parts."
+        )
+
 
 def verify(function: Function) -> None:
     """Raises ModelError for a free variable, a repeated parameter or a wrong type."""
@@ -19,8 +28,9 @@ def verify(function: Function) -> None:
     for name, count in Counter(param.name for param in function.params).items():
         if count > 1:
             raise ModelError(f"{count} parameters are named {name!r}. Rename all but one.")
-    params = set(function.params)
-    for node in function.nodes():
+    params, nodes = set(function.params), function.nodes()
+    check_node_count(sum(node.op.kind is not Kind.LEAF for node in nodes))
+    for node in nodes:
         if isinstance(node.op, Input) and node not in params:
             raise ModelError(f"Variable {node.name!r} is free. Add it to the function's params.")
         if node.op.kind is not Kind.LEAF:

@@ -13,6 +13,8 @@ from clmlc.graph import Array, Index, Kind, Op, Shape, TensorType
 from clmlc.ops.checks import check
 
 T = TypeVar("T")
+_LONGEST_STEP = 2**24
+"""Positions are `int`, also in the padding and under a tile that overhangs."""
 
 
 @frozen(kw_only=True)
@@ -47,6 +49,14 @@ class WindowOp(Op):
         check(self, len(lengths) == 1, "kernel, strides, padding and dilation differ in length")
         positive = min(*kernel, *self.strides, *self.dilation) > 0
         check(self, positive, "kernel, strides and dilation must be positive")
+        steps = (
+            *self.strides,
+            *self.spans(kernel),
+            *(abs(n) for pair in self.padding for n in pair),
+        )
+        check(
+            self, max(steps) <= _LONGEST_STEP, f"a stride, window or pad is over {_LONGEST_STEP:,}"
+        )
 
     def spans(self, kernel: Shape) -> Shape:
         return tuple((k - 1) * d + 1 for k, d in zip(kernel, self.dilation, strict=True))

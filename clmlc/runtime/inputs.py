@@ -31,7 +31,7 @@ def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) ->
 def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     """Converts the dtype, byte order and strides, but never in a way that changes meaning."""
     try:
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Input {name!r} is not an array: {error}. Pass a NumPy array.") from error
     if array.dtype.kind not in "biuf":
@@ -54,6 +54,11 @@ def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> 
             f"Input {name!r} has {array.dtype} values that {dtype} cannot hold. Pass {dtype}."
         )
     return converted
+
+
+def _from_torch(tensor: Any) -> Any:
+    """NumPy takes neither gradients nor bfloat16."""
+    return tensor.detach().float() if str(tensor.dtype) == "torch.bfloat16" else tensor.detach()
 
 
 def seeded_inputs(tensors: Sequence[Tensor], seed: int = 0) -> dict[str, NDArray[Any]]:

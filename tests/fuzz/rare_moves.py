@@ -33,7 +33,9 @@ def pruned_layer(g, x):
 
 def ragged_pool(g, x):
     kernel, attributes = moves.window(g, x)
-    return g.MaxPool(x, kernel_shape=kernel, ceil_mode=1, **{**attributes, "pads": [0] * 2 * len(kernel)})
+    return g.MaxPool(
+        x, kernel_shape=kernel, ceil_mode=1, **{**attributes, "pads": [0] * 2 * len(kernel)}
+    )
 
 
 def leaky(g, x):
@@ -56,7 +58,9 @@ def integers(g, x):
 def pick_elements(g, x):
     axis, shape = moves.axis_of(g, x), g.shape(x)
     side, shape[axis] = shape[axis], g.between(1, 5)
-    return g.GatherElements(x, g.input(*shape, low=-side, high=side - 0.1, dtype="int64"), axis=axis)
+    return g.GatherElements(
+        x, g.input(*shape, low=-side, high=side - 0.1, dtype="int64"), axis=axis
+    )
 
 
 def overwrite_rows(g, x):

@@ -14,13 +14,13 @@ from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.onnx import structure
 from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
 from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
+from clmlc.frontends.onnx.screening import DEEPEST_NESTING, screen
 from clmlc.frontends.onnx.state import State, UnrollingError
 from clmlc.frontends.shapes import Shapes, resolve_shapes
 from clmlc.graph import Function, Input, Node, TensorType, constant
 from clmlc.ops.elementwise import cast
 from clmlc.runtime.inputs import conform
 
-_DEEPEST_NESTING = 32
 _INVALID = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 """What a converter raises when a node breaks the rules of its op."""
 _BLOCKED: tuple[Node, ...] = (constant(0),)
@@ -29,8 +29,7 @@ _BLOCKED: tuple[Node, ...] = (constant(0),)
 
 def from_onnx(model: onnx.ModelProto, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
     graph, state = model.graph, State()
-    if not graph.output:
-        raise ModelError("This is not a whole ONNX model: it has no outputs. Export it again.")
+    screen(model)
     values = _declare(graph, shapes, params)
     opsets = {"": onnx.defs.onnx_opset_version(), **structure.opsets_of(model)}
     functions = {(structure.domain_of(f), f.name, f.overload): f for f in model.functions}
@@ -187,10 +186,8 @@ class _Scope:
         return _with_floats_as("float16", results) if widens else results
 
     def _inside(self, name: str, values: ChainMap[str, Value | None]) -> "_Scope":
-        if len(self.callers) >= _DEEPEST_NESTING:
-            raise UnrollingError(
-                f"Functions and subgraphs nest over {_DEEPEST_NESTING} deep in it."
-            )
+        if len(self.callers) >= DEEPEST_NESTING:
+            raise UnrollingError(f"Functions and subgraphs nest over {DEEPEST_NESTING} deep in it.")
         return evolve(self, values=values, callers=(*self.callers, name))
 
     def _call(

@@ -9,8 +9,9 @@ import numpy as np
 from clmlc.errors import ClmlcWarning, ModelError
 from clmlc.frontends.blockers import Blockers
 from clmlc.graph import Array, Input, Node, post_order
-from clmlc.graph.interpreter import MOST_FOLDED_ELEMENTS, evaluate
+from clmlc.graph.interpreter import evaluate
 from clmlc.graph.rewriting import adopt
+from clmlc.ops.costs import check_affordable
 
 MOST_UNROLLED_NODES = 20_000
 MOST_INLINED_NODES = 200_000
@@ -56,15 +57,7 @@ class State:
         if not self._is_static[root]:
             return None
         pending = post_order([root], self._evaluated.__contains__)
-        # What is no larger than a tensor in the file costs about as much as reading the file.
-        stored = max((node.type.size for node in pending if node.is_constant), default=0)
-        if (
-            work := sum(n.type.size for n in pending if n.type.size > stored)
-        ) > MOST_FOLDED_ELEMENTS:
-            raise ModelError(
-                f"Working out its constant inputs takes {work:,} elements, over the limit of "
-                f"{MOST_FOLDED_ELEMENTS:,}. Store them in the model instead."
-            )
+        check_affordable(pending, self._evaluated)
         # A loop's counter would otherwise be worked out from its start at every turn.
         kept = [root, *(node for node in pending if node.type.size <= _LARGEST_KEPT)]
         self._evaluated.update(zip(kept, evaluate(kept, self._evaluated), strict=True))
