@@ -18,6 +18,7 @@ from clmlc.ops import movement
 from clmlc.passes import folding, memory
 from clmlc.runtime.memory import DeviceMemory
 from clmlc.testing import build_run_compare
+from tests import tflite_support
 from tests.support import BUFFERS, TEXTURES, Model, residual_block
 from tests.test_passes import branchy_function
 
@@ -109,6 +110,21 @@ def test_too_many_nodes(monkeypatch):
     x = ir.var("x", (2,))
     with pytest.raises(clmlc.ModelError, match="has 3 nodes"):
         clmlc.compile(ir.Function([x], x * x * x * x))
+
+
+@pytest.mark.parametrize(("depth", "message"), [(30, "20,000 inlined ops"), (400, "32 deep")])
+def test_tflite_subgraphs_that_each_call_the_next_twice(tmp_path, depth, message):
+    m, types = tflite_support.Model(tmp_path / "m.tflite"), [((2,), "float32")]
+
+    def call(index, x):
+        settings = tflite_support.options("StableHLOComposite", decompositionSubgraphIndex=index)
+        return m.STABLEHLO_COMPOSITE(x, options=settings)
+
+    inner = m.subgraph(types, lambda x: [m.COS(x)])
+    for _ in range(depth):
+        inner = m.subgraph(types, lambda x, inner=inner: [call(inner, call(inner, x))])
+    with pytest.raises(clmlc.ModelError, match=message):
+        clmlc.compile(m.save(call(inner, m.input(2))))
 
 
 def test_a_window_whose_positions_overflow_an_int_is_refused():

@@ -24,8 +24,10 @@ module.save(sys.argv[2])
 
 
 def resident_bytes():
+    """Without mapped files, which the kernel may drop at any time."""
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    _, resident, mapped, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - mapped) * os.sysconf("SC_PAGE_SIZE")
 
 
 def growth(action, times):

@@ -47,7 +47,7 @@ def build(case):
     chosen = {name: settings[name] for name in names}
     function, options = compiler.prepare(proto_of(case), settings["target"], **chosen)
     options = evolve(options, target=evolve(options.target, **_PROFILES[settings["kind"]]))
-    if settings["channels_last"]:
+    if settings.get("channels_last"):
         function = with_channels_last(function)
     if settings["knobs"]:
         chooser = random.Random(settings["knobs"])

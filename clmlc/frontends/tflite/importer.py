@@ -17,6 +17,8 @@ from clmlc.frontends.tflite.registry import CONVERTERS, PICKING_OPS, TfliteNode
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Function, Node, TensorType, constant
 
+_MOST_INLINED_OPS = 20_000
+_DEEPEST_NESTING = 32
 _Values = dict[Tensor, Node | None]
 """None for the result of a blocked operator whose shape is unknown."""
 
@@ -75,6 +77,7 @@ class _Importer:
         self._subgraphs = subgraphs
         self._resized = resized
         self._calling = [0]
+        self._inlined = 0
         self._weights: dict[Tensor, Node] = {}
 
     def convert(self, subgraph: Subgraph, values: _Values) -> None:
@@ -102,7 +105,14 @@ class _Importer:
     def _call(self, index: int, arguments: Sequence[Node]) -> list[Node]:
         if index in self._calling or not 0 <= index < len(self._subgraphs):
             raise ModelError(f"It cannot call subgraph {index}.")
+        if len(self._calling) > _DEEPEST_NESTING:
+            raise ModelError(f"Subgraphs nest over {_DEEPEST_NESTING} deep in it.")
         subgraph = self._subgraphs[index]
+        self._inlined += max(len(subgraph.operators), 1)
+        if self._inlined > _MOST_INLINED_OPS:
+            raise ModelError(
+                f"Its subgraphs take the model over the limit of {_MOST_INLINED_OPS:,} inlined ops."
+            )
         values: _Values = dict(zip(subgraph.inputs, arguments, strict=True))
         self._calling.append(index)
         self.convert(subgraph, values)
