@@ -204,3 +204,26 @@ def test_litert_is_the_reference_for_tflite(tmp_path):
     m.check(m.TANH(m.input(2, 5)))
     result = clmlc.verify(m.path)
     assert (result.ok, result.reference) == (True, "LiteRT")
+
+
+def odd_functions():
+    x, unused = clmlc.ir.var("x", shape=(1, 3, 4, 5)), clmlc.ir.var("unused", shape=(2,))
+    empty, scalar = clmlc.ir.var("e", shape=(0, 3)), clmlc.ir.var("s", shape=(), dtype="int64")
+    twice = clmlc.ir.nn.max_pool2d(x, 2)
+    yield clmlc.ir.Function([x, unused], [x, twice, twice, clmlc.ir.const([1.0, 2.0])])
+    yield clmlc.ir.Function([empty], empty * 2)
+    yield clmlc.ir.Function([empty, scalar], [clmlc.ir.sum(empty, 0), scalar + 1])
+    yield clmlc.ir.Function([x], [clmlc.ir.greater(x, 0.0), clmlc.ir.log(x)])
+
+
+@pytest.mark.parametrize("device", [None, NATIVE])
+@pytest.mark.parametrize("function", list(odd_functions()))
+def test_every_tool_takes_odd_graphs(function, device, tmp_path):
+    result = clmlc.verify(function, device=device)
+    assert result.ok and result.first_wrong is None, str(result)
+    found, report = clmlc.inspect(function), clmlc.profile(function, runs=1, device=device)
+    assert [step["name"] for step in found.steps] == [step.name for step in report.steps]
+    found.save_html(tmp_path / "r.html")
+    report.save_trace(tmp_path / "t.json")
+    for each in (result, found, report):
+        assert str(each) and json.dumps(each.as_dict(), allow_nan=False)

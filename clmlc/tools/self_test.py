@@ -71,7 +71,11 @@ class Check:
 
 def layer_for(template: Template) -> ir.Function:
     x = ir.var("x", shape=_SHAPES.get(template.name, (2, 22, 9, 7)))
-    return ir.Function([x], LAYERS[template.name](x))
+    result = LAYERS[template.name](x)
+    # An output is a float32 buffer, so only a further step has the layer write textures and halves.
+    if result.type.is_float:
+        result = nn.avg_pool2d(result, 2) if result.type.rank == 4 else nn.softmax(result, 0)
+    return ir.Function([x], result)
 
 
 def check_templates(device: DeviceRequest, has_images: bool) -> Iterator[Check]:
