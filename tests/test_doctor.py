@@ -2,6 +2,7 @@
 
 import json
 
+import onnx
 import pytest
 
 import clmlc
@@ -68,10 +69,14 @@ def test_each_template_has_a_layer_and_a_substitute(template):
     assert template.name not in {step.template for step in module.steps}
 
 
-def test_an_unknown_template_is_an_error():
+def test_an_unknown_template_is_an_error(tmp_path):
     m, y = residual_block()
     with pytest.raises(clmlc.OptionError, match="Did you mean 'winograd'"):
         clmlc.compile(m.proto(y), disabled_templates=["winograde"])
+    onnx.save(m.proto(y), tmp_path / "m.onnx")
+    for command in ("compile", "run", "bench", "profile", "verify"):
+        result = run_cli(command, tmp_path / "m.onnx", "--disable-template", "generic")
+        assert result.returncode == 1 and "cannot be disabled" in result.stderr
 
 
 @pytest.mark.slow

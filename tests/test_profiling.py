@@ -103,13 +103,16 @@ def test_no_row_is_derived_from_the_unprofiled_run(monkeypatch):
 
 
 @pytest.mark.usefixtures("simulator")
-def test_clml_calls_have_rows():
+@pytest.mark.parametrize("device", [None, pytest.param("native", marks=pytest.mark.needs("cc"))])
+def test_clml_calls_have_rows(device):
     m, y = three_regions()
-    module = clmlc.compile(m.proto(y), CLML, keep_small_regions=True)
+    module = clmlc.compile(m.proto(y), CLML, keep_small_regions=True, device=device)
+    before = module.run(m.feeds)[y]
     report = clmlc.profile(module, runs=1)
     assert [s.name for s in report.steps] == [row.name for row in module.profile(m.feeds)]
     first = next(s for s in report.steps if s.backend == "clml" and s.op == "conv2d")
     assert flops(first) == 2 * 63 * 5 * 6 * 9
+    np.testing.assert_array_equal(module.run(m.feeds)[y], before)
 
 
 @pytest.mark.parametrize("device", ["", pytest.param("native", marks=pytest.mark.needs("cc"))])
@@ -127,7 +130,10 @@ def test_command_prints_json_and_writes_a_trace(tmp_path, device):
     events = json.loads((tmp_path / "t").read_text())["traceEvents"]
     slices = [event for event in events if event.get("cat") == "steps"]
     assert [event["name"] for event in slices] == [step["name"] for step in report["steps"]]
-    assert all(np.diff([event["ts"] for event in slices]) > 0)
+    sent, fetched = (event for event in events if event.get("cat") == "transfers")
+    assert all(np.diff([event["ts"] for event in (sent, *slices, fetched)]) > 0)
+    overheads = {row["name"]: row["milliseconds"] for row in report["overheads"]}
+    assert all(overheads[name] > 0 for name in ("upload", "download", "gaps", "host"))
 
 
 def test_table_fits_80_columns_and_mistakes_are_errors():

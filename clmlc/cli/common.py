@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -35,6 +35,11 @@ KeepFloat32 = Annotated[
         "--keep-float32", metavar="NODE", help="A node that stays float32. Repeat it for more."
     ),
 ]
+DisabledTemplates = Annotated[
+    list[str] | None,
+    typer.Option("--disable-template", metavar="NAME", help="A kernel template not to use."),
+]
+OptLevel = Annotated[int | None, typer.Option("--opt-level", help="0 fuses nothing. Default: 3.")]
 Device = Annotated[
     str | None,
     typer.Option(
@@ -77,28 +82,37 @@ def open_module(
     from clmlc.plan.artifact import is_artifact
 
     options.update(target=target, shapes=parse_shapes(shapes) or None, precision=precision)
-    given = {name: value for name, value in options.items() if value is not None}
+    options = given(**options)
     if not is_artifact(path):
         with progress(f"Compiling {path.name}"):
-            return clmlc.compile(path, device=device, **given)
+            return clmlc.compile(path, device=device, **options)
     module = clmlc.load(path, device)
-    if ignored := [name for name, value in given.items() if getattr(module, name, None) != value]:
+    if ignored := [name for name, value in options.items() if getattr(module, name, None) != value]:
         message = f"{path.name} is already compiled, so its {' and '.join(ignored)} cannot change."
         warnings.warn(message, ClmlcWarning, stacklevel=1)
     return module
 
 
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def protect(model: Path, output: Path | None) -> None:
+    if output and output.exists() and model.exists() and output.samefile(model):
+        raise OptionError(f"The output would overwrite {model}. Give another path.")
+
+
 @contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """A spinner, where stderr is a terminal."""
+def progress(activity: str) -> Iterator[Callable[[str], None]]:
+    """A spinner, where stderr is a terminal. It gives a function that changes the text."""
     if not sys.stderr.isatty():
-        yield
+        yield lambda text: None
         return
     from rich.console import Console
     from rich.text import Text
 
-    with Console(stderr=True).status(Text(activity)):
-        yield
+    with Console(stderr=True).status(Text(activity)) as status:
+        yield lambda text: status.update(Text(text))
 
 
 def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:

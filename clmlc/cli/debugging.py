@@ -2,8 +2,6 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, cast
@@ -12,13 +10,6 @@ import typer
 
 import clmlc
 from clmlc.cli import common
-from clmlc.errors import OptionError
-
-DisabledTemplates = Annotated[
-    list[str] | None,
-    typer.Option("--disable-template", metavar="NAME", help="A kernel template not to use."),
-]
-OptLevel = Annotated[int | None, typer.Option("--opt-level", help="0 fuses nothing. Default: 3.")]
 
 
 def profile(
@@ -32,8 +23,8 @@ def profile(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
-    disable_template: DisabledTemplates = None,
-    opt_level: OptLevel = None,
+    disable_template: common.DisabledTemplates = None,
+    opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -41,7 +32,7 @@ def profile(
     """Show where the time of a run goes."""
     from clmlc.cli import arrays
 
-    protect(model, trace)
+    common.protect(model, trace)
     module = common.open_module(
         model,
         target,
@@ -78,8 +69,8 @@ def verify(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
-    disable_template: DisabledTemplates = None,
-    opt_level: OptLevel = None,
+    disable_template: common.DisabledTemplates = None,
+    opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -88,7 +79,7 @@ def verify(
     from clmlc.cli import arrays
     from clmlc.tools.verification import run_verification
 
-    options = given(
+    options = common.given(
         target=target,
         shapes=common.parse_shapes(shape) or None,
         precision=precision,
@@ -102,7 +93,7 @@ def verify(
     def read_inputs(ports: object) -> Any:
         return arrays.read_inputs(cast(Any, SimpleNamespace(inputs=ports)), input_file)
 
-    with _progress() as tell:
+    with common.progress("Starting") as tell:
         result = run_verification(model, read_inputs, compiled, tolerance, options, tell)
     common.report(as_json, result.as_dict(), str(result))
     raise typer.Exit(0 if result.ok else 1)
@@ -122,31 +113,9 @@ def doctor(
     from clmlc.tools.diagnosis import diagnose
     from clmlc.tools.opening import write_text
 
-    with _progress() as tell:
+    with common.progress("Starting") as tell:
         result = diagnose(device, self_test, tell)
     common.report(as_json, result.as_dict(), str(result))
     if output:
         write_text(output, f"{json.dumps(result.as_dict(), indent=2) if as_json else result}\n")
     raise typer.Exit(0 if result.ok else 1)
-
-
-def given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def protect(model: Path, output: Path | None) -> None:
-    if output and output.exists() and model.exists() and output.samefile(model):
-        raise OptionError(f"The output would overwrite {model}. Give another path.")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """A spinner whose text the work keeps up to date."""
-    if not sys.stderr.isatty():
-        yield lambda activity: None
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    with Console(stderr=True).status("Starting") as status:
-        yield lambda activity: status.update(Text(activity))

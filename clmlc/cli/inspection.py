@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import clmlc
-from clmlc.cli import common, debugging
+from clmlc.cli import common
 from clmlc.errors import OptionError
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ def inspect(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
-    disable_template: debugging.DisabledTemplates = None,
-    opt_level: debugging.OptLevel = None,
+    disable_template: common.DisabledTemplates = None,
+    opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -55,10 +55,10 @@ def inspect(
 
     if assembly and not adreno:
         raise OptionError("--assembly needs a GPU to compile for. Add --adreno 740.")
-    debugging.protect(model, html)
+    common.protect(model, html)
     if adreno in ADRENO_COMPUTE_UNITS and not target and not is_artifact(model):
         target = f"opencl -device=adreno -model={adreno}"
-    options = debugging.given(
+    options = common.given(
         keep_float32=keep_float32,
         disabled_templates=disable_template,
         opt_level=opt_level,
@@ -69,7 +69,7 @@ def inspect(
         found = clmlc.inspect(model)
     else:
         shapes = common.parse_shapes(shape) or None
-        options |= debugging.given(target=target, shapes=shapes, precision=precision, device=device)
+        options |= common.given(target=target, shapes=shapes, precision=precision, device=device)
         with common.progress(f"Compiling {model.name}"):
             found = clmlc.inspect(model, **options)
     result, texts = found.as_dict(), []

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from clmlc.cli import common
-from clmlc.errors import OptionError
 
 
 def compile_model(
@@ -18,7 +17,8 @@ def compile_model(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
-    opt_level: Annotated[int | None, typer.Option(help="0 fuses nothing. Default: 3.")] = None,
+    disable_template: common.DisabledTemplates = None,
+    opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -32,10 +32,11 @@ def compile_model(
         device,
         opt_level=opt_level,
         keep_float32=keep_float32,
+        disabled_templates=disable_template,
         tuning=tuning,
     )
     output = output or model.with_suffix(".clmlc")
-    _protect(model, output)
+    common.protect(model, output)
     module.save(output)
     result: dict[str, Any] = {
         "output": str(output),
@@ -62,6 +63,7 @@ def run(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
+    disable_template: common.DisabledTemplates = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -70,13 +72,20 @@ def run(
     from clmlc.cli import arrays
 
     module = common.open_module(
-        model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning
+        model,
+        target,
+        shape,
+        precision,
+        device,
+        keep_float32=keep_float32,
+        disabled_templates=disable_template,
+        tuning=tuning,
     )
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Running"):
         outputs = module.run(inputs)
     if output:
-        _protect(model, output)
+        common.protect(model, output)
         arrays.write_outputs(outputs, output)
     summaries = {name: arrays.summarize(array) for name, array in outputs.items()}
     lines = [f"Ran on {module.device}"]
@@ -99,6 +108,7 @@ def bench(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
+    disable_template: common.DisabledTemplates = None,
     tuning: common.Tuning = None,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -109,7 +119,14 @@ def bench(
     from clmlc.cli import arrays
 
     module = common.open_module(
-        model, target, shape, precision, device, keep_float32=keep_float32, tuning=tuning
+        model,
+        target,
+        shape,
+        precision,
+        device,
+        keep_float32=keep_float32,
+        disabled_templates=disable_template,
+        tuning=tuning,
     )
     inputs = arrays.read_inputs(module, input_file)
     with common.progress("Building the kernels"):
@@ -122,8 +139,3 @@ def bench(
         f"of {len(module.steps)} launches\n"
         f"on {module.device}{common.hardware_caveat(module.device.kind)}",
     )
-
-
-def _protect(model: Path, output: Path) -> None:
-    if output.exists() and output.samefile(model):
-        raise OptionError(f"The output would overwrite {model}. Give another path with -o.")

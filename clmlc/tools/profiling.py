@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
 from statistics import median
 from typing import Any
 
@@ -149,8 +148,6 @@ def profile(
     inputs = seeded_inputs(module.inputs) if inputs is None else inputs
     warm_up = module.benchmark(inputs, runs)
     runs = runs or min(max(warm_up.runs, _FEWEST_RUNS), _MOST_RUNS)
-    if module._runner:
-        return _steps_only(module, inputs, runs, warm_up.median_ms)
     plan, device, sample = _sampler(module, inputs)
     timelines, plain = [], []
     # The two kinds take turns, since a device's speed drifts as it warms.
@@ -183,23 +180,10 @@ def profile(
     )
 
 
-def _steps_only(
-    module: Module, inputs: Mapping[str, ArrayLike], runs: int, unprofiled_ms: float
-) -> ProfileReport:
-    """The C runtime reports how long each step takes, but not when. A trace has no gaps."""
-    assert module._runner
-    plan, profiles = module._runner.plan, [module.profile(inputs) for _ in range(runs)]
-    times = [median(row.milliseconds for row in rows) for rows in zip(*profiles, strict=True)]
-    device, total = profiles[0].device, sum(times)
-    steps = _with_rates(plan, Profile.of(plan, device, times).rows)
-    run = Timeline(total, 0, (), tuple(pairwise(accumulate(times, initial=0.0))))
-    return ProfileReport(device, runs, steps, _by_op(steps), (), total, unprofiled_ms, 0, run)
-
-
 def _sampler(module: Module, inputs: Mapping[str, ArrayLike]) -> tuple[Plan, str, Sampler]:
     """The plan that really runs, which may be the fallback; where it runs; and how to time it."""
     arrays = prepare_inputs(module._unbound_inputs, inputs)
-    executor = module._executor
+    executor = module._runner or module._executor
     return (
         executor.plan,
         executor.description,

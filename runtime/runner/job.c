@@ -50,7 +50,7 @@ clmlc_status job_run(job *self) {
     return job_get_outputs(self);
 }
 
-static double now_ms(void) {
+double now_ms(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec * 1e3 + (double)time.tv_nsec / 1e6;

@@ -20,6 +20,17 @@ typedef struct timing {
     double median_ms, min_ms, max_ms;
 } timing;
 
+/* Nanoseconds on the device's clock. Both are 0 for what had no event. */
+typedef struct span {
+    cl_ulong start, end;
+} span;
+
+typedef struct timeline {
+    double wall_ms, launching_ms;
+    size_t count; /* 0 for a run without events; else the inputs, profile rows and outputs. */
+    span *spans;
+} timeline;
+
 /* job.c. Loading needs `self->model`, which the job then owns. */
 clmlc_status job_load(job *self, clmlc_workspace *workspace);
 void job_release(job *self);
@@ -29,6 +40,11 @@ clmlc_status job_get_outputs(job *self);
 clmlc_status job_run(job *self);
 /* From input on the host to output on the host. 0 runs means as many as fit in a second. */
 clmlc_status job_time(job *self, uint32_t runs, timing *result);
+
+double now_ms(void);
+
+/* timeline.c. The job has been profiled before, and no input waits to be sent. */
+clmlc_status job_timeline(job *self, timeline *result);
 
 /* store.c. Pieces of models that a client sent before, by name. */
 bool store_read(const char *name, uint32_t checksum, unsigned char *piece, size_t size);

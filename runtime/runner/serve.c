@@ -19,7 +19,7 @@
 #define POLLRDHUP POLLHUP
 #endif
 
-enum { DESCRIBE, LOAD, RUN, PROFILE, BENCHMARK };
+enum { DESCRIBE, LOAD, RUN, PROFILE, BENCHMARK, TIMELINES, PLAIN_TIMELINES };
 
 typedef struct loaded {
     uint32_t id;
@@ -193,6 +193,28 @@ static clmlc_status benchmark(job *self, uint32_t runs) {
     return CLMLC_OK;
 }
 
+/* For each run: two times on the host, and a list of spans. */
+static clmlc_status timelines(job *self, uint32_t runs, bool with_events) {
+    const clmlc_step_time *rows;
+    size_t count;
+    TRY(job_set_inputs(self));
+    TRY(clmlc_profile(self->module, &rows, &count));
+    count = with_events ? self->input_count + count + self->output_count : 0;
+    timeline run = {.count = count, .spans = calloc(count + 1, sizeof(span))};
+    clmlc_status status = run.spans ? CLMLC_OK : clm_out_of_memory();
+    while (!status && runs-- && !(status = job_timeline(self, &run))) {
+        put_time(run.wall_ms);
+        put_time(run.launching_ms);
+        put_u32(count);
+        for (size_t i = 0; i < count; i++) {
+            put_u64(run.spans[i].start);
+            put_u64(run.spans[i].end);
+        }
+    }
+    free(run.spans);
+    return status;
+}
+
 static clmlc_status answer(clm_reader *request) {
     uint32_t command = clm_u32(request);
     /* Every request first names the modules that the client has dropped. */
@@ -205,11 +227,12 @@ static clmlc_status answer(clm_reader *request) {
     loaded *module = *find(clm_u32(request));
     uint32_t argument = clm_u32(request);
     if (!module) clm_refuse(request, "its module is not loaded");
-    if (command > BENCHMARK) clm_refuse(request, "its command is unknown");
+    if (command > PLAIN_TIMELINES) clm_refuse(request, "its command is unknown");
     TRY(well_formed(request));
     TRY(receive_inputs(request, &module->job));
     if (command == PROFILE) return profile(&module->job, argument);
     if (command == BENCHMARK) return benchmark(&module->job, argument);
+    if (command >= TIMELINES) return timelines(&module->job, argument, command == TIMELINES);
     TRY(job_run(&module->job));
     put_outputs(&module->job);
     return CLMLC_OK;

@@ -18,6 +18,7 @@ from clmlc.plan.clml import ClmlStep
 from clmlc.plan.wire import Reader, Writer
 from clmlc.runtime.profile import Profile
 from clmlc.runtime.remote.session import Command, Session, read_text, session
+from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.timing import Timing
 
 Array = NDArray[Any]
@@ -49,6 +50,15 @@ class RemoteExecutor:
     def benchmark(self, inputs: Sequence[Array], runs: int | None) -> Timing:
         reply = self._request(Command.BENCHMARK, runs or 0, inputs)
         return Timing(reply.u32(), reply.u64() / 1e6, reply.u64() / 1e6, reply.u64() / 1e6)
+
+    def timelines(self, inputs: Sequence[Array], runs: int, with_events: bool) -> list[Timeline]:
+        command = Command.TIMELINES if with_events else Command.PLAIN_TIMELINES
+        reply = self._request(command, runs, inputs)
+        return [self._timeline(reply) for _ in range(runs)]
+
+    @property
+    def description(self) -> str:
+        return f"{self.device}, with {self.clml}" if self.clml else str(self.device)
 
     def _load(self, runner: Session) -> None:
         pieces = artifact.encode(self._whole_plan)
@@ -109,8 +119,13 @@ class RemoteExecutor:
 
     def _profile(self, reply: Reader) -> Profile:
         times = [nanoseconds / 1e6 for nanoseconds in reply.each(reply.u64)]
-        library = f", with {self.clml}" if self.clml else ""
-        return Profile.of(self.plan, f"{self.device}{library}", times)
+        return Profile.of(self.plan, self.description, times)
+
+    def _timeline(self, reply: Reader) -> Timeline:
+        times = reply.u64() / 1e6, reply.u64() / 1e6
+        spans = [s if any(s) else None for s in reply.each(lambda: (reply.u64(), reply.u64()))]
+        first, end = len(self.plan.inputs), len(spans) - len(self.plan.outputs)
+        return Timeline.of(*times, spans[:first], spans[first:end], spans[end:])
 
 
 def _exchange(runner: Session, command: Command, head: bytes, inputs: Sequence[Array]) -> Reader:

@@ -34,6 +34,8 @@ class Command(IntEnum):
     RUN = 2
     PROFILE = 3
     BENCHMARK = 4
+    TIMELINES = 5
+    PLAIN_TIMELINES = 6
 
 
 def session(address: str) -> "Session":
