@@ -1,6 +1,7 @@
 """clmlc compiles neural networks for Qualcomm Adreno GPUs.
 
-The names here, `clmlc.ir` and `clmlc.testing` are public. Every other module is internal.
+The names here, `clmlc.ir`, `clmlc.preprocess` and `clmlc.testing` are public. Every other module
+is internal.
 """
 
 import importlib
@@ -17,7 +18,7 @@ from clmlc.errors import (
 )
 
 if TYPE_CHECKING:
-    from clmlc import ir, testing
+    from clmlc import ir, preprocess, testing
     from clmlc.compiler import compile, partition_for_clml
     from clmlc.runtime.module import Module, load
     from clmlc.runtime.workspace import workspace
@@ -43,6 +44,7 @@ __all__ = [
     "ir",
     "load",
     "partition_for_clml",
+    "preprocess",
     "profile",
     "testing",
     "tune",

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import asdict, evolve, field, fields_dict, frozen
+from attrs import asdict, converters, evolve, field, fields_dict, frozen
 from numpy.typing import ArrayLike
 
 from clmlc.backends.assembly import Lowered, assemble
@@ -34,13 +34,23 @@ from clmlc.passes.simplify import decompose, simplify
 from clmlc.passes.views import share_storage
 from clmlc.plan import Plan
 from clmlc.plan.validation import validate
+from clmlc.preprocess import Pipeline
+from clmlc.preprocess.graphs import prepend, settle
+from clmlc.preprocess.text import as_pipeline
 from clmlc.runtime.module import Module
 from clmlc.target import Target, parse_target
 
 DEFAULT_TARGET = "opencl -device=adreno"
 ESSENTIAL_TEMPLATES = ("generic", "suppression")
 """No other template computes what these do."""
-NOTED_OPTIONS = ("opt_level", "keep_float32", "disabled_templates", "keep_small_regions", "sparse")
+NOTED_OPTIONS = (
+    "opt_level",
+    "keep_float32",
+    "disabled_templates",
+    "keep_small_regions",
+    "sparse",
+    "preprocess",
+)
 """A plan's notes hold them, so that `verify` can compile it again."""
 _OPT_LEVELS = (0, 1, 2, 3)
 # Tracing recurses through the ops of one kernel, of which there are at most MOST_FUSED_OPS.
@@ -61,6 +71,7 @@ class Options:
     records: Sequence[Record] | None = None
     keep_small_regions: bool = False
     sparse: bool | None = None
+    preprocess: Pipeline | None = field(default=None, converter=converters.optional(as_pipeline))
 
     def __attrs_post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -91,6 +102,7 @@ def compile(
     example_inputs: Sequence[object] | None = None,
     tuning: PathLike | None = None,
     sparse: bool | None = None,
+    preprocess: Pipeline | str | None = None,
     keep_small_regions: bool = False,
     device: str | int | None = None,
 ) -> Module:
@@ -108,6 +120,7 @@ def compile(
         example_inputs: the arguments with which to trace a `torch.nn.Module`.
         tuning: a file of records from `clmlc.tune`.
         sparse: whether pruned layers run on sparse kernels; by default, where tuning chose them.
+        preprocess: a `clmlc.preprocess.Pipeline`, or `imagenet`. The model then takes frames.
         keep_small_regions: with `-libs=clml`, offloads even what cannot pay for its copies.
         device: where the module runs; overrides `CLMLC_DEVICE`.
     """
@@ -123,6 +136,7 @@ def compile(
         example_inputs=example_inputs,
         tuning=tuning,
         sparse=sparse,
+        preprocess=preprocess,
         keep_small_regions=keep_small_regions,
         device=device,
     )
@@ -176,6 +190,9 @@ def prepare(
         options = evolve(options, target=evolve(options.target, libs=libs), keep_small_regions=keep)
         model = model.source
     function = import_model(model, shapes, params, example_inputs)
+    if options.preprocess:
+        pipeline = settle(options.preprocess, function)
+        function, options = prepend(pipeline, function), evolve(options, preprocess=pipeline)
     check_pins(function, options.keep_float32)
     return function, options
 
@@ -190,6 +207,8 @@ def build_plan(source: Function, options: Options, stages: Stages | None = None)
         plan = _with_regions(source, plan, options, stages)
     given, defaults = asdict(options, recurse=False), Options(options.target)
     noted = {name: given[name] for name in NOTED_OPTIONS if given[name] != getattr(defaults, name)}
+    if options.preprocess:
+        noted["preprocess"] = asdict(options.preprocess)
     return evolve(plan, notes={**plan.notes, "options": noted})
 
 

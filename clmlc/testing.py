@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clmlc.compiler import DEFAULT_TARGET, compile
+from clmlc.compiler import DEFAULT_TARGET, compile, prepare
 from clmlc.errors import OptionError, unknown
-from clmlc.frontends import import_model
 from clmlc.ir import interpret
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.module import Module
@@ -102,8 +101,7 @@ def build_run_compare(
     inputs = seeded_inputs(module.inputs) if inputs is None else inputs
     outputs = module.run(inputs)
     if expected is None:
-        function = import_model(model, *map(options.get, ("shapes", "params", "example_inputs")))
-        expected = interpret(function, inputs)
+        expected = interpret(prepare(model, target, **options)[0], inputs)
     if not expected:
         raise OptionError("expected= is empty, so nothing would be compared. Leave it out.")
     for name, wanted in expected.items():

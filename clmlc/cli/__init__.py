@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import clmlc
-from clmlc.cli import clml, debugging, demo, inspection, models, tuning
+from clmlc.cli import clml, debugging, demo, evaluation, inspection, models, tuning
 
 app = typer.Typer(
     help="Compile neural networks for Adreno GPUs, and run them with OpenCL.",
@@ -21,6 +21,7 @@ app.command("demo")(demo.demo)
 app.command("compile")(models.compile_model)
 app.command("run")(models.run)
 app.command("bench")(models.bench)
+app.command("eval")(evaluation.evaluate)
 app.command("tune")(tuning.tune)
 app.command("inspect")(inspection.inspect)
 app.command("profile")(debugging.profile)

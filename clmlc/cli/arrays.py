@@ -7,16 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from clmlc.cli.frames import photo_inputs
 from clmlc.errors import Error, InputError
 from clmlc.files import replacing
 from clmlc.graph import Array
+from clmlc.preprocess.text import from_notes
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.module import Module
+from clmlc.tools.photos import is_photo
 
 
-def read_inputs(module: Module, path: Path | None) -> dict[str, Array]:
+def read_inputs(
+    module: Module, path: Path | None, preprocess: str | None = None
+) -> dict[str, Array]:
     if path is None:
         return seeded_inputs(module.inputs)
+    if is_photo(path):
+        return photo_inputs(path, module.inputs, from_notes(module._plan.notes), preprocess)
     names = [tensor.name for tensor in module.inputs]
     try:
         content = np.load(path, allow_pickle=False)

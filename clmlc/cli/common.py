@@ -51,10 +51,18 @@ Device = Annotated[
 Tuning = Annotated[
     Path | None, typer.Option("--tuning", metavar="FILE", help="Records from `clmlc tune`.")
 ]
+Preprocess = Annotated[
+    str | None,
+    typer.Option(
+        "--preprocess",
+        metavar="PIPELINE",
+        help="Take frames: imagenet, or such as 'imagenet frame=480x640 format=nv21'.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InputFile = Annotated[
     Path | None,
-    typer.Option("--input", "-i", help="Inputs as .npz or .npy. Default: seeded random ones."),
+    typer.Option("--input", "-i", help="An .npz, an .npy or a photo. Default: seeded inputs."),
 ]
 
 

@@ -26,11 +26,12 @@ def profile(
     disable_template: common.DisabledTemplates = None,
     opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
+    preprocess: common.Preprocess = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Show where the time of a run goes."""
-    from clmlc.cli import arrays
+    from clmlc.cli import arrays, frames
 
     common.protect(model, trace)
     module = common.open_module(
@@ -43,8 +44,9 @@ def profile(
         disabled_templates=disable_template,
         opt_level=opt_level,
         tuning=tuning,
+        preprocess=frames.pipeline_for(preprocess, model, input_file),
     )
-    inputs = arrays.read_inputs(module, input_file)
+    inputs = arrays.read_inputs(module, input_file, preprocess)
     with common.progress("Building the kernels"):
         module.run(inputs)
     with common.progress("Timing"):
@@ -72,11 +74,13 @@ def verify(
     disable_template: common.DisabledTemplates = None,
     opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
+    preprocess: common.Preprocess = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Check the answer, and find the first wrong step."""
-    from clmlc.cli import arrays
+    from clmlc.cli import arrays, frames
+    from clmlc.tools.photos import is_photo
     from clmlc.tools.verification import run_verification
 
     options = common.given(
@@ -87,10 +91,13 @@ def verify(
         disabled_templates=disable_template,
         opt_level=opt_level,
         tuning=tuning,
+        preprocess=preprocess,
         device=device,
     )
 
-    def read_inputs(ports: object) -> Any:
+    def read_inputs(ports: Any, pipeline: Any) -> Any:
+        if input_file and is_photo(input_file):
+            return frames.photo_inputs(input_file, ports, pipeline, preprocess)
         return arrays.read_inputs(cast(Any, SimpleNamespace(inputs=ports)), input_file)
 
     with common.progress("Starting") as tell:

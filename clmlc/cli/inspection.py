@@ -46,6 +46,7 @@ def inspect(
     disable_template: common.DisabledTemplates = None,
     opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
+    preprocess: common.Preprocess = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
@@ -63,6 +64,7 @@ def inspect(
         disabled_templates=disable_template,
         opt_level=opt_level,
         tuning=tuning,
+        preprocess=preprocess,
     )
     if is_artifact(model):
         common.open_module(model, target, shape, precision, device, **options)

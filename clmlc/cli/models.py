@@ -20,6 +20,7 @@ def compile_model(
     disable_template: common.DisabledTemplates = None,
     opt_level: common.OptLevel = None,
     tuning: common.Tuning = None,
+    preprocess: common.Preprocess = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
@@ -34,6 +35,7 @@ def compile_model(
         keep_float32=keep_float32,
         disabled_templates=disable_template,
         tuning=tuning,
+        preprocess=preprocess,
     )
     output = output or model.with_suffix(".clmlc")
     common.protect(model, output)
@@ -65,11 +67,12 @@ def run(
     keep_float32: common.KeepFloat32 = None,
     disable_template: common.DisabledTemplates = None,
     tuning: common.Tuning = None,
+    preprocess: common.Preprocess = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Run a model once."""
-    from clmlc.cli import arrays
+    from clmlc.cli import arrays, frames
 
     module = common.open_module(
         model,
@@ -80,8 +83,9 @@ def run(
         keep_float32=keep_float32,
         disabled_templates=disable_template,
         tuning=tuning,
+        preprocess=frames.pipeline_for(preprocess, model, input_file),
     )
-    inputs = arrays.read_inputs(module, input_file)
+    inputs = arrays.read_inputs(module, input_file, preprocess)
     with common.progress("Running"):
         outputs = module.run(inputs)
     if output:
@@ -97,6 +101,9 @@ def run(
         )
         broken = f", {summary['not_finite']} NOT FINITE" if summary["not_finite"] else ""
         lines.append(f"{name}: {summary['dtype']} {tuple(summary['shape'])}{values}{broken}")
+        if best := frames.best_classes(input_file, outputs[name]):
+            summary["best_classes"] = best
+            lines.append(f"  best classes: {', '.join(map(str, best))}")
     common.report(as_json, {"device": str(module.device), "outputs": summaries}, "\n".join(lines))
 
 
@@ -110,13 +117,14 @@ def bench(
     keep_float32: common.KeepFloat32 = None,
     disable_template: common.DisabledTemplates = None,
     tuning: common.Tuning = None,
+    preprocess: common.Preprocess = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Time a model, from input on the host to output on the host."""
     from attrs import asdict
 
-    from clmlc.cli import arrays
+    from clmlc.cli import arrays, frames
 
     module = common.open_module(
         model,
@@ -127,8 +135,9 @@ def bench(
         keep_float32=keep_float32,
         disabled_templates=disable_template,
         tuning=tuning,
+        preprocess=frames.pipeline_for(preprocess, model, input_file),
     )
-    inputs = arrays.read_inputs(module, input_file)
+    inputs = arrays.read_inputs(module, input_file, preprocess)
     with common.progress("Building the kernels"):
         module.run(inputs)
     timing = module.benchmark(inputs, runs)

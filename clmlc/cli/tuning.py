@@ -23,6 +23,7 @@ def tune(
     shape: common.Shapes = None,
     precision: common.Precision = None,
     keep_float32: common.KeepFloat32 = None,
+    preprocess: common.Preprocess = None,
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
@@ -42,6 +43,7 @@ def tune(
             shapes=common.parse_shapes(shape),
             precision=precision or "float32",
             keep_float32=keep_float32 or (),
+            preprocess=preprocess,
             device=device,
         )
     except KeyboardInterrupt:

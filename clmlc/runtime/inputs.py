@@ -39,7 +39,7 @@ def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> 
     if array.shape != shape:
         raise InputError(
             f"Input {name!r} has shape {array.shape}, but the model was compiled for {shape}. "
-            + _shape_advice(array.shape, shape)
+            + _shape_advice(array.shape, shape, dtype)
         )
     if array.dtype == dtype:
         return np.asarray(array, order="C")
@@ -73,7 +73,7 @@ def seeded_inputs(tensors: Sequence[Tensor], seed: int = 0) -> dict[str, NDArray
     return {tensor.name: np.asarray(draw(tensor), tensor.dtype) for tensor in tensors}
 
 
-def _shape_advice(given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+def _shape_advice(given: tuple[int, ...], wanted: tuple[int, ...], dtype: str) -> str:
     if len(given) == len(wanted) == 4:
         if (given[0], given[3], given[1], given[2]) == wanted:
             return "It looks like NHWC, and the model takes NCHW: use x.transpose(0, 3, 1, 2)."
@@ -81,4 +81,5 @@ def _shape_advice(given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
             return "It looks like NCHW, and the model takes NHWC: use x.transpose(0, 2, 3, 1)."
     if (1, *given) == wanted:
         return "Add the batch axis: use x[None]."
-    return "Shapes are static: resize the input, or compile again with shapes= (--shape)."
+    advice = "Shapes are static: resize the input, or compile again with shapes= (--shape)"
+    return advice + (" or, with preprocess=, another frame." if dtype == "uint8" else ".")

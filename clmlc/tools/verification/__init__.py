@@ -8,13 +8,16 @@ from typing import Any
 from attrs import evolve
 from numpy.typing import ArrayLike
 
-from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, NOTED_OPTIONS, prepare
+from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, NOTED_OPTIONS, Options, prepare
 from clmlc.errors import ClmlcWarning, DeviceError, OptionError
 from clmlc.files import PathLike
 from clmlc.graph import Function, Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.ops.quantization import Quantize
 from clmlc.plan import Role, Tensor
+from clmlc.preprocess import Pipeline
+from clmlc.preprocess.graphs import model_shapes
+from clmlc.preprocess.text import from_notes
 from clmlc.runtime.inputs import prepare_inputs, seeded_inputs
 from clmlc.runtime.module import Module, load
 from clmlc.testing import TOLERANCES
@@ -27,6 +30,8 @@ from clmlc.tools.verification.trial import Task, Trial
 
 # A value that lands on the other side of a rounding boundary is off by a whole step.
 _QUANTIZED_TOLERANCE = 5e-2
+_PIXEL_TOLERANCE = 2e-3
+"""A pipeline rounds to grey levels, and a rare pixel falls on the other side."""
 _HALF_MODEL_TOLERANCE = 5e-3
 
 
@@ -46,12 +51,12 @@ def verify(
         compiled: a module made from `model`, or its file, to check instead of a new one.
         tolerance: the largest relative L2 error. The default depends on the precision.
     """
-    return run_verification(model, lambda _: inputs, compiled, tolerance, options, lambda _: None)
+    return run_verification(model, lambda *_: inputs, compiled, tolerance, options, lambda _: None)
 
 
 def run_verification(
     model: object,
-    get_inputs: Callable[[list[Tensor]], Mapping[str, ArrayLike] | None],
+    get_inputs: Callable[[list[Tensor], Pipeline | None], Mapping[str, ArrayLike] | None],
     compiled: Module | PathLike | None,
     tolerance: float | None,
     options: Mapping[str, Any],
@@ -70,12 +75,14 @@ def run_verification(
     tell("Reading the model")
     source, settings = prepare(model, **arguments)
     ports = [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in source.params]
-    given = get_inputs(ports)
+    given = get_inputs(ports, settings.preprocess)
     arrays = prepare_inputs(ports, seeded_inputs(ports) if given is None else given)
     inputs = {port.name: array for port, array in zip(ports, arrays, strict=True)}
     tell("Running the reference")
+    # The model's own framework knows nothing of a pipeline.
+    model = source if settings.preprocess else model
     reference, expected = reference_outputs(model, source, inputs, options)
-    limit = _default_tolerance(source, settings.precision) if tolerance is None else tolerance
+    limit = _default_tolerance(source, settings) if tolerance is None else tolerance
     tell("Compiling and running")
     task = Task(source, inputs, expected, limit, arguments.get("device"))
     trial = Trial.of(task, settings, shipped._plan if shipped else None)
@@ -98,20 +105,22 @@ def run_verification(
 def _options_of(module: Module | None) -> dict[str, Any]:
     if module is None:
         return {}
-    noted = module._plan.notes.get("options", {})
+    noted, pipeline = module._plan.notes.get("options", {}), from_notes(module._plan.notes)
+    shapes = {tensor.name: tensor.shape for tensor in module.inputs}
     return {
         "target": module.target,
         "precision": module.precision,
-        "shapes": {tensor.name: tensor.shape for tensor in module.inputs},
+        "shapes": model_shapes(pipeline, module.inputs) if pipeline else shapes,
         "device": module._device,
         **{name: noted[name] for name in NOTED_OPTIONS if name in noted},
     }
 
 
-def _default_tolerance(source: Function, precision: str) -> float:
+def _default_tolerance(source: Function, settings: Options) -> float:
     nodes = source.nodes()
     return max(
-        TOLERANCES[precision],
+        TOLERANCES[settings.precision],
+        _PIXEL_TOLERANCE * bool(settings.preprocess),
         _QUANTIZED_TOLERANCE * any(map(_quantizes, nodes)),
         _HALF_MODEL_TOLERANCE * any(n.dtype == "float16" and not n.is_constant for n in nodes),
     )
