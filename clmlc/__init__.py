@@ -1,7 +1,7 @@
 """clmlc compiles neural networks for Qualcomm Adreno GPUs.
 
-The names here, `clmlc.ir`, `clmlc.preprocess` and `clmlc.testing` are public. Every other module
-is internal.
+The names here are public, and so are those of `clmlc.ir`, `clmlc.onnx_backend`, `clmlc.preprocess`
+and `clmlc.testing`. Every other module is internal.
 """
 
 import importlib
@@ -15,10 +15,11 @@ from clmlc.errors import (
     InputError,
     ModelError,
     OptionError,
+    UnreachableError,
 )
 
 if TYPE_CHECKING:
-    from clmlc import ir, preprocess, testing
+    from clmlc import ir, onnx_backend, preprocess, testing
     from clmlc.compiler import compile, partition_for_clml
     from clmlc.runtime.module import Module, load
     from clmlc.runtime.workspace import workspace
@@ -38,11 +39,13 @@ __all__ = [
     "ModelError",
     "Module",
     "OptionError",
+    "UnreachableError",
     "compile",
     "doctor",
     "inspect",
     "ir",
     "load",
+    "onnx_backend",
     "partition_for_clml",
     "preprocess",
     "profile",

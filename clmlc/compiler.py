@@ -38,6 +38,7 @@ from clmlc.preprocess import Pipeline
 from clmlc.preprocess.graphs import prepend, settle
 from clmlc.preprocess.text import as_pipeline
 from clmlc.runtime.module import Module
+from clmlc.runtime.remote import DeviceRequest
 from clmlc.target import Target, parse_target
 
 DEFAULT_TARGET = "opencl -device=adreno"
@@ -99,17 +100,18 @@ def compile(
     opt_level: int = 3,
     keep_float32: Sequence[str] = (),
     disabled_templates: Sequence[str] = (),
-    example_inputs: Sequence[object] | None = None,
+    example_inputs: object = None,
     tuning: PathLike | None = None,
     sparse: bool | None = None,
     preprocess: Pipeline | str | None = None,
     keep_small_regions: bool = False,
-    device: str | int | None = None,
+    device: DeviceRequest = None,
 ) -> Module:
     """Compiles a model for a target.
 
     Args:
-        model: a model file's path, an `onnx.ModelProto`, or a `clmlc.ir.Function`.
+        model: the path of an ONNX, TFLite or `.pt2` file, an `onnx.ModelProto`, a `torch.export`
+            program, a `torch.nn.Module` or a `clmlc.ir.Function`.
         target: `opencl -device=adreno`, which needs no device, or `opencl` for the one at hand.
         shapes: the shapes of the inputs that the model leaves open.
         precision: `float32`, `float16_acc32` or `float16`.
@@ -172,9 +174,9 @@ def prepare(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, ArrayLike] | None = None,
-    example_inputs: Sequence[object] | None = None,
+    example_inputs: object = None,
     tuning: PathLike | None = None,
-    device: str | int | None = None,
+    device: DeviceRequest = None,
     **settings: Any,
 ) -> tuple[Function, Options]:
     """Checks the arguments of `compile`, and reads the model. `settings` are `Options`."""

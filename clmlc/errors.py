@@ -24,6 +24,10 @@ class DeviceError(Error):
     """There is no usable OpenCL device, or it refused the work."""
 
 
+class UnreachableError(DeviceError):
+    """The device cannot be reached, or the connection was lost. No model is to blame."""
+
+
 class ArtifactError(Error):
     """A `.clmlc` file cannot be read or written."""
 

@@ -19,11 +19,12 @@ import pytest
 
 import clmlc
 from clmlc import ir
+from clmlc.errors import UnreachableError
 from clmlc.files import cache_directory
 from clmlc.runtime.clml.build import choose_shim
 from clmlc.runtime.devices import choose_device, opencl_environment
 from clmlc.runtime.inputs import seeded_inputs
-from clmlc.runtime.remote import UnreachableError, building
+from clmlc.runtime.remote import building
 from clmlc.runtime.remote import session as sessions
 from tests.native import assert_identical, calls, layer, with_clml
 from tests.support import Model, residual_block, run_cli

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from clmlc.cli import common
+from clmlc.cli import common, compiling
 
 app = typer.Typer(help="Work with Qualcomm's CLML library.", no_args_is_help=True)
 
@@ -84,19 +84,16 @@ def check(
 
 
 @app.command()
+@compiling.takes_options("device", "tuning", "sparse", "disabled_templates")
 def explain(
     model: common.ModelPath,
-    target: Annotated[
-        str | None, typer.Option("--target", help="Default: 'opencl -device=adreno -libs=clml'.")
-    ] = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_small_regions: Annotated[
-        bool, typer.Option("--keep-small-regions", help="Offload even what cannot pay for copies.")
-    ] = False,
+    options: compiling.Options,
     as_json: common.Json = False,
 ) -> None:
-    """Show what goes to CLML, and why the rest does not. --json lists every tensor and call."""
+    """Show what goes to CLML, and why the rest does not.
+
+    The default target has -libs=clml here. --json lists every tensor and call.
+    """
     from clmlc.compiler import DEFAULT_TARGET
     from clmlc.errors import OptionError
     from clmlc.plan.artifact import is_artifact
@@ -104,9 +101,8 @@ def explain(
     from clmlc.runtime.profile import text_table
 
     if not is_artifact(model):
-        target = target or f"{DEFAULT_TARGET} -libs=clml"
-    keep = keep_small_regions or None
-    module = common.open_module(model, target, shape, precision, None, keep_small_regions=keep)
+        options.setdefault("target", f"{DEFAULT_TARGET} -libs=clml")
+    module = compiling.open_module(model, options)
     reasons = module._plan.notes.get("reasons")
     if reasons is None:
         raise OptionError(f"The target {module.target!r} has no CLML. Add -libs=clml to it.")

@@ -1,9 +1,9 @@
-"""The flags that commands share, and how they load models and print results."""
+"""The flags that commands share, and how they print results."""
 
 import json
+import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import clmlc
-from clmlc.errors import ClmlcWarning, OptionError
+from clmlc.errors import OptionError
 
 if TYPE_CHECKING:
-    from clmlc.runtime.module import Module
+    from clmlc.plan import Step
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, or a saved .clmlc.")]
 Target = Annotated[
@@ -35,11 +34,6 @@ KeepFloat32 = Annotated[
         "--keep-float32", metavar="NODE", help="A node that stays float32. Repeat it for more."
     ),
 ]
-DisabledTemplates = Annotated[
-    list[str] | None,
-    typer.Option("--disable-template", metavar="NAME", help="A kernel template not to use."),
-]
-OptLevel = Annotated[int | None, typer.Option("--opt-level", help="0 fuses nothing. Default: 3.")]
 Device = Annotated[
     str | None,
     typer.Option(
@@ -50,14 +44,6 @@ Device = Annotated[
 ]
 Tuning = Annotated[
     Path | None, typer.Option("--tuning", metavar="FILE", help="Records from `clmlc tune`.")
-]
-Preprocess = Annotated[
-    str | None,
-    typer.Option(
-        "--preprocess",
-        metavar="PIPELINE",
-        help="Take frames: imagenet, or such as 'imagenet frame=480x640 format=nv21'.",
-    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InputFile = Annotated[
@@ -76,33 +62,6 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
             raise OptionError(f"Cannot read --shape {text!r}. Write it as NAME=1,3,224,224.")
         shapes[name.strip()] = tuple(int(word) for word in words if word)
     return shapes
-
-
-def open_module(
-    path: Path,
-    target: str | None,
-    shapes: Sequence[str] | None,
-    precision: str | None,
-    device: str | None,
-    **options: Any,
-) -> "Module":
-    """Loads a saved module, or compiles a model with the options that are not None."""
-    from clmlc.plan.artifact import is_artifact
-
-    options.update(target=target, shapes=parse_shapes(shapes) or None, precision=precision)
-    options = given(**options)
-    if not is_artifact(path):
-        with progress(f"Compiling {path.name}"):
-            return clmlc.compile(path, device=device, **options)
-    module = clmlc.load(path, device)
-    if ignored := [name for name, value in options.items() if getattr(module, name, None) != value]:
-        message = f"{path.name} is already compiled, so its {' and '.join(ignored)} cannot change."
-        warnings.warn(message, ClmlcWarning, stacklevel=1)
-    return module
-
-
-def given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def protect(model: Path, output: Path | None) -> None:
@@ -127,6 +86,9 @@ def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
     print(json.dumps(result, indent=2) if as_json else text)
 
 
-def hardware_caveat(device_kind: str) -> str:
+def hardware_caveat(device_kind: str, steps: "Sequence[Step]" = ()) -> str:
     """What a time on this kind of device does not mean."""
-    return "" if device_kind == "adreno" else " (not an Adreno: a phone's time will differ)"
+    caveats = [] if device_kind == "adreno" else ["not an Adreno: a phone's time will differ"]
+    if os.environ.get("CLMLC_CLML") == "simulator" and any(s.backend == "clml" for s in steps):
+        caveats.append("CLML is simulated")
+    return f" ({'; '.join(caveats)})" if caveats else ""

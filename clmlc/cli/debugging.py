@@ -9,57 +9,38 @@ from typing import Annotated, Any, cast
 import typer
 
 import clmlc
-from clmlc.cli import common
+from clmlc.cli import common, compiling
 
 
+@compiling.takes_options()
 def profile(
     model: common.ModelPath,
+    options: compiling.Options,
     input_file: common.InputFile = None,
     runs: Annotated[int | None, typer.Option(min=1, help="Default: as many as fit in 1 s.")] = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a trace for ui.perfetto.dev.")
     ] = None,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    disable_template: common.DisabledTemplates = None,
-    opt_level: common.OptLevel = None,
-    tuning: common.Tuning = None,
-    preprocess: common.Preprocess = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Show where the time of a run goes."""
-    from clmlc.cli import arrays, frames
-
     common.protect(model, trace)
-    module = common.open_module(
-        model,
-        target,
-        shape,
-        precision,
-        device,
-        keep_float32=keep_float32,
-        disabled_templates=disable_template,
-        opt_level=opt_level,
-        tuning=tuning,
-        preprocess=frames.pipeline_for(preprocess, model, input_file),
-    )
-    inputs = arrays.read_inputs(module, input_file, preprocess)
+    module, inputs = compiling.open_with_inputs(model, options, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)
     with common.progress("Timing"):
         result = clmlc.profile(module, inputs, runs=runs)
-    caveat = common.hardware_caveat(module.device.kind).strip()
+    caveat = common.hardware_caveat(module.device.kind, module.steps).strip()
     common.report(as_json, result.as_dict(), f"{result}\n{caveat}".rstrip())
     if trace:
         result.save_trace(trace)
         print(f"Wrote {trace}. Open it at ui.perfetto.dev.", file=sys.stderr)
 
 
+@compiling.takes_options()
 def verify(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")],
+    options: compiling.Options,
     input_file: common.InputFile = None,
     compiled: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Check this .clmlc, made from MODEL.")
@@ -67,15 +48,6 @@ def verify(
     tolerance: Annotated[
         float | None, typer.Option(help="Relative L2 error. Default: by precision.")
     ] = None,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    disable_template: common.DisabledTemplates = None,
-    opt_level: common.OptLevel = None,
-    tuning: common.Tuning = None,
-    preprocess: common.Preprocess = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Check the answer, and find the first wrong step."""
@@ -83,21 +55,9 @@ def verify(
     from clmlc.tools.photos import is_photo
     from clmlc.tools.verification import run_verification
 
-    options = common.given(
-        target=target,
-        shapes=common.parse_shapes(shape) or None,
-        precision=precision,
-        keep_float32=keep_float32,
-        disabled_templates=disable_template,
-        opt_level=opt_level,
-        tuning=tuning,
-        preprocess=preprocess,
-        device=device,
-    )
-
     def read_inputs(ports: Any, pipeline: Any) -> Any:
         if input_file and is_photo(input_file):
-            return frames.photo_inputs(input_file, ports, pipeline, preprocess)
+            return frames.photo_inputs(input_file, ports, pipeline, options.get("preprocess"))
         return arrays.read_inputs(cast(Any, SimpleNamespace(inputs=ports)), input_file)
 
     with common.progress("Starting") as tell:

@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import clmlc
-from clmlc.cli import common
+from clmlc.cli import common, compiling
 from clmlc.errors import OptionError
 
 if TYPE_CHECKING:
     from clmlc.plan import Step
 
 
+@compiling.takes_options()
 def inspect(
     model: common.ModelPath,
+    options: compiling.Options,
     tensors: Annotated[
         bool, typer.Option("--tensors", help="List the tensors, with scopes and why.")
     ] = False,
@@ -39,15 +41,6 @@ def inspect(
         typer.Option(metavar="740", help="Compile the kernels with Mesa for this Adreno."),
     ] = None,
     assembly: Annotated[bool, typer.Option("--assembly", help="Print Mesa's assembly.")] = False,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    disable_template: common.DisabledTemplates = None,
-    opt_level: common.OptLevel = None,
-    tuning: common.Tuning = None,
-    preprocess: common.Preprocess = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Show what the compiler made of a model."""
@@ -57,21 +50,12 @@ def inspect(
     if assembly and not adreno:
         raise OptionError("--assembly needs a GPU to compile for. Add --adreno 740.")
     common.protect(model, html)
-    if adreno in ADRENO_COMPUTE_UNITS and not target and not is_artifact(model):
-        target = f"opencl -device=adreno -model={adreno}"
-    options = common.given(
-        keep_float32=keep_float32,
-        disabled_templates=disable_template,
-        opt_level=opt_level,
-        tuning=tuning,
-        preprocess=preprocess,
-    )
     if is_artifact(model):
-        common.open_module(model, target, shape, precision, device, **options)
+        compiling.open_module(model, options)
         found = clmlc.inspect(model)
     else:
-        shapes = common.parse_shapes(shape) or None
-        options |= common.given(target=target, shapes=shapes, precision=precision, device=device)
+        if adreno in ADRENO_COMPUTE_UNITS:
+            options.setdefault("target", f"opencl -device=adreno -model={adreno}")
         with common.progress(f"Compiling {model.name}"):
             found = clmlc.inspect(model, **options)
     result, texts = found.as_dict(), []

@@ -5,38 +5,20 @@ from typing import Annotated, Any
 
 import typer
 
-from clmlc.cli import common
+from clmlc.cli import common, compiling
 
 
+@compiling.takes_options()
 def compile_model(
     model: common.ModelPath,
+    options: compiling.Options,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: MODEL with .clmlc.")
     ] = None,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    disable_template: common.DisabledTemplates = None,
-    opt_level: common.OptLevel = None,
-    tuning: common.Tuning = None,
-    preprocess: common.Preprocess = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Compile a model to a .clmlc file."""
-    module = common.open_module(
-        model,
-        target,
-        shape,
-        precision,
-        device,
-        opt_level=opt_level,
-        keep_float32=keep_float32,
-        disabled_templates=disable_template,
-        tuning=tuning,
-        preprocess=preprocess,
-    )
+    module = compiling.open_module(model, options)
     output = output or model.with_suffix(".clmlc")
     common.protect(model, output)
     module.save(output)
@@ -55,37 +37,20 @@ def compile_model(
     )
 
 
+@compiling.takes_options()
 def run(
     model: common.ModelPath,
+    options: compiling.Options,
     input_file: common.InputFile = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz.")
     ] = None,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    disable_template: common.DisabledTemplates = None,
-    tuning: common.Tuning = None,
-    preprocess: common.Preprocess = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Run a model once."""
     from clmlc.cli import arrays, frames
 
-    module = common.open_module(
-        model,
-        target,
-        shape,
-        precision,
-        device,
-        keep_float32=keep_float32,
-        disabled_templates=disable_template,
-        tuning=tuning,
-        preprocess=frames.pipeline_for(preprocess, model, input_file),
-    )
-    inputs = arrays.read_inputs(module, input_file, preprocess)
+    module, inputs = compiling.open_with_inputs(model, options, input_file)
     with common.progress("Running"):
         outputs = module.run(inputs)
     if output:
@@ -107,37 +72,18 @@ def run(
     common.report(as_json, {"device": str(module.device), "outputs": summaries}, "\n".join(lines))
 
 
+@compiling.takes_options()
 def bench(
     model: common.ModelPath,
+    options: compiling.Options,
     input_file: common.InputFile = None,
     runs: Annotated[int | None, typer.Option(min=1, help="Default: as many as fit in 1 s.")] = None,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    disable_template: common.DisabledTemplates = None,
-    tuning: common.Tuning = None,
-    preprocess: common.Preprocess = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Time a model, from input on the host to output on the host."""
     from attrs import asdict
 
-    from clmlc.cli import arrays, frames
-
-    module = common.open_module(
-        model,
-        target,
-        shape,
-        precision,
-        device,
-        keep_float32=keep_float32,
-        disabled_templates=disable_template,
-        tuning=tuning,
-        preprocess=frames.pipeline_for(preprocess, model, input_file),
-    )
-    inputs = arrays.read_inputs(module, input_file, preprocess)
+    module, inputs = compiling.open_with_inputs(model, options, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)
     timing = module.benchmark(inputs, runs)
@@ -146,5 +92,5 @@ def bench(
         {"device": str(module.device), "launches": len(module.steps), **asdict(timing)},
         f"{timing.median_ms:.3f} ms median, {timing.min_ms:.3f} ms best, over {timing.runs} runs "
         f"of {len(module.steps)} launches\n"
-        f"on {module.device}{common.hardware_caveat(module.device.kind)}",
+        f"on {module.device}{common.hardware_caveat(module.device.kind, module.steps)}",
     )

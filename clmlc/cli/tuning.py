@@ -7,45 +7,28 @@ from typing import Annotated
 import typer
 
 import clmlc
-from clmlc.cli import common
+from clmlc.cli import common, compiling
 from clmlc.cli.evaluation import Scheduler
 
 
+@compiling.takes_options("tuning", "keep_small_regions")
 def tune(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")],
+    options: compiling.Options,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Records to append to. Default: MODEL.tuning.jsonl."),
     ] = None,
     seconds: Annotated[float, typer.Option(help="The time budget.")] = 120,
     scheduler: Scheduler = None,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    preprocess: common.Preprocess = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Find the fastest kernels for a model on a device."""
     from attrs import asdict
 
-    from clmlc.compiler import DEFAULT_TARGET
-
     output = output or model.with_suffix(".tuning.jsonl")
     try:
-        result = clmlc.tune(
-            model,
-            output,
-            target or DEFAULT_TARGET,
-            seconds=seconds,
-            scheduler=scheduler,
-            shapes=common.parse_shapes(shape),
-            precision=precision or "float32",
-            keep_float32=keep_float32 or (),
-            preprocess=preprocess,
-            device=device,
-        )
+        result = clmlc.tune(model, output, seconds=seconds, scheduler=scheduler, **options)
     except KeyboardInterrupt:
         print(f"Stopped. {output} has the results so far; run again to go on.", file=sys.stderr)
         raise typer.Exit(130) from None

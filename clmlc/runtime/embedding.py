@@ -91,7 +91,7 @@ class EmbeddedExecutor(Executor):
                 workspace.queue.finish()
             self.recordings = None
             if wanted and all(step.backend == "opencl" for step in self.plan.steps):
-                launches = [kernel._call for kernel in self.kernels]
+                launches = [kernel.raw_call for kernel in self.kernels]
                 made = Recordings(
                     workspace.context, workspace.device, launches, self.flush_interval
                 )

@@ -23,7 +23,8 @@ class BoundKernel:
         self.bind(memory)
         axes = len(self.local_size)
         sizes = [(c_size_t * axes)(*size) for size in (self.launch.global_size, self.local_size)]
-        self._call = (c_void_p(self._kernel.int_ptr), axes, None, *sizes, 0, None, None)
+        self.raw_call = (c_void_p(self._kernel.int_ptr), axes, None, *sizes, 0, None, None)
+        """The arguments of `clEnqueueNDRangeKernel` after the queue."""
 
     def bind(self, memory: Sequence[cl.MemoryObject]) -> None:
         for position, tensor in enumerate(self.launch.arguments):
@@ -32,7 +33,7 @@ class BoundKernel:
     def enqueue(self, queue: c_void_p) -> None:
         """Launches with no event. pyopencl always makes one, which costs a fifth of a launch."""
         # After a failure, pyopencl's attempt raises the error.
-        if _enqueue_kernel is None or _enqueue_kernel(queue, *self._call):
+        if _enqueue_kernel is None or _enqueue_kernel(queue, *self.raw_call):
             self.enqueue_with_event()
 
     def enqueue_with_event(self) -> cl.Event:

@@ -1,13 +1,13 @@
 """Allocates a plan's tensors on a device."""
 
-import os
 
 import numpy as np
 import pyopencl as cl
 
 from clmlc.errors import DeviceError
-from clmlc.plan import ARENA_ALIGNMENT, Plan, Role, Tensor
+from clmlc.plan import Plan, Role, Tensor
 from clmlc.runtime.devices import Device
+from clmlc.runtime.footprint import arena_is_usable
 from clmlc.runtime.workspace import Workspace
 
 _CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
@@ -20,7 +20,7 @@ class DeviceMemory:
         self._plan = plan
         self._workspace = workspace
         self._context = workspace.context
-        self.uses_arena = _arena_is_usable(plan, workspace.device)
+        self.uses_arena = arena_is_usable(plan, workspace.device)
         _check_fit(plan, workspace.device, self.uses_arena)
         self._owners: list[cl.MemoryObject] = []
         temporaries = self._arena_views() if self.uses_arena else self._pooled()
@@ -82,15 +82,6 @@ class DeviceMemory:
 
 def _format(tensor: Tensor) -> cl.ImageFormat:
     return cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[tensor.storage])
-
-
-def _arena_is_usable(plan: Plan, device: Device) -> bool:
-    return (
-        "cl_khr_image2d_from_buffer" in device.extensions
-        and 0 < plan.arena_bytes <= device.max_allocation
-        and ARENA_ALIGNMENT * 8 % device.handle.mem_base_addr_align == 0
-        and os.environ.get("CLMLC_ARENA") != "0"
-    )
 
 
 def _check_fit(plan: Plan, device: Device, arena: bool) -> None:

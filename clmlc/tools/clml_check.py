@@ -8,12 +8,11 @@ from attrs import frozen
 
 from clmlc import ir
 from clmlc.compiler import DEFAULT_TARGET, compile
-from clmlc.errors import ClmlcWarning, DeviceError
+from clmlc.errors import ClmlcWarning, DeviceError, UnreachableError
 from clmlc.graph import Node
 from clmlc.ir import nn
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.module import Module
-from clmlc.runtime.remote import UnreachableError
 from clmlc.testing import relative_error
 
 TOLERANCES = {"float32": 1e-5, "float16_acc32": 3e-3, "float16": 2e-2}

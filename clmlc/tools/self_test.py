@@ -10,12 +10,12 @@ from clmlc.backends.opencl.lowering import Schedule, default_schedule
 from clmlc.backends.opencl.templates import TEMPLATES, Template
 from clmlc.backends.stages import Stages
 from clmlc.compiler import DEFAULT_TARGET, generate, partition_into_kernels, prepare
-from clmlc.errors import DeviceError
+from clmlc.errors import DeviceError, UnreachableError
 from clmlc.graph import Node
 from clmlc.ir import nn
 from clmlc.ops.suppression import non_max_suppression
 from clmlc.runtime.inputs import seeded_inputs
-from clmlc.runtime.remote import DeviceRequest, UnreachableError
+from clmlc.runtime.remote import DeviceRequest
 from clmlc.tools.clml_check import TOLERANCES
 from clmlc.tools.verification.steps import check_steps
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import clmlc
 from clmlc.backends.opencl.lowering import Schedule
-from clmlc.errors import DeviceError, Error
+from clmlc.errors import DeviceError, Error, UnreachableError
 from clmlc.plan import KernelStep
-from clmlc.runtime.remote import UnreachableError
 from clmlc.tuning.layer import Layer
 
 _START_SECONDS = 120

@@ -3,16 +3,10 @@
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
-from clmlc.errors import DeviceError
-
 if TYPE_CHECKING:
     from clmlc.runtime.workspace import Workspace
 
 DeviceRequest: TypeAlias = "str | int | Workspace | None"
-
-
-class UnreachableError(DeviceError):
-    """The device cannot be reached, or the connection was lost. No model is to blame."""
 
 
 def remote_address(request: DeviceRequest) -> str | None:

@@ -11,9 +11,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from clmlc.errors import UnreachableError
 from clmlc.files import c_sources, cache_directory
 from clmlc.runtime.clml.build import SHIM_NAME, build_shim, choose_shim
-from clmlc.runtime.remote import UnreachableError
 
 _FLAGS = ("-std=c11", "-O2", "-pthread")
 # Android 7 is the first whose `adb shell` carries binary data and exit statuses.

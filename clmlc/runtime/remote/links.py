@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 
 from attrs import frozen
 
-from clmlc.errors import OptionError
+from clmlc.errors import OptionError, UnreachableError
 from clmlc.files import cache_directory
 from clmlc.runtime import devices
 from clmlc.runtime.clml.build import choose_shim
-from clmlc.runtime.remote import UnreachableError, building, remote_address
+from clmlc.runtime.remote import building, remote_address
 
 EXIT_NOTICE = "clmlc-runner exited with "
 """A remote shell prints it, which tells a runner that crashed from a connection that broke."""

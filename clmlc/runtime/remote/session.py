@@ -13,10 +13,9 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import IO
 
-from clmlc.errors import ArtifactError, DeviceError, Error
+from clmlc.errors import ArtifactError, DeviceError, Error, UnreachableError
 from clmlc.plan.wire import Reader, Writer
 from clmlc.runtime.devices import Device
-from clmlc.runtime.remote import UnreachableError
 from clmlc.runtime.remote.links import EXIT_NOTICE, Link, open_link, printable_tail
 
 _GREETING = b"clmlc-runner is ready\n"

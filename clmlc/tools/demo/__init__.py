@@ -19,7 +19,6 @@ from clmlc.graph import Array
 from clmlc.runtime.devices import choose_device
 from clmlc.tools import zoo
 from clmlc.tools.photos import read_photo
-from clmlc.tools.timing import time_calls
 
 PHOTO = Path(__file__).with_name("chelsea.jpg")
 _CLASS_NAMES_REPOSITORY = "microsoft/resnet-50"
@@ -56,7 +55,7 @@ def run_demo(
         "launches": len(module.steps),
         "device": str(chosen),
         "device_kind": chosen.kind,
-        "median_ms": time_calls(lambda: module.run({"input": pixels})).median_ms,
+        "median_ms": module.benchmark({"input": pixels}).median_ms,
     }
 
 

@@ -1,0 +1,107 @@
+"""The flags of every command that compiles a model, declared once."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import clmlc
+from clmlc.cli import common
+from clmlc.errors import ClmlcWarning
+
+if TYPE_CHECKING:
+    from clmlc.runtime.module import Module
+
+Options = dict[str, Any]
+"""Arguments of `clmlc.compile`: those that the user gave."""
+Command = Callable[..., None]
+
+_FLAGS = {
+    "target": common.Target,
+    "shapes": common.Shapes,
+    "precision": common.Precision,
+    "keep_float32": common.KeepFloat32,
+    "tuning": common.Tuning,
+    "preprocess": Annotated[
+        str | None,
+        typer.Option(
+            "--preprocess",
+            metavar="PIPELINE",
+            help="Take frames: imagenet, or such as 'imagenet frame=480x640 format=nv21'.",
+        ),
+    ],
+    "sparse": Annotated[
+        bool | None,
+        typer.Option(
+            "--sparse/--no-sparse", help="Sparse kernels for pruned layers. Default: as tuned."
+        ),
+    ],
+    "opt_level": Annotated[
+        int | None, typer.Option("--opt-level", help="0 fuses nothing. Default: 3.")
+    ],
+    "disabled_templates": Annotated[
+        list[str] | None,
+        typer.Option("--disable-template", metavar="NAME", help="A kernel template not to use."),
+    ],
+    "keep_small_regions": Annotated[
+        bool | None,
+        typer.Option("--keep-small-regions", help="Give CLML even what cannot pay for its copies."),
+    ],
+    "device": common.Device,
+}
+
+
+def takes_options(*left_out: str) -> Callable[[Command], Command]:
+    """Gives a command the flags, but for `left_out`. They arrive in its argument `options`."""
+    flags = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+        for name, flag in _FLAGS.items()
+        if name not in left_out
+    ]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**arguments: Any) -> None:
+            options = {flag.name: arguments.pop(flag.name) for flag in flags}
+            options["shapes"] = common.parse_shapes(options["shapes"]) or None
+            given = {name: value for name, value in options.items() if value is not None}
+            command(**arguments, options=given)
+
+        own = inspect.signature(command).parameters.values()
+        parameters = [*(parameter for parameter in own if parameter.name != "options"), *flags]
+        gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return gather
+
+    return decorate
+
+
+def open_module(path: Path, options: Mapping[str, Any]) -> "Module":
+    """Loads a saved module, or compiles a model."""
+    from clmlc.plan.artifact import is_artifact
+
+    if not is_artifact(path):
+        with common.progress(f"Compiling {path.name}"):
+            return clmlc.compile(path, **options)
+    module = clmlc.load(path, options.get("device"))
+    changed = [name for name, value in options.items() if getattr(module, name, None) != value]
+    if ignored := [name for name in changed if name != "device"]:
+        message = f"{path.name} is already compiled, so its {' and '.join(ignored)} cannot change."
+        warnings.warn(message, ClmlcWarning, stacklevel=1)
+    return module
+
+
+def open_with_inputs(
+    path: Path, options: Mapping[str, Any], input_file: Path | None
+) -> tuple["Module", dict[str, Any]]:
+    from clmlc.cli import arrays, frames
+
+    text = options.get("preprocess")
+    others = {name: value for name, value in options.items() if name != "preprocess"}
+    pipeline = frames.pipeline_for(text, path, input_file)
+    module = open_module(path, {**others, "preprocess": pipeline} if pipeline else others)
+    return module, arrays.read_inputs(module, input_file, text)
