@@ -1,7 +1,9 @@
 """Each engine as a function from a network's name to rows that are ready to be timed."""
 
+import fcntl
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +22,7 @@ from benchmarks.names import (
     TUNED,
 )
 from benchmarks.networks import RECORDS, inputs_of, model_file, torch_network
+from clmlc.files import cache_directory
 from clmlc.runtime.timing import Timing, time_calls
 
 _MILLISECONDS_A_PASS = 100
@@ -74,6 +77,17 @@ def clmlc_rows(name: str) -> Iterator[Row]:
         yield row
 
 
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """cuDNN chooses its algorithms by timing them, which another search would disturb."""
+    # The first convolution loads the library, and that need not wait.
+    torch.nn.Conv2d(1, 1, 3).cuda()(torch.ones(1, 1, 3, 3).cuda())
+    with (cache_directory() / "benchmarks" / "cudnn.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.synchronize()
+
+
 def cudnn_rows(name: str) -> Iterator[Row]:
     """Batch norm folded, TF32 off, algorithms searched, one CUDA graph, pinned transfers."""
     if name == SELFIE or not torch.cuda.is_available():
@@ -87,7 +101,7 @@ def cudnn_rows(name: str) -> Iterator[Row]:
     network = (fuse(network) if name.removesuffix("_batch16") in CNNS else network).cuda()
     staged = [torch.from_numpy(array).pin_memory() for array in arrays]
     on_device, graph = [tensor.cuda() for tensor in staged], torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with _one_at_a_time(), torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
             network(*on_device)
     torch.cuda.synchronize()

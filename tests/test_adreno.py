@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import statistics
 
 import onnx
@@ -14,10 +13,14 @@ from clmlc.tools.adreno import mesa
 from clmlc.tools.adreno.report import compile_for_adreno, multiply_add_share
 from tests.support import residual_block, run_cli
 
-needs_mesa = pytest.mark.skipif(
-    not mesa.is_installed() and not os.environ.get("CI"), reason="run `clmlc adreno-setup`"
-)
+needs_mesa = pytest.mark.usefixtures("mesa_installed")
 network = functools.cache(zoo.build_model)
+
+
+@pytest.fixture
+def mesa_installed(request):
+    if not mesa.is_installed() and not request.config.getoption("--all-tools"):
+        pytest.skip("run `clmlc adreno-setup`")
 
 
 def test_the_share_counts_repeats_and_idle_slots_of_the_hottest_inner_loop():

@@ -19,7 +19,7 @@ from tests.clml_support import (
     simulator,
     three_regions,
 )
-from tests.support import TEXTURES, TIGHT, Model, assert_same, conv, onnxruntime_outputs
+from tests.support import TEXTURES, TIGHT, Model, assert_same, conv, onnxruntime_outputs, run_cli
 
 __all__ = ["simulator"]
 pytestmark = ON_SIMULATOR
@@ -277,3 +277,8 @@ def test_outputs_that_repeat_or_pass_through():
 def test_the_c_runtime_calls_the_same_shim():
     module, feeds = checked(device="native")
     assert "simulated CLML" in module.profile(feeds).device
+
+
+def test_bench_says_that_clml_is_simulated(tmp_path):
+    checked()[0].save(tmp_path / "m.clmlc")
+    assert "CLML is simulated" in run_cli("bench", tmp_path / "m.clmlc", "--runs", 1).stdout

@@ -1,6 +1,8 @@
 import itertools
+import json
 
 import numpy as np
+import onnx
 import pytest
 import scipy.sparse
 
@@ -11,7 +13,7 @@ from clmlc.backends.opencl.scheduling import workload_of
 from clmlc.compiler import build_plan, partition_into_kernels, prepare
 from clmlc.passes import folding
 from clmlc.testing import assert_close, build_run_compare
-from tests.support import BUFFERS, TEXTURES, Model
+from tests.support import BUFFERS, TEXTURES, Model, run_cli
 
 
 def random_csr(rng, rows, columns, density=0.2):
@@ -113,3 +115,11 @@ def test_the_tuner_has_the_choice_only_for_pruned_layers(rng):
     pruned, dense = offered(0.2), offered(1)
     assert (pruned[0], dense[0], offered(0.2, sparse=False)[0]) == (True, False, False)
     assert pruned[1] != dense[1]
+
+
+def test_the_command_line_takes_sparse(rng, tmp_path):
+    m, y = pruned_model(rng)
+    onnx.save(m.proto(y), tmp_path / "m.onnx")
+    for flag, count in [("--sparse", 3), ("--no-sparse", 0)]:
+        steps = json.loads(run_cli("inspect", tmp_path / "m.onnx", flag, "--json").stdout)["steps"]
+        assert sum("sparse" in step["name"] for step in steps) == count

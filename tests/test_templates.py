@@ -2,15 +2,28 @@
 
 import random
 
+import numpy as np
+import onnx
 import pytest
 
-from clmlc.backends.opencl.lowering import Schedule, default_schedule
+from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
 from clmlc.backends.opencl.templates import TEMPLATES
 from clmlc.compiler import Options, generate, partition_into_kernels
 from clmlc.frontends import import_model
 from clmlc.runtime.module import Module
 from clmlc.target import parse_target
 from tests.support import BUFFERS, TEXTURES, TIGHT, Model, assert_same, onnxruntime_outputs
+
+
+def suppression(m, _):
+    """The boxes overlap so little that every class fills its three rows."""
+    corners = m.rng.uniform(0, 1, (2, 45, 2))
+    boxes = m.input(value=np.concatenate([corners, corners + 0.4], -1).astype(np.float32))
+    # Scores that halves tell apart, so that no precision changes their order.
+    scores = m.input(value=m.rng.permutation(270).reshape(2, 3, 45).astype(np.float32) / 256)
+    kept = m.NonMaxSuppression(boxes, scores, m.ints(3), m.const([0.1], "f"))
+    return m.Cast(kept, to=onnx.TensorProto.FLOAT)
+
 
 LAYERS = {
     "conv": lambda m, x: m.conv(x, 22, 22),
@@ -25,8 +38,10 @@ LAYERS = {
     "matmul": lambda m, x: m.MatMul(m.Reshape(x, m.ints(7, 396)), m.weight(396, 21)),
     "pool": lambda m, x: m.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4),
     "reduction": lambda m, x: m.Softmax(m.Add(x, m.ReduceMean(x, axes=[2, 3])), axis=1),
+    "suppression": suppression,
     "generic": lambda m, x: m.Concat(x, x, axis=1),
 }
+pytestmark = pytest.mark.filterwarnings("ignore:.*unused ones are -1")
 SETTINGS = [
     (TEXTURES, "float32"),
     (BUFFERS, "float32"),
@@ -71,6 +86,14 @@ def check_random_knobs(name, target, precision, seeds):
 
 def test_every_template_has_a_layer():
     assert set(LAYERS) == {template.name for template in TEMPLATES}
+
+
+def test_the_tuner_is_offered_no_generic_kernel_for_suppression():
+    m = Model()
+    function = import_model(m.proto(suppression(m, None)))
+    _, sites = partition_into_kernels(function, Options(parse_target(TEXTURES)))
+    offered = [[template.name for template in candidates(site)] for site in sites]
+    assert [names for names in offered if "suppression" in names] == [["suppression"]]
 
 
 @pytest.mark.parametrize(("target", "precision"), SETTINGS)

@@ -1,6 +1,5 @@
 """Allocates a plan's tensors on a device."""
 
-
 import numpy as np
 import pyopencl as cl
 

@@ -7,13 +7,14 @@ from clmlc.backends.opencl.site import Site
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.graph import Node, Shape
+from clmlc.ops.suppression import Suppress
 
 
 class Generic(Template):
     name = "generic"
 
     def accepts(self, site: Site) -> bool:
-        return True
+        return not (site.group.anchor and isinstance(site.anchor.op, Suppress))
 
     def knobs(self, site: Site) -> Knobs:
         return {"group": base.group_sizes(site)}

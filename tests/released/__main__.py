@@ -1,0 +1,63 @@
+"""Writes the fixtures of the current format versions: `python -m tests.released`."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import clmlc
+from clmlc.backends.opencl.records import RECORD_VERSION, Record, append_records
+from clmlc.backends.opencl.scheduling import describe, workload_of
+from clmlc.compiler import partition_into_kernels, prepare
+from clmlc.plan.artifact import FORMAT_VERSION
+from tests.clml_support import CLML
+from tests.support import TEXTURES, Model, onnxruntime_outputs
+
+HERE = Path(__file__).parent
+SCHEDULE = {"tile_x": 3, "split": 2, "input_scope": "global.texture-weight"}
+
+
+def small_model():
+    """It has weights in textures and buffers, a cooperative step, and an integer output."""
+    m = Model()
+    features = m.Erf(m.Relu(m.conv(m.input(1, 9, 6, 7), 9, 6)))
+    pooled = m.Flatten(m.GlobalAveragePool(m.conv(features, 6, 7, size=1)))
+    scores = m.Gemm(pooled, m.weight(7, 3), m.weight(3))
+    return m.proto(scores, m.ArgMax(scores, axis=1)), m.feeds
+
+
+def write_case(folder):
+    model, feeds = small_model()
+    onnx.save(model, folder / "model.onnx")
+    np.savez(folder / "inputs.npz", **feeds)
+    np.savez(folder / "outputs.npz", **onnxruntime_outputs(model, feeds))
+    return model
+
+
+def write_artifacts(folder):
+    model = write_case(folder)
+    clmlc.compile(model).save(folder / "float32.clmlc")
+    half = clmlc.compile(model, CLML, precision="float16_acc32", keep_small_regions=True)
+    half.save(folder / "clml.clmlc")
+
+
+def write_records(folder):
+    _, sites = partition_into_kernels(*prepare(write_case(folder), TEXTURES))
+    site = next(site for site in sites if "conv2d" in site.group.op_names)
+    key = {"workload": workload_of(site), "precision": "float32", "device": "phone", "driver": "1"}
+    made_up = {"microseconds": 1.5, "trials": 7}
+    record = Record(**key, **made_up, layer=describe(site), template="conv", config=SCHEDULE)
+    append_records(folder / "records.jsonl", [record])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", clmlc.ClmlcWarning)
+    writers = {
+        f"artifact-{FORMAT_VERSION}": write_artifacts,
+        f"records-{RECORD_VERSION}": write_records,
+    }
+    for name, write in writers.items():
+        if not (HERE / name).exists():
+            (HERE / name).mkdir()
+            write(HERE / name)
