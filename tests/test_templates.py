@@ -107,3 +107,13 @@ def test_random_knobs(name, target, precision):
 @pytest.mark.parametrize("name", LAYERS)
 def test_many_random_knobs(name, target, precision):
     check_random_knobs(name, target, precision, range(2, 14))
+
+
+def test_a_generic_nest_of_loops_is_not_unrolled_whole():
+    """NVIDIA's driver 580 gets this layer wrong if it may unroll both loops."""
+    m = Model()
+    y = m.conv(m.input(3, 3, 7, 8), 1, 3, size=5, group=3, strides=[2, 1], pads=[0, 2, 2, 3])
+    y = m.conv(m.HardSigmoid(y), 3, 12, size=1)
+    step = m.check(y, precision="float16_acc32", disabled_templates=["depthwise", "conv"]).steps[1]
+    assert step.template == "generic"
+    assert step.source.count("for (") == 2 * step.source.count("#pragma unroll 1") > 0

@@ -81,11 +81,13 @@ class Emitter(Statements):
             yield counter
 
     @contextmanager
-    def loop_over(self, variable: Expr, team: Team | None) -> Iterator[None]:
+    def loop_over(self, variable: Expr, team: Team | None, unroll: int = 0) -> Iterator[None]:
         """Binds the variable of a loop whose body is already traced."""
         start, step = (team.member, team.size) if team else (None, 1)
         with (
-            self.loop(self.fresh(variable.value), variable.high + 1, start, step) as counter,
+            self.loop(
+                self.fresh(variable.value), variable.high + 1, start, step, unroll
+            ) as counter,
             self.block("") if step == variable.high + 1 else nullcontext(),
         ):
             self._names[variable] = self.code(counter)
@@ -240,9 +242,11 @@ class Emitter(Statements):
         start = spelling.literal(expr.identity(value.value, value.dtype))
         self.line(f"{kind} {total} = ({kind})({start});")
         with ExitStack() as loops:
-            for variable in variables:
+            for place, variable in enumerate(variables):
                 team = self.team if variable is variables[0] else None
-                loops.enter_context(self.loop_over(variable, team))
+                # NVIDIA's driver 580 miscompiles a nest of texture reads that it unrolls whole.
+                rolled = any(inner.high for inner in variables[place + 1 :])
+                loops.enter_context(self.loop_over(variable, team, unroll=int(rolled)))
                 self.hoist([element])
             step = spelling.combined(value.value, total, self.code(element), value.dtype)
             self.line(f"{total} = {step};")
