@@ -163,6 +163,14 @@ def test_check_fails_where_clml_did_not_run():
     assert "refused a depth_to_space" in failed["problem"]
 
 
+def test_check_says_once_that_there_is_no_clml():
+    result = run_cli("clml", "check", "--precision", "float32", CLMLC_CLML="")
+    assert result.returncode == 1
+    why, summary = result.stdout.splitlines()
+    assert why.startswith("No op ran on CLML. CLML is not used")
+    assert summary.startswith("0 of ")
+
+
 @pytest.mark.slow
 def test_check_passes_in_the_c_runtime():
     result = run_cli("clml", "check", "--sdk", STAND_IN, "--device", "native")

@@ -48,6 +48,7 @@ def assert_totals(result, ranks):
         (1, ["--split", "val", "--num-samples", 7], 7),
         ("N", ["--batch-size", 4], 19),
         (4, [], 19),
+        (4, ["--disable-template", "reduction", "--opt-level", 0], 19),
     ],
 )
 def test_totals_match_onnxruntime(home, ranks, tmp_path, batch, flags, count):
@@ -264,6 +265,7 @@ def test_mistakes_are_named(home, model, tmp_path):
         ([tmp_path / "loose"], "no photos in class folders"),
         ([tmp_path / "high"], "only the classes 0 to 7"),
         ([home / "data", "--split", "test"], "no split 'test'. It has: val"),
+        ([home / "data", "--disable-template", "other"], "Unknown template"),
         ([home / "data", "--shard-id", 1], "go together"),
         ([home / "data", "--num-shards", 2, "--shard-id", 2], "must be 0 to 1"),
         ([home / "data", "--batch-size", 20, "--drop-remainder"], "do not fill a batch"),

@@ -76,6 +76,9 @@ def check(
         for v in verdicts
     ]
     table = text_table([("op", "precision", "error", "verdict"), *rows], "<<><")
+    problems = {verdict.problem for verdict in verdicts}
+    if not ran_on and len(problems) == 1:
+        table = f"No op ran on CLML. {problems.pop()}"
     summary = f"{passed} of {len(verdicts)} passed" + (f" on {ran_on}" if ran_on else "")
     result = {"passed": passed, "device": ran_on, "checks": list(map(asdict, verdicts))}
     common.report(as_json, result, f"{table}\n{summary}")

@@ -14,6 +14,7 @@ from clmlc.cli import common
 from clmlc.errors import ClmlcWarning
 
 if TYPE_CHECKING:
+    from clmlc.plan import Plan
     from clmlc.runtime.module import Module
 
 Options = dict[str, Any]
@@ -88,11 +89,15 @@ def open_module(path: Path, options: Mapping[str, Any]) -> "Module":
         with common.progress(f"Compiling {path.name}"):
             return clmlc.compile(path, **options)
     module = clmlc.load(path, options.get("device"))
-    changed = [name for name, value in options.items() if getattr(module, name, None) != value]
+    warn_of_ignored(path, options, module)
+    return module
+
+
+def warn_of_ignored(path: Path, options: Mapping[str, Any], compiled: "Module | Plan") -> None:
+    changed = [name for name, value in options.items() if getattr(compiled, name, None) != value]
     if ignored := [name for name in changed if name != "device"]:
         message = f"{path.name} is already compiled, so its {' and '.join(ignored)} cannot change."
         warnings.warn(message, ClmlcWarning, stacklevel=1)
-    return module
 
 
 def open_with_inputs(

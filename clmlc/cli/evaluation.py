@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clmlc.cli import common
+from clmlc.cli import common, compiling
 from clmlc.errors import ClmlcWarning, InputError
 
 if TYPE_CHECKING:
@@ -23,8 +23,10 @@ Scheduler = Annotated[
 ]
 
 
+@compiling.takes_options("preprocess")
 def evaluate(
     model: common.ModelPath,
+    options: compiling.Options,
     folder: Annotated[
         Path, typer.Argument(metavar="FOLDER", help="Photos, in a folder for each class.")
     ],
@@ -51,12 +53,6 @@ def evaluate(
     num_shards: Annotated[int | None, typer.Option(min=1, help="Parts of the photos.")] = None,
     shard_id: Annotated[int | None, typer.Option(min=0, help="The part to take, from 0.")] = None,
     scheduler: Scheduler = None,
-    target: common.Target = None,
-    shape: common.Shapes = None,
-    precision: common.Precision = None,
-    keep_float32: common.KeepFloat32 = None,
-    tuning: common.Tuning = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Measure a classifier's accuracy on photos, and what half precision costs."""
@@ -70,6 +66,7 @@ def evaluate(
     from clmlc.tools.evaluation import classifier, dataset, report, scoring, shards
 
     photos.require_pillow()
+    device = options.pop("device", None)
     pipeline = as_pipeline("imagenet" if preprocess is None else preprocess)
     selection = dataset.Selection(shuffle, seed, num_shards, shard_id, num_samples)
     everything, named_classes = dataset.find_samples(folder, split, labels)
@@ -82,27 +79,14 @@ def evaluate(
         remote = stack.enter_context(cluster.connect(scheduler)) if scheduler else None
         if is_artifact(model):
             compiled = classifier.load_classifier(model, pipeline)
-            fixed = {"shape": shape, "keep-float32": keep_float32, "tuning": tuning}
-            _warn_if_ignored(
-                model,
-                **{name: bool(value) for name, value in fixed.items()},
-                target=target not in (None, compiled.plan.target),
-                precision=precision not in (None, compiled.plan.precision),
-                preprocess=compiled.on_device and preprocess is not None,
-            )
+            unused = {"preprocess": preprocess} if compiled.on_device and preprocess else {}
+            compiling.warn_of_ignored(model, options | unused, compiled.plan)
         else:
-            request = (target or DEFAULT_TARGET, device)
+            request = (options.pop("target", DEFAULT_TARGET), device)
             with common.progress(f"Compiling {model.name}"):
-                compiled = classifier.compile_classifier(
-                    model,
-                    remote.call(parse_target, *request) if remote else parse_target(*request),
-                    pipeline,
-                    min(batch_size, len(samples)),
-                    common.parse_shapes(shape),
-                    precision=precision or "float32",
-                    keep_float32=keep_float32 or (),
-                    tuning=tuning,
-                )
+                target = remote.call(parse_target, *request) if remote else parse_target(*request)
+                batch = min(batch_size, len(samples))
+                compiled = classifier.compile_classifier(model, target, pipeline, batch, **options)
         _check_classes(everything, compiled.classes)
         if label_offset is None:
             _warn_if_misnumbered(everything, named_classes, compiled.classes)
@@ -121,12 +105,6 @@ def evaluate(
         {**asdict(result), "precision": compiled.plan.precision, "devices": devices},
         _describe(result, compiled.plan.precision, devices),
     )
-
-
-def _warn_if_ignored(model: Path, **flags: bool) -> None:
-    if ignored := [f"--{name}" for name, is_ignored in flags.items() if is_ignored]:
-        message = f"{model.name} is already compiled, so {' and '.join(ignored)} cannot change it."
-        warnings.warn(message, ClmlcWarning, stacklevel=1)
 
 
 def _check_classes(samples: Sequence["Sample"], scores: int) -> None:
@@ -170,7 +148,9 @@ def _describe(result: "Report", precision: str, devices: Sequence[str]) -> str:
         return "" if exact is None or precision == "float32" else f" ({exact:.2%} at float32)"
 
     agreement = "unknown: give the model's own file, not a compiled one"
-    if result.agreement is not None:
+    if precision == "float32":
+        agreement = "100%: this is the float32 model. Give --precision to compare another"
+    elif result.agreement is not None:
         agreement = f"{result.agreement:.2%} of best classes at {precision} are float32's"
     lines = {
         "samples": result.samples,

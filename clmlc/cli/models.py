@@ -1,11 +1,18 @@
 """`compile`, `run` and `bench`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from clmlc.cli import common, compiling
+
+if TYPE_CHECKING:
+    from clmlc.runtime.module import Module
+
+
+def _launches(module: "Module") -> str:
+    return "1 launch" if len(module.steps) == 1 else f"{len(module.steps)} launches"
 
 
 @compiling.takes_options()
@@ -18,6 +25,8 @@ def compile_model(
     as_json: common.Json = False,
 ) -> None:
     """Compile a model to a .clmlc file."""
+    from rich import filesize
+
     module = compiling.open_module(model, options)
     output = output or model.with_suffix(".clmlc")
     common.protect(model, output)
@@ -32,7 +41,7 @@ def compile_model(
     common.report(
         as_json,
         result,
-        f"Wrote {output}: {result['bytes'] / 1e6:.1f} MB, {len(module.steps)} launches, "
+        f"Wrote {output}: {filesize.decimal(result['bytes'])}, {_launches(module)}, "
         f"{module.precision}, for {module.target!r}",
     )
 
@@ -91,6 +100,6 @@ def bench(
         as_json,
         {"device": str(module.device), "launches": len(module.steps), **asdict(timing)},
         f"{timing.median_ms:.3f} ms median, {timing.min_ms:.3f} ms best, over {timing.runs} runs "
-        f"of {len(module.steps)} launches\n"
+        f"of {_launches(module)}\n"
         f"on {module.device}{common.hardware_caveat(module.device.kind, module.steps)}",
     )

@@ -26,7 +26,7 @@ _NOT_MODELS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`",
     b"<!doctype": "is a web page, not a model. Download the raw file",
     b"<html": "is a web page, not a model. Download the raw file",
-    artifact.MAGIC.lower().strip(): "is already compiled. Open it with clmlc.load",
+    artifact.MAGIC.lower().strip(): "is already compiled. Give its model, or use clmlc.load",
 }
 
 

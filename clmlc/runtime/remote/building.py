@@ -63,7 +63,7 @@ def android_compiler(abi: str) -> list[str]:
             return [str(clang), f"--target={_ANDROID_TARGETS[abi]}{_ANDROID_API}"]
     raise UnreachableError(
         (f"{ndk} holds no Android NDK." if ndk else "No Android NDK was found.")
-        + " clmlc needs one to build its runner for the phone. Install it with Android Studio's "
+        + " clmlc needs one to build for the phone. Install it with Android Studio's "
         "SDK Manager, and set ANDROID_NDK_HOME to its folder."
     )
 

@@ -80,7 +80,9 @@ class Verification:
         step = self.first_wrong
         if step is None:
             worst = max((step.error for step in self.steps), default=0)
-            return [f"All {len(self.steps)} checked steps agree; the worst is off by {worst:.1e}."]
+            return [
+                f"Every step agrees ({len(self.steps)} checked); the worst is off by {worst:.1e}."
+            ]
         nodes = [
             *map(printable, step.nodes[:_MOST_NODES]),
             *["..."] * bool(step.nodes[_MOST_NODES:]),
