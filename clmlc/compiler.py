@@ -1,7 +1,7 @@
 """`compile`: from a model to a module."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import asdict, converters, evolve, field, fields_dict, frozen
@@ -59,7 +59,10 @@ _STACK_FRAMES = 4000
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise OptionError(f"Give nodes and templates as a list of their names, not as {given!r}.")
+    return names
 
 
 @frozen
@@ -78,7 +81,10 @@ class Options:
         if self.precision not in PRECISIONS:
             raise OptionError(unknown("precision", self.precision, PRECISIONS))
         if self.opt_level not in _OPT_LEVELS:
-            raise OptionError(unknown("opt_level", self.opt_level, _OPT_LEVELS))
+            raise OptionError(f"opt_level must be a number from 0 to 3, not {self.opt_level!r}.")
+        for name in ("sparse", "keep_small_regions"):
+            if getattr(self, name) not in (None, False, True):
+                raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         optional = [t.name for t in TEMPLATES if t.name not in ESSENTIAL_TEMPLATES]
         for name in self.disabled_templates:
             if name in ESSENTIAL_TEMPLATES:

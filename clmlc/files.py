@@ -10,7 +10,19 @@ from typing import BinaryIO
 
 import platformdirs
 
+from clmlc.errors import OptionError
+
 PathLike = str | os.PathLike[str]
+
+
+def as_path(path: PathLike) -> Path:
+    """For a path that a user gave."""
+    try:
+        return Path(path)
+    except TypeError:
+        raise OptionError(
+            f"Give a file's path as a str or a pathlib.Path, not as {type(path).__name__}."
+        ) from None
 
 
 def cache_directory() -> Path:
@@ -26,7 +38,7 @@ def c_sources() -> Path:
 @contextmanager
 def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
     """Write a file so that a reader sees the old content or all of the new, never a part."""
-    destination = Path(os.path.realpath(path))
+    destination = Path(os.path.realpath(as_path(path)))
     if destination.exists() and not destination.is_file():
         # A device or a pipe must not be renamed over.
         with destination.open("wb") as stream:

@@ -136,12 +136,22 @@ def test_photos_of_every_kind_are_read_upright_in_rgb(tmp_path, rng):
     grey, exif[0x0112] = image.convert("L"), 6
     grey.save(tmp_path / "grey.png")
     Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.pgm")
+    grey.convert("I").save(tmp_path / "deep.tif")
+    grey.convert("F").save(tmp_path / "grey.tif")
     image.convert("CMYK").save(tmp_path / "cmyk.jpg", quality=100)
     image.convert("RGBA").save(tmp_path / "alpha.png")
     image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
     for path in tmp_path.iterdir():
         expected = np.atleast_3d(grey if path.stem in ("grey", "deep") else image)
         assert np.abs(np.asarray(read_photo(path), int) - expected).max() <= 2, path.name
+
+
+@pytest.mark.parametrize("samples", [np.float32([[0.2, 0.9]]), np.int32([[3, 70000]])])
+def test_greys_of_an_unknown_range_are_refused(tmp_path, samples):
+    Image.fromarray(samples).save(tmp_path / "scan.tif")
+    with pytest.raises(clmlc.InputError, match="range is unknown"):
+        read_photo(tmp_path / "scan.tif")
 
 
 @pytest.mark.parametrize(

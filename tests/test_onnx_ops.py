@@ -298,6 +298,7 @@ def test_resize(mode, coordinates):
     words = {"mode": mode, "coordinate_transformation_mode": coordinates}
     m.check(
         m.Resize(x, "", m.const([1, 1, 1.5, 2], "f"), **words),
+        m.Resize(x, "", m.const([1, 1, 1.15, 1.1], "f"), **words),
         m.Resize(x, "", "", m.ints(1, 5, 4, 10), nearest_mode="floor", **words),
     )
 

@@ -1,5 +1,7 @@
 """Files and arrays that are fine, but not as the manual writes them."""
 
+import io
+
 import numpy as np
 import onnx
 import pytest
@@ -65,3 +67,40 @@ def test_torch_tensors():
     kinds = (values, values.double(), values.half(), values.bfloat16(), values.long())
     for given in (*kinds, values.clone().requires_grad_(), torch.nn.Parameter(values)):
         assert_close(module(given), -values.numpy(), 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tuning": 3},
+        {"keep_float32": 3},
+        {"disabled_templates": [3]},
+        {"params": [np.ones(3)]},
+        {"sparse": "no"},
+        {"keep_small_regions": "no"},
+        {"opt_level": "3"},
+    ],
+    ids=str,
+)
+def test_an_option_of_the_wrong_type_is_refused(options):
+    m, y = residual_block()
+    with pytest.raises(clmlc.OptionError, match=r"must be|Give"):
+        clmlc.compile(m.proto(y), **options)
+
+
+def test_what_is_no_path_is_refused():
+    m, y = residual_block()
+    report = clmlc.inspect(model := m.proto(y))
+    calls = (clmlc.load, clmlc.compile(model).save, report.save_html, report.save_kernels)
+    for call in (*calls, lambda path: clmlc.tune(model, path)):
+        with pytest.raises(clmlc.OptionError, match="not as BytesIO"):
+            call(io.BytesIO())
+
+
+def test_the_suggested_shape_can_be_pasted():
+    m = Model()
+    model = m.proto(m.conv(m.input(1, 3, 9, 9), 3, 2, pads=[0] * 4))
+    for axis in (0, 2, 3):
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"open{axis}"
+    with pytest.raises(clmlc.OptionError, match="--shape x0=1,3,224,224"):
+        clmlc.compile(model)

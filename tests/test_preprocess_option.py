@@ -84,3 +84,10 @@ def test_a_broken_photo_is_named(model):
     model.with_name("photo.PNG").write_text("no photo")
     with pytest.raises(clmlc.InputError, match=r"Cannot read the photo .*photo\.PNG"):
         cli("run", model, "--preprocess", "imagenet", "--input", model.with_name("photo.PNG"))
+
+
+@pytest.mark.parametrize("name", ["photo", "photo.npy"])
+def test_the_content_says_whether_an_input_is_a_photo(model, name):
+    photo, flags = model.with_name("photo.PNG"), ("--preprocess", "imagenet", "--input")
+    expected = cli("run", model, *flags, photo)
+    assert cli("run", model, *flags, photo.rename(model.with_name(name))) == expected

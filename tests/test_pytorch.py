@@ -119,6 +119,43 @@ def test_resizing():
     check(resize, torch.randn(1, 3, 14, 7), torch.randn(1, 3, 2, 2))
 
 
+@pytest.mark.parametrize("space", [(7,), (7, 9), (7, 100), (7, 200), (7, 9, 5)])
+def test_nearest_resizing_of_a_side_that_stays_or_doubles(space):
+    def resize(first, last):
+        return [
+            functional.interpolate(x, scale_factor=factor, mode=mode)
+            for x in (first, last.movedim(-1, 1))
+            for factor in (1.1, 2.1)
+            for mode in ("nearest", "nearest-exact")
+        ]
+
+    check(resize, torch.randn(1, 4, *space), torch.randn(1, *space, 4), target="opencl")
+
+
+def test_overloads_are_not_taken_for_each_other():
+    def compute(x, y):
+        return (
+            x.view(torch.float32) + 1,
+            torch.round(x, decimals=1),
+            torch.max(x, y),
+            torch.min(x, y),
+            torch.div(x, y, rounding_mode="floor"),
+            torch.var(x, 1, unbiased=False),
+        )
+
+    check(compute, torch.randn(3, 5), torch.randn(3, 5))
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [("float32", "int32"), ("int32", "float32"), ("float16", "bfloat16"), ("int32", "uint8")],
+)
+def test_a_view_that_reinterprets_bits_is_refused(source, dtype):
+    x = torch.ones(2, 4, dtype=getattr(torch, source))
+    with pytest.raises(clmlc.ModelError, match="reinterprets bits"):
+        clmlc.compile(Call(lambda x: x.view(getattr(torch, dtype))), example_inputs=(x,))
+
+
 def test_arithmetic_promotes_as_pytorch_does():
     def compute(x, n):
         return (

@@ -14,7 +14,7 @@ from clmlc.graph import Array
 from clmlc.preprocess.text import from_notes
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.module import Module
-from clmlc.tools.photos import is_photo
+from clmlc.tools.photos import holds_photo
 
 
 def read_inputs(
@@ -22,7 +22,7 @@ def read_inputs(
 ) -> dict[str, Array]:
     if path is None:
         return seeded_inputs(module.inputs)
-    if is_photo(path):
+    if holds_photo(path):
         return photo_inputs(path, module.inputs, from_notes(module._plan.notes), preprocess)
     names = [tensor.name for tensor in module.inputs]
     try:

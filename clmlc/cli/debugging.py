@@ -52,11 +52,11 @@ def verify(
 ) -> None:
     """Check the answer, and find the first wrong step."""
     from clmlc.cli import arrays, frames
-    from clmlc.tools.photos import is_photo
+    from clmlc.tools.photos import holds_photo
     from clmlc.tools.verification import run_verification
 
     def read_inputs(ports: Any, pipeline: Any) -> Any:
-        if input_file and is_photo(input_file):
+        if input_file and holds_photo(input_file):
             return frames.photo_inputs(input_file, ports, pipeline, options.get("preprocess"))
         return arrays.read_inputs(cast(Any, SimpleNamespace(inputs=ports)), input_file)
 

@@ -15,12 +15,12 @@ from clmlc.plan.artifact import is_artifact
 from clmlc.preprocess.graphs import settle_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import as_pipeline
-from clmlc.tools.photos import frame_inputs, is_photo, read_photo
+from clmlc.tools.photos import frame_inputs, holds_photo, read_photo
 
 
 def pipeline_for(text: str | None, model: Path, input_file: Path | None) -> Pipeline | None:
     """What to compile in. Frames have the photo's size, so that the device resizes it."""
-    if input_file is None or not is_photo(input_file):
+    if input_file is None or not holds_photo(input_file):
         return None if text is None else as_pipeline(text)
     if is_artifact(model):
         return None
@@ -61,6 +61,6 @@ def _agree(asked: Pipeline, settled: Pipeline) -> bool:
 
 def best_classes(input_file: Path | None, output: Array) -> list[int]:
     """The first five, if this is a photo's row of scores."""
-    if not (input_file and is_photo(input_file) and output.ndim == 2 and min(output.shape) > 0):
+    if not (input_file and holds_photo(input_file) and output.ndim == 2 and min(output.shape) > 0):
         return []
     return np.argsort(-output[0].astype(np.float64), kind="stable")[:5].tolist()

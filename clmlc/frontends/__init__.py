@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 from numpy.typing import ArrayLike
 
-from clmlc.errors import ModelError
+from clmlc.errors import ModelError, OptionError
 from clmlc.frontends.archives import ZIP_MAGIC, check_exported_program
 from clmlc.frontends.binding import bind
 from clmlc.frontends.shapes import Shapes, check_shapes, resolve_shape
@@ -37,6 +37,8 @@ def import_model(
     example_inputs: object = None,
 ) -> Function:
     """A verified function whose nodes all have names, with `params` frozen."""
+    if not isinstance(params, Mapping | None):
+        raise OptionError("params= must be a dict of arrays, by the names of inputs.")
     sizes, params = check_shapes(shapes or {}), dict(params or {})
     if _is_instance(model, "torch.nn", "Module"):
         from clmlc.frontends.pytorch.programs import export

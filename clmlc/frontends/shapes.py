@@ -54,15 +54,21 @@ def resolve_shapes(declared: Mapping[str, Declared], shapes: Shapes) -> dict[str
     still_open = {name: declared[name] for name, shape in resolved.items() if shape is None}
     if not still_open:
         return {name: shape for name, shape in resolved.items() if shape is not None}
-    examples = {
-        name: tuple(1 if isinstance(extent, str) else extent for extent in shape or (1,))
-        for name, shape in still_open.items()
-    }
+    examples = {name: _example(shape or (1,)) for name, shape in still_open.items()}
     listed = ", ".join(f"{name!r} {_text(shape)}" for name, shape in still_open.items())
     flags = " ".join(f"--shape {name}={','.join(map(str, s))}" for name, s in examples.items())
     raise OptionError(
         f"The model leaves dimensions open in {listed}. Give your sizes in the form "
         f"shapes={examples}, or {flags} on the command line."
+    )
+
+
+def _example(declared: Sequence[int | str]) -> Shape:
+    """Usual sizes, so that the example can be pasted: no convolution fits a side of 1."""
+    usual = 224 if len(declared) == 4 else 128
+    return tuple(
+        extent if isinstance(extent, int) else usual if axis else 1
+        for axis, extent in enumerate(declared)
     )
 
 

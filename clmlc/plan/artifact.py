@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from clmlc.errors import ArtifactError
-from clmlc.files import PathLike, replacing
+from clmlc.files import PathLike, as_path, replacing
 from clmlc.plan.clml import CallLabel, ClmlStep
 from clmlc.plan.records import KernelStep, Launch, Plan, Role, Step, Tensor, round_up
 from clmlc.plan.validation import validate
@@ -31,7 +31,7 @@ def save(plan: Plan, path: PathLike) -> None:
 
 def load(path: PathLike) -> Plan:
     try:
-        content = Path(path).read_bytes()
+        content = as_path(path).read_bytes()
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     return decode(content, str(path))

@@ -1,6 +1,7 @@
 """Reads photos, and fits them to a pipeline's frames on the host. Needs Pillow."""
 
 import io
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,10 +21,25 @@ SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo"}
     | {".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+_NUMPY_MAGICS = (b"\x93NUMPY", b"PK")
 
 
 def is_photo(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
+
+
+def holds_photo(path: Path) -> bool:
+    """By its content. Where that is unknown or cannot be read, by its suffix."""
+    with suppress(OSError), path.open("rb") as stream:
+        if stream.read(8).startswith(_NUMPY_MAGICS):
+            return False
+        if find_spec("PIL") and not is_photo(path):
+            from PIL import Image
+
+            # Pillow raises errors of many types for what is no photo.
+            with suppress(Exception), Image.open(stream):
+                return True
+    return is_photo(path)
 
 
 def require_pillow() -> None:
@@ -39,9 +55,9 @@ def read_photo(path: Path, content: bytes | None = None) -> "Image":
     try:
         with Image.open(path if content is None else io.BytesIO(content)) as opened:
             image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit greys at 255.
-                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if image.mode.startswith(("I", "F")):
+                has_16_bits = image.mode.startswith("I;16") or opened.format in ("PNG", "PPM")
+                image = Image.fromarray(_grey_levels(np.asarray(image), has_16_bits))
             image.info.pop("transparency", None)
             return image.convert("RGB")
     # Pillow's decoders raise errors of many types for a damaged file.
@@ -52,6 +68,15 @@ def read_photo(path: Path, content: bytes | None = None) -> "Image":
         raise InputError(
             f"Cannot read the photo {path}: {reason}. Give a whole JPEG or PNG."
         ) from error
+
+
+def _grey_levels(samples: Array, has_16_bits: bool) -> Array:
+    """Pillow would clip them at 255, and turn a picture of fractions black."""
+    if has_16_bits and samples.dtype.kind != "f":
+        return (samples >> 8).astype(np.uint8)
+    if not (samples.min() >= 0 and 1 < samples.max() <= 255):
+        raise ValueError("its 32-bit greys do not run from 0 to 255, so their range is unknown")
+    return samples.astype(np.uint8)
 
 
 def frame_inputs(photo: "Image", pipeline: Pipeline) -> dict[str, Array]:

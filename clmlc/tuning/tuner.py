@@ -22,7 +22,7 @@ from clmlc.backends.opencl.records import Record, append_records, read_records
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, describe, knobs_of, workload_of
 from clmlc.compiler import DEFAULT_TARGET, Options, prepare
 from clmlc.errors import ClmlcWarning, OptionError
-from clmlc.files import PathLike
+from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
 from clmlc.runtime.devices import Device, choose_device
 from clmlc.target import Target, parse_target
@@ -76,7 +76,7 @@ def tune(
     start = time.monotonic()
     if not seconds > 0:
         raise OptionError(f"The time budget must be more than 0 seconds, not {seconds}.")
-    earlier = read_records(records) if Path(records).exists() else []
+    earlier = read_records(records) if as_path(records).exists() else []
     append_records(records, [])
     function, settings = prepare(
         model, DEFAULT_TARGET, shapes=shapes, precision=precision, **options

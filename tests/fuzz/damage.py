@@ -59,7 +59,7 @@ def with_changed_numbers(case, chooser):
     ]
     if holders and chooser.random() < 0.7:
         holder, key = chooser.choice(holders)
-        if isinstance(holder[key], list) and holder[key]:
+        while isinstance(holder[key], list) and holder[key]:
             holder, key = holder[key], chooser.randrange(len(holder[key]))
         holder[key] = chooser.choice(_EXTREMES)
         return proto_of(case).SerializeToString()

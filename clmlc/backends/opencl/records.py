@@ -4,7 +4,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -12,7 +11,7 @@ from attrs import field, frozen
 from attrs.validators import instance_of
 
 from clmlc.errors import ClmlcWarning, OptionError
-from clmlc.files import PathLike
+from clmlc.files import PathLike, as_path
 
 RECORD_VERSION = 1
 
@@ -37,7 +36,7 @@ class Record:
 def read_records(path: PathLike) -> list[Record]:
     """Passes over damaged lines with a warning, since a kill can cut the last one short."""
     try:
-        text = Path(path).read_text("utf-8-sig", errors="replace")
+        text = as_path(path).read_text("utf-8-sig", errors="replace")
     except OSError as error:
         raise OptionError(
             f"Cannot read the tuning records {path}: {error.strerror}. Make them with `clmlc tune`."

@@ -213,6 +213,8 @@ def _dropout(node: OnnxNode) -> list[Node]:
 def _upsample(node: OnnxNode) -> Node:
     scales = tuple(node.numbers("scales", 1))
     shape = _scaled(node[0].shape, scales)
+    if shape == node[0].shape:
+        return node[0]
     method = node.attribute("mode", "nearest").removeprefix("bi")
     # Old exporters rely on these roundings, which onnxruntime applies.
     rounding = "floor" if min(scales) >= 1 else "ceil"
@@ -236,6 +238,9 @@ def _resize(node: OnnxNode) -> Node | Sequence[Value | None]:
         if policy != "stretch":
             scales = [(min if policy == "not_larger" else max)(scales)] * len(axes)
             sizes = [math.floor(scales[0] * extent + 0.5) for extent in extents]
+    if list(sizes) == extents:
+        # As onnxruntime and PyTorch do, although the standard would still apply the scales.
+        return x
     size_of, scale_of = dict(zip(axes, sizes, strict=True)), dict(zip(axes, scales, strict=True))
     return Resize(
         tuple(size_of.get(axis, extent) for axis, extent in enumerate(x.shape)),

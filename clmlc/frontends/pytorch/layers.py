@@ -156,6 +156,14 @@ def _scales(node: TorchNode) -> list[float]:
     return [scale or new / old for old, new, scale in sides]
 
 
+def _takes_shortcuts(node: TorchNode) -> bool:
+    """One of PyTorch's CPU kernels ignores the factor of a side that stays or doubles."""
+    if "exact" in node.name or _rank(node) == 1:
+        return False
+    is_channels_last = node.shape[1] > 3 and node.traced["self"].movedim(1, -1).is_contiguous()
+    return is_channels_last or (_rank(node) == 2 and sum(node.shape[2:]) <= 128)
+
+
 @converts(
     *(
         f"{name}{rank}d"
@@ -166,6 +174,8 @@ def _scales(node: TorchNode) -> list[float]:
 def _upsample_nearest(node: TorchNode) -> Node:
     x, offset = node[0], 0.5 * ("exact" in node.name)
     for axis, scale in enumerate(_scales(node), 2):
+        if (ratio := node.shape[axis] / x.shape[axis]) in (1, 2) and _takes_shortcuts(node):
+            scale = ratio
         # In float32, as in PyTorch: its rounding decides which neighbour is the nearest.
         centres = (np.arange(node.shape[axis], dtype=np.float32) + offset) * np.float32(1 / scale)
         x = regions.nearest(x, axis, np.floor(centres))

@@ -18,6 +18,8 @@ def _identity(node: TorchNode) -> Node:
 
 @converts("view", "_unsafe_view", "squeeze", "unsqueeze")
 def _reshape(node: TorchNode) -> Node:
+    if "dtype" in node.arguments and node["dtype"] != node.traced["self"].dtype:
+        raise ModelError("A view as another dtype, which reinterprets bits, is not supported.")
     return reshape(node[0], node.shape)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from clmlc.backends.stages import Stages
 from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
 from clmlc.errors import Error, OptionError, unknown
-from clmlc.files import PathLike
+from clmlc.files import PathLike, as_path
 from clmlc.passes.memory import live_bytes
 from clmlc.plan import KernelStep, Plan, Role, Step, Tensor
 from clmlc.plan.clml import ClmlStep
@@ -50,7 +50,7 @@ class Inspection:
     def save_kernels(self, folder: PathLike) -> list[Path]:
         """Writes `STEP.cl` for each OpenCL step, and `STEP.1.cl` for its plain variant."""
         try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
+            as_path(folder).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise Error(f"Cannot make {folder}: {error.strerror}. Name a folder.") from error
         paths = []
