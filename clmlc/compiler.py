@@ -81,7 +81,9 @@ class Options:
         if self.precision not in PRECISIONS:
             raise OptionError(unknown("precision", self.precision, PRECISIONS))
         if self.opt_level not in _OPT_LEVELS:
-            raise OptionError(f"opt_level must be a number from 0 to 3, not {self.opt_level!r}.")
+            raise OptionError(
+                f"opt_level must be one of the numbers 0, 1, 2, 3, not {self.opt_level!r}."
+            )
         for name in ("sparse", "keep_small_regions"):
             if getattr(self, name) not in (None, False, True):
                 raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}.")

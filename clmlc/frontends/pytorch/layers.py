@@ -160,7 +160,8 @@ def _takes_shortcuts(node: TorchNode) -> bool:
     """One of PyTorch's CPU kernels ignores the factor of a side that stays or doubles."""
     if "exact" in node.name or _rank(node) == 1:
         return False
-    is_channels_last = node.shape[1] > 3 and node.traced["self"].movedim(1, -1).is_contiguous()
+    (traced,) = node.traced.values()
+    is_channels_last = node.shape[1] > 3 and traced.movedim(1, -1).is_contiguous()
     return is_channels_last or (_rank(node) == 2 and sum(node.shape[2:]) <= 128)
 
 
