@@ -5,6 +5,7 @@ python -m tests.fuzz --replay DIR/fuzz-1.json
 """
 
 import argparse
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -29,7 +30,10 @@ def serve(connection):
     in_oclgrind = os.environ.get("CLMLC_DEVICE") == "oclgrind"
     assert_clean = oclgrind.instrument() if in_oclgrind else lambda: None
     while True:
+        faulthandler.cancel_dump_traceback_later()
         work = connection.recv()
+        # Shows where a case hangs, before the parent gives up on it.
+        faulthandler.dump_traceback_later(_SECONDS_A_CASE - 5)
         case = work if isinstance(work, dict) else draw_case(random.Random(work))
         connection.send(case)
         try:
