@@ -11,7 +11,7 @@ import clmlc
 from clmlc.tools import zoo
 from clmlc.tools.adreno import mesa
 from clmlc.tools.adreno.report import compile_for_adreno, multiply_add_share
-from tests.support import residual_block, run_cli
+from tests.support import Model, residual_block, run_cli
 
 needs_mesa = pytest.mark.usefixtures("mesa_installed")
 network = functools.cache(zoo.build_model)
@@ -68,6 +68,16 @@ def test_no_kernel_spills_or_passes_its_work_group_limit(name, gpu, precision):
         assert min(report.waves for report in reports) >= 4
         shares = [r.multiply_add_share or 0 for r in reports if r.template.startswith("conv")]
         assert statistics.median(shares) >= 0.7
+
+
+@needs_mesa
+@pytest.mark.parametrize(("gpu", "precision"), [("630", "float32"), ("660", "float16")])
+def test_a_wide_filter_does_not_spill_on_older_gpus(gpu, precision):
+    m = Model()
+    y = m.Conv(m.input(1, 128, 17, 17), m.weight(128, 128, 1, 7), m.weight(128), pads=[0, 3, 0, 3])
+    target = f"opencl -device=adreno -model={gpu}"
+    module = m.check(m.MaxPool(m.Relu(y), kernel_shape=[1, 1]), target=target, precision=precision)
+    assert [report.spill_bytes for report in compile_for_adreno(module.steps, gpu)] == [0, 0, 0]
 
 
 @needs_mesa

@@ -8,7 +8,12 @@ from clmlc.backends.opencl.site import Site
 from clmlc.backends.opencl.templates import base, product
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile
-from clmlc.backends.opencl.templates.windows import spatial_tile, tap_loops, tile_knobs
+from clmlc.backends.opencl.templates.windows import (
+    LONGEST_UNROLLED_SIDE,
+    spatial_tile,
+    tap_loops,
+    tile_knobs,
+)
 from clmlc.expr import Expr
 from clmlc.graph import Index, Shape
 from clmlc.ops.convolution import Conv, ConvTranspose, Filter
@@ -125,7 +130,12 @@ class Convolution(ProductTemplate):
         return groups == 1 or site.anchor.args[1].shape[0] // groups % (4 * tile_c) == 0
 
     def _widest_tile(self, site: Site) -> int:
-        slices = ceil_div(site.anchor.args[1].shape[0], 4)
+        outputs, inputs = site.anchor.args[1].shape[:2]
+        is_6xx = site.target.kind == "adreno" and site.target.model.startswith("6")
+        # There, two slices under the longest unrolled row of taps spill.
+        if is_6xx and inputs > 4 and self.taps(site)[-1] == LONGEST_UNROLLED_SIDE:
+            return 1
+        slices = ceil_div(outputs, 4)
         return 2 if slices > 1 and self._stays_in_group(site, 2) else 1
 
 

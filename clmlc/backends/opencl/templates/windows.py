@@ -17,7 +17,7 @@ from clmlc.ops.convolution import Conv
 from clmlc.ops.pooling import Pool
 from clmlc.ops.window import WindowOp
 
-_LONGEST_UNROLLED_SIDE = 7
+LONGEST_UNROLLED_SIDE = 7
 
 
 def window_of(site: Site) -> WindowOp:
@@ -51,7 +51,7 @@ def tap_loops(kernel: Kernel, taps: Shape, tile: Shape, unroll_all: bool) -> Ite
     with ExitStack() as loops:
         choices: list[Sequence[Expr]] = []
         for axis, count in enumerate(taps):
-            if count <= _LONGEST_UNROLLED_SIDE and (unroll_all or axis == favoured):
+            if count <= LONGEST_UNROLLED_SIDE and (unroll_all or axis == favoured):
                 choices.append([expr.const(tap) for tap in range(count)])
             else:
                 choices.append([loops.enter_context(kernel.loop(f"tap{axis}", count, unroll=1))])
