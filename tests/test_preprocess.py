@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageOps
 
 import clmlc
@@ -57,6 +56,7 @@ def test_resizing_matches_pillow(rng, frame, size, method):
 
 
 def test_without_antialiasing_it_matches_pytorch(rng):
+    torch = pytest.importorskip("torch")
     frames = noise(rng, 1, 50, 71, 3)
     planes = torch.from_numpy(frames).permute(0, 3, 1, 2).float()
     expected = torch.nn.functional.interpolate(planes, (13, 17), mode="bilinear")
