@@ -19,6 +19,8 @@ from clmlc.runtime.devices import INSTALL_ADVICE, Device
 BUILD_OPTIONS = b"-cl-mad-enable"
 _PROGRAMS_IN_MEMORY = 512
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# Intel's CPU runtime can spin for ever in its compiler when two threads build at once.
+_INTEL_BUILD_LOCK = threading.Lock()
 
 
 class ProgramCache:
@@ -29,6 +31,8 @@ class ProgramCache:
         self._device = device
         self._recent: OrderedDict[str, Program] = OrderedDict()
         self._lock = threading.Lock()
+        is_intel = device.kind == "cpu" and "Intel" in device.handle.platform.name
+        self._building = _INTEL_BUILD_LOCK if is_intel else contextlib.nullcontext()
         self.source_builds = 0
         """How many programs the driver had to compile from source."""
 
@@ -38,7 +42,8 @@ class ProgramCache:
             return dict(zip(distinct, pool.map(self.get, distinct), strict=True))
 
     def get(self, source: str) -> Program:
-        program = self._recent.get(source) or self._load(source) or self._compile(source)
+        with self._building:
+            program = self._recent.get(source) or self._load(source) or self._compile(source)
         with self._lock:
             self._recent[source] = program
             self._recent.move_to_end(source)
