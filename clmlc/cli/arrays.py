@@ -1,7 +1,7 @@
 """Input and output files."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,21 @@ from clmlc.cli.frames import photo_inputs
 from clmlc.errors import Error, InputError
 from clmlc.files import replacing
 from clmlc.graph import Array
-from clmlc.preprocess.text import from_notes
+from clmlc.plan import Tensor
+from clmlc.preprocess import Pipeline
 from clmlc.runtime.inputs import seeded_inputs
-from clmlc.runtime.module import Module
 from clmlc.tools.photos import holds_photo
 
 
 def read_inputs(
-    module: Module, path: Path | None, preprocess: str | None = None
+    path: Path | None, inputs: Sequence[Tensor], own: Pipeline | None, text: str | None
 ) -> dict[str, Array]:
+    """`own` is the pipeline that is compiled in, and `text` that of `--preprocess`."""
     if path is None:
-        return seeded_inputs(module.inputs)
+        return seeded_inputs(inputs)
     if holds_photo(path):
-        return photo_inputs(path, module.inputs, from_notes(module._plan.notes), preprocess)
-    names = [tensor.name for tensor in module.inputs]
+        return photo_inputs(path, inputs, own, text)
+    names = [tensor.name for tensor in inputs]
     try:
         content = np.load(path, allow_pickle=False)
         arrays = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)

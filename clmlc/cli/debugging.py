@@ -2,9 +2,9 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 import typer
 
@@ -51,15 +51,10 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Check the answer, and find the first wrong step."""
-    from clmlc.cli import arrays, frames
-    from clmlc.tools.photos import holds_photo
+    from clmlc.cli import arrays
     from clmlc.tools.verification import run_verification
 
-    def read_inputs(ports: Any, pipeline: Any) -> Any:
-        if input_file and holds_photo(input_file):
-            return frames.photo_inputs(input_file, ports, pipeline, options.get("preprocess"))
-        return arrays.read_inputs(cast(Any, SimpleNamespace(inputs=ports)), input_file)
-
+    read_inputs = partial(arrays.read_inputs, input_file, text=options.get("preprocess"))
     with common.progress("Starting") as tell:
         result = run_verification(model, read_inputs, compiled, tolerance, options, tell)
     common.report(as_json, result.as_dict(), str(result))

@@ -6,15 +6,15 @@ from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.site import Site
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
+from clmlc.backends.opencl.templates.suppression import Suppression
 from clmlc.graph import Node, Shape
-from clmlc.ops.suppression import Suppress
 
 
 class Generic(Template):
     name = "generic"
 
     def accepts(self, site: Site) -> bool:
-        return not (site.group.anchor and isinstance(site.anchor.op, Suppress))
+        return not Suppression().accepts(site)
 
     def knobs(self, site: Site) -> Knobs:
         return {"group": base.group_sizes(site)}
