@@ -279,6 +279,8 @@ def test_the_c_runtime_calls_the_same_shim():
     assert "simulated CLML" in module.profile(feeds).device
 
 
-def test_bench_says_that_clml_is_simulated(tmp_path):
+@pytest.mark.parametrize("choice", ["simulator", "simulator "])
+def test_bench_says_that_clml_is_simulated(tmp_path, monkeypatch, choice):
+    monkeypatch.setenv("CLMLC_CLML", choice)
     checked()[0].save(tmp_path / "m.clmlc")
     assert "CLML is simulated" in run_cli("bench", tmp_path / "m.clmlc", "--runs", 1).stdout

@@ -1,7 +1,6 @@
 """The flags that commands share, and how they print results."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,7 +87,9 @@ def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
 
 def hardware_caveat(device_kind: str, steps: "Sequence[Step]" = ()) -> str:
     """What a time on this kind of device does not mean."""
+    from clmlc.runtime.clml.build import wants_simulator
+
     caveats = [] if device_kind == "adreno" else ["not an Adreno: a phone's time will differ"]
-    if os.environ.get("CLMLC_CLML") == "simulator" and any(s.backend == "clml" for s in steps):
+    if any(step.backend == "clml" for step in steps) and wants_simulator():
         caveats.append("CLML is simulated")
     return f" ({'; '.join(caveats)})" if caveats else ""

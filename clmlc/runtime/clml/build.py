@@ -25,12 +25,16 @@ def installed_shim() -> Path:
     return cache_directory() / "clml" / SHIM_NAME
 
 
-def choose_shim() -> Path:
+def wants_simulator() -> bool:
     choice = os.environ.get("CLMLC_CLML", "").strip()
-    if choice == "simulator":
-        return simulator()
-    if choice:
+    if choice not in ("", "simulator"):
         raise OptionError(unknown("value of CLMLC_CLML", choice, ["simulator"]))
+    return bool(choice)
+
+
+def choose_shim() -> Path:
+    if wants_simulator():
+        return simulator()
     return Path(os.environ.get("CLMLC_CLML_SHIM") or installed_shim()).absolute()
 
 

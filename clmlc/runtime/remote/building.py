@@ -13,7 +13,7 @@ from pathlib import Path
 
 from clmlc.errors import UnreachableError
 from clmlc.files import c_sources, cache_directory
-from clmlc.runtime.clml.build import SHIM_NAME, build_shim, choose_shim
+from clmlc.runtime.clml.build import SHIM_NAME, build_shim, choose_shim, wants_simulator
 
 _FLAGS = ("-std=c11", "-O2", "-pthread")
 # Android 7 is the first whose `adb shell` carries binary data and exit statuses.
@@ -86,9 +86,8 @@ def _build_folder(compiler: Sequence[str]) -> Path:
 
 def remote_shim(compiler: Sequence[str]) -> Path | None:
     """The CLML shim to push. The one in the cache is this machine's, so it must be named."""
-    choice = os.environ.get("CLMLC_CLML", "").strip()
-    if choice != "simulator":
-        return choose_shim() if choice or os.environ.get("CLMLC_CLML_SHIM") else None
+    if not wants_simulator():
+        return choose_shim() if os.environ.get("CLMLC_CLML_SHIM") else None
     shim = _build_folder(compiler) / SHIM_NAME
     if not shim.exists():
         build_shim(c_sources() / "clml" / "simulator", shim, compiler)
