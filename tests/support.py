@@ -12,6 +12,7 @@ import clmlc
 from clmlc import ir
 from clmlc.frontends import import_model
 from clmlc.testing import assert_close
+from clmlc.tools.verification.signedness import with_like_signs
 
 TEXTURES = "opencl -device=adreno"
 BUFFERS = "opencl -device=adreno -textures=0"
@@ -86,7 +87,7 @@ def onnxruntime_outputs(model, feeds):
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        with_like_signs(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feeds), strict=True))

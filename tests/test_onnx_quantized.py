@@ -17,8 +17,8 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
-@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
-def test_static_quantisation_is_within_a_step(tmp_path, form):
+@pytest.mark.parametrize(("form", "weights"), [("QDQ", "QUInt8"), ("QOperator", "QInt8")])
+def test_static_quantisation_is_within_a_step(tmp_path, form, weights):
     m = Model()
     stem = m.LeakyRelu(m.conv(m.input(2, 3, 9, 7), 3, 6), alpha=0.1)
     y = m.Add(m.Mul(m.Sigmoid(m.conv(stem, 6, 6)), stem), stem)
@@ -33,8 +33,7 @@ def test_static_quantisation_is_within_a_step(tmp_path, form):
         quant_format=quantization.QuantFormat[form],
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
-        # With signed weights, onnxruntime saturates on CPUs without VNNI.
-        weight_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType[weights],
     )
     model = onnx.load(tmp_path / "q.onnx")
     quantised = [n.input[0] for n in model.graph.node if n.op_type == "DequantizeLinear"]
@@ -87,3 +86,40 @@ def test_four_bit_weights_in_blocks(rng):
     weights = m.DequantizeLinear("w", m.weight(2, 6), axis=0, block_size=4)
     with pytest.warns(clmlc.ClmlcWarning, match="computes in float"):
         m.check(m.MatMul(m.input(3, 7), weights))
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantised")
+@pytest.mark.parametrize("types", [(np.uint8, np.int8), (np.int8, np.uint8)])
+def test_verify_has_an_exact_reference_for_products_of_mixed_signs(tmp_path, rng, types):
+    """Left as they are, onnxruntime saturates these on CPUs without VNNI, or refuses them."""
+
+    def draw(dtype, *shape):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+    m, (left, right) = Model(), types
+    rows, image = m.input(value=draw(left, 5, 63)), m.input(value=draw(left, 1, 7, 6, 5))
+    matrix, filters = m.const(draw(right, 63, 6)), m.const(draw(right, 6, 7, 3, 3))
+    # Powers of two, so that no rounding tips.
+    scale, zero, weight_zero = m.const(1 / 64, np.float32), m.const(3, left), m.const(5, right)
+    result_grid = m.const(2, np.float32), m.const(60, left)
+    model = m.proto(
+        m.MatMulInteger(rows, matrix),
+        m.MatMulInteger(m.Identity(rows), m.input(value=draw(right, 63, 6)), zero, weight_zero),
+        m.ConvInteger(image, filters, zero),
+        m.QLinearMatMul(rows, scale, zero, matrix, scale, weight_zero, *result_grid),
+        m.QLinearConv(image, scale, zero, filters, scale, weight_zero, *result_grid),
+    )
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=100)
+    result = clmlc.verify(tmp_path / "m.onnx", m.feeds, tolerance=0)
+    assert result.reference == "onnxruntime" and result.ok
+
+
+def test_products_of_mixed_signs_inside_a_branch(rng):
+    m = Model()
+    x, w = rng.integers(200, 256, (3, 9), np.uint8), rng.integers(100, 128, (9, 5), np.int8)
+    product = onnx.helper.make_node("MatMulInteger", [m.input(value=x), m.const(w)], ["product"])
+    result = onnx.helper.make_tensor_value_info("product", onnx.TensorProto.INT32, (3, 5))
+    branch = onnx.helper.make_graph([product], "branch", [], [result])
+    y = m.If(m.input(value=True), then_branch=branch, else_branch=branch)
+    np.testing.assert_array_equal(onnxruntime_outputs(m.proto(y), m.feeds)[y], np.int32(x) @ w)
+    m.check(y)

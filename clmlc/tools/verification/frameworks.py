@@ -69,12 +69,24 @@ def _onnxruntime(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
     settings.log_severity_level = 4
     # Its optimiser changes what a quantised model computes.
     settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    content = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     session = runtime.InferenceSession(
-        content or model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
+        _onnx_content(model), settings, providers=["CPUExecutionProvider"]
     )
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, dict(feeds)), strict=True))
+
+
+def _onnx_content(model: Any) -> str | bytes:
+    """A file stays a path where it can: only so can it hold more than 2 GB."""
+    import onnx
+
+    from clmlc.tools.verification.signedness import has_integer_products, with_like_signs
+
+    if isinstance(model, str | os.PathLike):
+        if not has_integer_products(onnx.load(model, "protobuf", load_external_data=False).graph):
+            return os.fspath(model)
+        model = onnx.load(model, "protobuf")
+    return bytes(with_like_signs(model).SerializeToString())
 
 
 def _litert(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:

@@ -1,0 +1,77 @@
+"""Rewrites 8-bit ONNX products so that onnxruntime computes them exactly.
+
+On x86 CPUs without VNNI it adds pairs of uint8 x int8 products in 16 bits, which saturates. Moving
+the weights and their zero point by 128, into the activations' type, changes no result.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+# Where the activations, their zero point, the weights and theirs stand among a node's inputs.
+_OPERANDS = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (0, 2, 1, 3)),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (0, 2, 3, 5)),
+}
+
+
+def has_integer_products(graph: GraphProto) -> bool:
+    return any(
+        node.op_type in _OPERANDS or any(map(has_integer_products, _subgraphs(node)))
+        for node in graph.node
+    )
+
+
+def with_like_signs(model: ModelProto) -> ModelProto:
+    if not has_integer_products(model.graph):
+        return model
+    typed = onnx.shape_inference.infer_shapes(model)
+    _rewrite(typed.graph, {})
+    return typed
+
+
+def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def _rewrite(graph: GraphProto, outer_types: Mapping[str, int]) -> None:
+    declared = (*graph.input, *graph.output, *graph.value_info)
+    types = {
+        **outer_types,
+        **{value.name: value.type.tensor_type.elem_type for value in declared},
+        **{tensor.name: tensor.data_type for tensor in graph.initializer},
+    }
+    for position in reversed(range(len(graph.node))):
+        node = graph.node[position]
+        for subgraph in _subgraphs(node):
+            _rewrite(subgraph, types)
+        if node.op_type in _OPERANDS:
+            for added in reversed(_shift_weights(node, types)):
+                graph.node.insert(position, added)
+
+
+def _shift_weights(node: NodeProto, types: Mapping[str, int]) -> list[NodeProto]:
+    """Points `node` at shifted weights, and returns the nodes that make them."""
+    places = _OPERANDS[node.op_type]
+    x, x_zero, w, w_zero = (node.input[p] if p < len(node.input) else "" for p in places)
+    # Shape inference cannot type the results of onnxruntime's own ops, but zero points tell.
+    wanted, present = types.get(x) or types.get(x_zero), types.get(w) or types.get(w_zero)
+    if {wanted, present} != {TensorProto.UINT8, TensorProto.INT8}:
+        return []
+    offset = f"{node.output[0]}/clmlc_offset"
+    amount = np.array(128 if wanted == TensorProto.UINT8 else -128, np.int32)
+    added = [helper.make_node("Constant", [], [offset], value=numpy_helper.from_array(amount))]
+    node.input.extend([""] * (places[-1] + 1 - len(node.input)))
+    for place in places[2:]:
+        shifted, total = f"{offset}/{place}", offset
+        if node.input[place]:
+            wide, total = f"{shifted}/wide", f"{shifted}/sum"
+            added.append(
+                helper.make_node("Cast", [node.input[place]], [wide], to=TensorProto.INT32)
+            )
+            added.append(helper.make_node("Add", [wide, offset], [total]))
+        added.append(helper.make_node("Cast", [total], [shifted], to=wanted))
+        node.input[place] = shifted
+    return added
