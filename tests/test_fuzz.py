@@ -18,7 +18,9 @@ def test_random_graphs_match_onnxruntime(case):
     check(case)
 
 
-@pytest.mark.parametrize("number", range(30))
+@pytest.mark.parametrize(
+    "number", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 30))]
+)
 def test_the_start_of_a_campaign(number):
     """Hypothesis prefers small graphs, and these are of the usual size."""
     check(draw_case(random.Random(f"0/{number}")))

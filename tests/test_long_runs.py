@@ -62,13 +62,17 @@ def in_a_new_process(call, **environment):
     return int(result.stdout)
 
 
-@pytest.mark.parametrize("mode", ["plain", "profiled", "timed"])
+@pytest.mark.parametrize(
+    "mode", ["profiled", *(pytest.param(m, marks=pytest.mark.slow) for m in ("plain", "timed"))]
+)
 def test_memory_is_flat_over_10000_runs(mode):
     # One event or one output kept for each run would come to 10 MB.
     assert in_a_new_process(f"growth_over_runs({mode!r}, 10_000)", CLMLC_POISON=0) < 2e6
 
 
-@pytest.mark.parametrize("target", [TEXTURES, f"{TEXTURES} -libs=clml"])
+@pytest.mark.parametrize(
+    "target", [pytest.param(TEXTURES, marks=pytest.mark.slow), f"{TEXTURES} -libs=clml"]
+)
 def test_memory_is_flat_over_200_loads(tmp_path, target):
     m = Model()
     model = m.proto(m.Relu(m.conv(m.input(1, 64, 8, 8), 64, 256, 1)))

@@ -67,8 +67,8 @@ def test_a_block_gives_identical_bytes(monkeypatch, target, arena):
     ("name", "precision"),
     [
         ("resnet18", "float32"),
-        ("mobilenet_v2", "float16_acc32"),
-        pytest.param("resnet18", "float16_acc32", marks=pytest.mark.slow),
+        ("resnet18", "float16_acc32"),
+        pytest.param("mobilenet_v2", "float16_acc32", marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "float32", marks=pytest.mark.slow),
     ],
 )

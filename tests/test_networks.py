@@ -34,7 +34,9 @@ def network(name):
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("float32", 1e-4), ("float16_acc32", 2e-2)])
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "mobilenet_v2"])
+@pytest.mark.parametrize(
+    "name", ["resnet18", pytest.param("resnet50", marks=pytest.mark.slow), "mobilenet_v2"]
+)
 def test_matches_onnxruntime(name, precision, limit, photos, tmp_path):
     onnx.save(network(name), tmp_path / "model.onnx")
     module = clmlc.compile(tmp_path / "model.onnx", "opencl -device=adreno", precision=precision)

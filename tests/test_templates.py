@@ -99,14 +99,14 @@ def test_the_tuner_is_offered_no_generic_kernel_for_suppression():
 @pytest.mark.parametrize(("target", "precision"), SETTINGS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_random_knobs(name, target, precision):
-    check_random_knobs(name, target, precision, range(2))
+    check_random_knobs(name, target, precision, range(1))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "precision"), SETTINGS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_many_random_knobs(name, target, precision):
-    check_random_knobs(name, target, precision, range(2, 14))
+    check_random_knobs(name, target, precision, range(1, 14))
 
 
 def test_a_generic_nest_of_loops_is_not_unrolled_whole():
