@@ -81,6 +81,7 @@ def test_demo(device):
         assert word in result.stdout
 
 
+@pytest.mark.slow
 def test_demo_offline(tmp_path):
     result = run_cli("demo", "--json", HF_HUB_OFFLINE=1, HF_HOME=tmp_path, HF_HUB_CACHE=tmp_path)
     assert "offline" in result.stderr

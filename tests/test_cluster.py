@@ -74,6 +74,7 @@ def test_totals_equal_a_single_runs_though_a_worker_is_killed(client, tmp_path, 
     assert killed[0] not in client.nthreads()
 
 
+@pytest.mark.slow
 def test_tuning_goes_on_though_a_worker_is_killed(client, tmp_path, monkeypatch, device):
     m, records, killed = Model(), tmp_path / "records.jsonl", []
     output = m.Relu(m.conv(m.input(1, 16, 9, 10), 16, 18))

@@ -256,6 +256,7 @@ class TestAdb:
         wait_until(lambda: not Path("/proc", hang.split()[1]).exists())
         assert calls(log, "launch") == []
 
+    @pytest.mark.slow
     def test_tunes_and_keeps_its_records_when_the_cable_is_pulled(self, desk, tmp_path):
         log, records, m = tmp_path / "log", tmp_path / "records.jsonl", Model()
         phone = desk.plug(OPENCL_LAYERS=layer(), LAYER_LOG=log)

@@ -44,8 +44,8 @@ LAYERS = {
 pytestmark = pytest.mark.filterwarnings("ignore:.*unused ones are -1")
 SETTINGS = [
     (TEXTURES, "float32"),
-    (BUFFERS, "float32"),
-    (TEXTURES, "float16"),
+    pytest.param(BUFFERS, "float32", marks=pytest.mark.slow),
+    pytest.param(TEXTURES, "float16", marks=pytest.mark.slow),
     (BUFFERS, "float16"),
 ]
 
