@@ -44,8 +44,8 @@ LAYERS = {
 pytestmark = pytest.mark.filterwarnings("ignore:.*unused ones are -1")
 SETTINGS = [
     (TEXTURES, "float32"),
-    pytest.param(BUFFERS, "float32", marks=pytest.mark.slow),
-    pytest.param(TEXTURES, "float16", marks=pytest.mark.slow),
+    (BUFFERS, "float32"),
+    (TEXTURES, "float16"),
     (BUFFERS, "float16"),
 ]
 
@@ -96,7 +96,7 @@ def test_the_tuner_is_offered_no_generic_kernel_for_suppression():
     assert [names for names in offered if "suppression" in names] == [["suppression"]]
 
 
-@pytest.mark.parametrize(("target", "precision"), SETTINGS)
+@pytest.mark.parametrize(("target", "precision"), [SETTINGS[0], SETTINGS[-1]])
 @pytest.mark.parametrize("name", LAYERS)
 def test_random_knobs(name, target, precision):
     check_random_knobs(name, target, precision, range(1))
@@ -106,7 +106,7 @@ def test_random_knobs(name, target, precision):
 @pytest.mark.parametrize(("target", "precision"), SETTINGS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_many_random_knobs(name, target, precision):
-    check_random_knobs(name, target, precision, range(1, 14))
+    check_random_knobs(name, target, precision, range(14))
 
 
 def test_a_generic_nest_of_loops_is_not_unrolled_whole():
