@@ -4,11 +4,13 @@ On x86 CPUs without VNNI it adds pairs of uint8 x int8 products in 16 bits, whic
 the weights and their zero point by 128, into the activations' type, changes no result.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from clmlc.frontends.onnx.structure import subgraphs
 
 # Where the activations, their zero point, the weights and theirs stand among a node's inputs.
 _OPERANDS = {
@@ -19,7 +21,7 @@ _OPERANDS = {
 
 def has_integer_products(graph: GraphProto) -> bool:
     return any(
-        node.op_type in _OPERANDS or any(map(has_integer_products, _subgraphs(node)))
+        node.op_type in _OPERANDS or any(map(has_integer_products, subgraphs(node)))
         for node in graph.node
     )
 
@@ -32,10 +34,6 @@ def with_like_signs(model: ModelProto) -> ModelProto:
     return typed
 
 
-def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
 def _rewrite(graph: GraphProto, outer_types: Mapping[str, int]) -> None:
     declared = (*graph.input, *graph.output, *graph.value_info)
     types = {
@@ -45,7 +43,7 @@ def _rewrite(graph: GraphProto, outer_types: Mapping[str, int]) -> None:
     }
     for position in reversed(range(len(graph.node))):
         node = graph.node[position]
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs(node):
             _rewrite(subgraph, types)
         if node.op_type in _OPERANDS:
             for added in reversed(_shift_weights(node, types)):
