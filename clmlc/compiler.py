@@ -15,6 +15,7 @@ from clmlc.backends.opencl.records import Record, read_records
 from clmlc.backends.opencl.scheduling import choose_schedules
 from clmlc.backends.opencl.site import Site
 from clmlc.backends.opencl.templates import TEMPLATES
+from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
 from clmlc.errors import OptionError, unknown
 from clmlc.files import PathLike
@@ -261,6 +262,7 @@ def partition_into_kernels(
 ) -> tuple[Function, list[Site]]:
     """The passes that work on the graph."""
     target, note = options.target, (stages or Stages(is_kept=False)).note
+    target = evolve(target, max_arguments=most_tensors(target, options.precision))
     function = simplify(function, options.opt_level)
     note("simplify", function)
     function = check_runnable(decompose(function, target.max_arguments))
@@ -281,7 +283,7 @@ def partition_into_kernels(
     if options.opt_level:
         scoped = share_storage(scoped)
     note("views", function, scoped)
-    return function, [Site.of(group, target, options.precision, options.sparse) for group in scoped]
+    return function, [Site.of(g, options.target, options.precision, options.sparse) for g in scoped]
 
 
 def generate(

@@ -3,16 +3,38 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import define, evolve, field, frozen
 
+from clmlc.backends.overflow import overflow_messages
 from clmlc.backends.work import call_work, kernel_work
 from clmlc.graph import Function, Group, Node, Status
 from clmlc.graph.printer import format_fused
 from clmlc.graph.regions import RegionResult
 from clmlc.passes.scopes import Stored
 from clmlc.placement import Placement
-from clmlc.plan import ITEM_SIZES, Plan, Role, Step, Tensor
+from clmlc.plan import ITEM_SIZES, Launch, Plan, Role, Step, Tensor
 from clmlc.plan.clml import ClmlStep
+
+
+@define
+class Numbers:
+    """Of a plan's tensors, and of its faults."""
+
+    tensors: Mapping[Stored, int]
+    status: int
+    """The status tensor's, even where the graph has none and only kernels will write it."""
+    overflow_word: int
+    messages: Mapping[Node, str]
+    faults: list[str]
+    _first_faults: dict[tuple[Node, ...], int] = field(factory=dict)
+
+    def reporting(self, launch: Launch, watched: tuple[Node, ...]) -> Launch:
+        """The launch, with the arguments for a kernel that reports these overflows."""
+        if watched not in self._first_faults:
+            self._first_faults[watched] = len(self.faults) + 1
+            self.faults += (self.messages[node] for node in watched)
+        numbers = (self.overflow_word, self._first_faults[watched])
+        return evolve(launch, arguments=(*launch.arguments, self.status), numbers=numbers)
 
 
 @frozen
@@ -21,7 +43,7 @@ class Draft:
 
     reads: tuple[Stored, ...]
     writes: tuple[Stored, ...]
-    finish: Callable[[Mapping[Stored, int]], Step]
+    finish: Callable[[Numbers], Step]
 
 
 @frozen
@@ -58,17 +80,25 @@ def assemble(function: Function, lowered: Sequence[Lowered], target: str, precis
             return Role.CONSTANT
         return Role.ACTIVATION if node in roots else Role.SCRATCH
 
-    made = [(item, draft, draft.finish(numbers)) for item in lowered for draft in item.drafts]
+    tensors = [_tensor(s, role(s.node), varying.get(s.node, ())) for s in numbers]
+    words = 1 + sum(map(len, varying.values()))
+    place = next((n for n, t in enumerate(tensors) if t.role is Role.STATUS), len(tensors))
+    messages = overflow_messages(item.group for item in lowered)
+    every = Numbers(numbers, place, words, messages, list(status.faults))
+    made = [(item, draft, draft.finish(every)) for item in lowered for draft in item.drafts]
+    if len(every.faults) > len(status.faults):
+        longer = Tensor("status", Role.STATUS, (words + 1,), "int32", "int32", words + 1)
+        tensors[place : place + 1] = [longer]
     scopes = [(i.group, {n: s.placement.scope for n, s in i.stored.items()}) for i in lowered]
     return Plan(
         target,
         precision,
-        tensors=tuple(_tensor(s, role(s.node), varying.get(s.node, ())) for s in numbers),
+        tensors=tuple(tensors),
         inputs=tuple(range(len(function.params))),
         outputs=tuple(numbers[roots[node].stored[node]] for node in function.outputs.values()),
         steps=tuple(evolve(step, name=f"{step.name}_{n}") for n, (*_, step) in enumerate(made)),
         notes={"ir": format_fused(function, scopes), "work": list(_work(made))},
-        faults=status.faults,
+        faults=tuple(every.faults),
     )
 
 

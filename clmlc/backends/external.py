@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from clmlc.backends.assembly import Draft, Lowered
+from clmlc.backends.assembly import Draft, Lowered, Numbers
 from clmlc.graph import Group, Node
 from clmlc.graph.regions import Region, RegionResult
 from clmlc.passes.partition import Rules
@@ -71,14 +71,14 @@ def _region_of(node: Node) -> Region | None:
 def _draft(
     region: Region, backend: Backend, reads: tuple[Stored, ...], writes: tuple[Stored, ...]
 ) -> Draft:
-    def finish(numbers: Mapping[Stored, int]) -> Step:
+    def finish(numbers: Numbers) -> Step:
         outline = Step(
             region.name,
             region.backend,
             tuple(dict.fromkeys(name for part in region.composites for name in part.origins)),
             tuple(node.op.name for part in region.composites for node in part.nodes),
-            tuple(numbers[stored] for stored in reads),
-            tuple(numbers[stored] for stored in writes),
+            tuple(numbers.tensors[stored] for stored in reads),
+            tuple(numbers.tensors[stored] for stored in writes),
         )
         return backend.generate(region, outline)
 

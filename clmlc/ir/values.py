@@ -78,5 +78,5 @@ def interpret(function: Function, inputs: Mapping[str, ArrayLike]) -> dict[str, 
     arrays, status = evaluate(function.roots, known), function.status
     if status and status.words:
         words, axes = arrays.pop(), (status.varying_axes.get(name, ()) for name in function.outputs)
-        arrays = conclude(words, status.faults, zip(arrays, axes, strict=True))
+        arrays = conclude(words, status.faults, list(zip(arrays, axes, strict=True)))
     return dict(zip(function.outputs, arrays, strict=True))

@@ -21,6 +21,7 @@ from clmlc.ops.reduction import Softmax
 from clmlc.ops.sampling import GridSample
 from clmlc.passes.matching import scalar
 
+LARGEST_HALF = 65504.0
 _SMALLEST_HALF = 2.0**-14
 """Adreno has no denormals: smaller values become zero."""
 _ORDINARY = 2.0**10

@@ -14,7 +14,7 @@ from clmlc.plan.validation import validate
 from clmlc.plan.wire import Reader, Writer
 
 MAGIC = b"\x89CLMLC\r\n"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER = struct.Struct("<8sIIQQ")
 _BLOB_ALIGNMENT = 64
 _ROLES = (Role.INPUT, Role.OUTPUT, Role.CONSTANT, Role.ACTIVATION, Role.SCRATCH, Role.STATUS)
@@ -164,6 +164,7 @@ class _PlanWriter(Writer):
         for numbers in (launch.arguments, launch.global_size, launch.local_size):
             self.each(numbers, self.u32)
         self.u32(launch.cooperative)
+        self.each(launch.numbers, self.u32)
 
 
 class _PlanReader(Reader):
@@ -228,4 +229,6 @@ class _PlanReader(Reader):
     def launch(self) -> Launch:
         kernel, source = self.text(), str(self.blob(), "utf-8")
         arguments, global_size, local_size = (self.each(self.u32) for _ in range(3))
-        return Launch(kernel, source, arguments, global_size, local_size, bool(self.u32()))
+        cooperative = bool(self.u32())
+        numbers = self.each(self.u32) if self._version > 2 else ()
+        return Launch(kernel, source, arguments, global_size, local_size, cooperative, numbers)

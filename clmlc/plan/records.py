@@ -39,7 +39,10 @@ class Role(StrEnum):
     SCRATCH = "scratch"
     """Passes between the launches of one template; not a tensor of the graph."""
     STATUS = "status"
-    """Comes back with the outputs: the number of the fault, or 0, then their lengths."""
+    """Comes back with the outputs: the number of the fault, or 0, then their lengths.
+
+    One more word, if it has one, starts at 0 and takes the first fault that a kernel reports.
+    """
 
 
 @frozen
@@ -100,6 +103,8 @@ class Launch:
     local_size: tuple[int, ...]
     cooperative: bool = False
     """The items of a group work together, so a runtime may not change the local size."""
+    numbers: tuple[int, ...] = ()
+    """The `int` arguments, which follow the tensors."""
 
 
 @frozen

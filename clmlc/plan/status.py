@@ -1,6 +1,6 @@
 """Reads the words with which a run says whether it failed, and how long its outputs are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,10 +11,13 @@ Array = NDArray[Any]
 
 
 def conclude(
-    words: Array, faults: Sequence[str], outputs: Iterable[tuple[Array, Sequence[int]]]
+    words: Array, faults: Sequence[str], outputs: Sequence[tuple[Array, Sequence[int]]]
 ) -> list[Array]:
     """The outputs, each cut to its lengths along its varying axes, unless the run failed."""
     fault, *lengths = words.tolist()
+    if len(lengths) > sum(len(axes) for _, axes in outputs):
+        # An overflow can make a check fail, so it comes first.
+        fault = lengths.pop() or fault
     if fault:
         raise RunError(faults[fault - 1]) if 0 < fault <= len(faults) else _garbled()
     results = []

@@ -68,11 +68,18 @@ def _check_slots(plan: Plan) -> None:
 def _check_status(plan: Plan) -> None:
     words = 1 + sum(len(tensor.varying_axes) for tensor in plan.tensors)
     found = [(t.dtype, t.elements) for t in plan.tensors if t.role is Role.STATUS]
-    wanted = [("int32", words)] if plan.faults or words > 1 else []
+    wanted = [("int32", words + _reports(plan))] if plan.faults or words > 1 else []
     require(found == wanted, "its status does not fit its faults and lengths")
 
 
+def _reports(plan: Plan) -> bool:
+    """Whether a kernel can report a fault of its own."""
+    steps = (step for step in plan.steps if isinstance(step, KernelStep))
+    return any(launch.numbers for step in steps for launch in step.launches)
+
+
 def _check_steps(plan: Plan) -> None:
+    status = plan.status
     given = (Role.INPUT, Role.CONSTANT)
     ready = {i for i, t in enumerate(plan.tensors) if t.role in given or t.elements == 0}
     writable = {i for i, t in enumerate(plan.tensors) if t.role not in given}
@@ -85,11 +92,12 @@ def _check_steps(plan: Plan) -> None:
         if isinstance(step, KernelStep):
             require(bool(step.launches), f"{name} has no kernel")
             for launch in step.launches:
-                _check_launch(launch, {*step.reads, *step.writes}, name)
+                _check_launch(launch, {*step.reads, *step.writes, status}, name)
         elif isinstance(step, ClmlStep):
             _check_program(step, plan, name)
     require(ready.issuperset(plan.outputs), "an output is never written")
-    require(plan.status is None or plan.status in ready, "its status is never written")
+    only_reports = _reports(plan) and not any(tensor.varying_axes for tensor in plan.tensors)
+    require(status is None or status in ready or only_reports, "its status is never written")
 
 
 def _check_fallback(plan: Plan) -> None:
@@ -119,7 +127,7 @@ def _check_program(step: ClmlStep, plan: Plan, name: str) -> None:
     return require(found == expected, f"{name} does not fit its borders")
 
 
-def _check_launch(launch: Launch, declared: set[int], name: str) -> None:
+def _check_launch(launch: Launch, declared: set[int | None], name: str) -> None:
     require(declared.issuperset(launch.arguments), f"{name} has an undeclared argument")
     require(1 <= len(launch.global_size) == len(launch.local_size) <= 3, f"{name} has a bad grid")
     for total, local in zip(launch.global_size, launch.local_size, strict=True):

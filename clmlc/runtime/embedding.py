@@ -120,8 +120,9 @@ class EmbeddedExecutor(Executor):
                 (objects[i], a.copy()) for i, a in zip(plan.inputs, inputs, strict=True) if a.size
             ]
             events = [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in writes]
-            self.enqueue()
             transfers = self.transfers
+            transfers.clear_status(objects)
+            self.enqueue()
             fetched = transfers.fetched
             results = [np.empty(plan.tensors[i].shape, plan.tensors[i].dtype) for i in fetched]
             reads = [(a, objects[i]) for i, a in zip(fetched, results, strict=True) if a.size]

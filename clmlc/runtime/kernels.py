@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ctypes import CDLL, c_size_t, c_void_p
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from clmlc.errors import DeviceError
@@ -35,6 +36,8 @@ class BoundKernel:
     def bind(self, memory: Sequence[cl.MemoryObject]) -> None:
         for position, tensor in enumerate(self.launch.arguments):
             self._kernel.set_arg(position, memory[tensor])
+        for position, number in enumerate(self.launch.numbers, len(self.launch.arguments)):
+            self._kernel.set_arg(position, np.uint32(number))
 
     def enqueue(self, queue: c_void_p) -> None:
         """Launches with no event. pyopencl always makes one, which costs a fifth of a launch."""

@@ -32,7 +32,7 @@ class DeviceMemory:
         """Fills all that steps write with NaN, so that a read of unwritten memory shows."""
         queue = self._workspace.queue
         for tensor, memory in zip(self._plan.tensors, self.objects, strict=True):
-            if tensor.role in (Role.INPUT, Role.CONSTANT) or not tensor.nbytes:
+            if tensor.role in (Role.INPUT, Role.CONSTANT, Role.STATUS) or not tensor.nbytes:
                 continue
             ones = np.full(tensor.nbytes, 0xFF, np.uint8)
             if isinstance(memory, cl.Image):

@@ -24,6 +24,8 @@ class Transfers:
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
         self._plan, self._workspace = plan, workspace
         self._staging: dict[int, Array] = {}
+        self._varies = any(plan.tensors[index].varying_axes for index in plan.outputs)
+        self._may_hold_fault = True
         self.fetched = plan.outputs if plan.status is None else (*plan.outputs, plan.status)
         # Dropping a transfer's event waits for the transfer, so they are kept until the end.
         self.events: list[cl.Event] = []
@@ -39,6 +41,7 @@ class Transfers:
 
     def upload(self, inputs: Sequence[Array], objects: Sequence[cl.MemoryObject]) -> None:
         self.events = []
+        self.clear_status(objects)
         for index, array in zip(self._plan.inputs, inputs, strict=True):
             if index in self._staging:
                 self._staging[index][...] = array
@@ -58,16 +61,25 @@ class Transfers:
         self._workspace.queue.finish()
         for array, pinned in staged:
             array[...] = pinned
-        return self.concluded(arrays)
+        outputs = self.concluded(arrays)
+        self._may_hold_fault = False
+        return outputs
+
+    def clear_status(self, objects: Sequence[cl.MemoryObject]) -> None:
+        """Before each run. It costs a command only if the last one is not known to have passed."""
+        if self._may_hold_fault and (status := self._plan.status) is not None:
+            size = self._plan.tensors[status].nbytes
+            cl.enqueue_fill_buffer(self._workspace.queue, objects[status], np.int32(0), 0, size)
+        self._may_hold_fault = True
 
     def concluded(self, arrays: list[Array]) -> list[Array]:
         """The outputs at their true lengths, from what was `fetched`. Raises a run's fault."""
         plan = self._plan
         outputs = arrays[: len(plan.outputs)]
-        if len(outputs) == len(arrays) or arrays[-1].tolist() == [0]:
+        if len(outputs) == len(arrays) or not (self._varies or any(arrays[-1].tolist())):
             return outputs
         axes = (plan.tensors[index].varying_axes for index in plan.outputs)
-        return conclude(arrays[-1], plan.faults, zip(outputs, axes, strict=True))
+        return conclude(arrays[-1], plan.faults, list(zip(outputs, axes, strict=True)))
 
     def _without_event(self, enqueue: Any, index: int, memory: cl.MemoryObject) -> bool:
         """Moves a pinned tensor, unless it is timed. After a failure, pyopencl's attempt raises."""

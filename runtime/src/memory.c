@@ -129,7 +129,8 @@ clmlc_status clm_poison(clmlc_module *module, cl_command_queue queue) {
     for (size_t i = 0; i < module->plan->tensor_count; i++) {
         const clm_tensor *tensor = &module->plan->tensors[i];
         size_t bytes = tensor->facts.bytes;
-        if (tensor->role == CLM_INPUT || tensor->role == CLM_CONSTANT || !bytes) continue;
+        bool is_kept = tensor->role == CLM_INPUT || tensor->role == CLM_CONSTANT;
+        if (is_kept || tensor->role == CLM_STATUS || !bytes) continue;
         void *ones = malloc(bytes);
         if (!ones) return clm_out_of_memory();
         memset(ones, 0xFF, bytes);

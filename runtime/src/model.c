@@ -7,7 +7,7 @@
 #include "plan.h"
 #include "reader.h"
 
-enum { FORMAT_VERSION = 2, HEADER_BYTES = 32, BLOB_ALIGNMENT = 64 };
+enum { FORMAT_VERSION = 3, HEADER_BYTES = 32, BLOB_ALIGNMENT = 64 };
 /* No record is smaller, so a damaged count cannot ask for much more memory than the file has. */
 enum { TEXT_BYTES = 5, TENSOR_BYTES = 62, STEP_BYTES = 26, LAUNCH_BYTES = 37, LABEL_BYTES = 13 };
 
@@ -134,6 +134,7 @@ static void read_launch(parser *p, clm_launch *launch) {
     launch->global_size = numbers(p);
     launch->local_size = numbers(p);
     launch->cooperative = clm_u32(&p->in) != 0;
+    if (p->version > 2) launch->numbers = numbers(p);
 }
 
 static void read_step(parser *p, clm_step *step) {

@@ -92,6 +92,7 @@ clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_ev
     if (module->recorder.queue && module->recorder.is_stale) clm_record(module);
     clmlc_status status = clm_upload(module, queue);
     if (!status && module->poisons) status = clm_poison(module, queue);
+    if (!status) status = clm_clear_status(module, queue);
     if (!status) status = enqueue_steps(module, queue, events);
     if (!status) status = clm_download(module, queue);
     /* Transfers that were enqueued must not outlive the call that failed. */

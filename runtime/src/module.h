@@ -64,6 +64,7 @@ struct clmlc_module {
     size_t runs_in_flight;
     uint32_t flush_interval;
     bool poisons, has_run;
+    bool status_is_clear; /* The last run is known to have left no fault on the device. */
     clm_shim shim;
     clm_recorder recorder;
     clmlc_step_time *rows;
@@ -92,6 +93,7 @@ clmlc_status clm_fence(clmlc_module *module, cl_event *event);
 
 /* status.c */
 size_t clm_status_bytes(const clm_plan *plan);
+clmlc_status clm_clear_status(clmlc_module *module, cl_command_queue queue);
 clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue);
 /* Ends the runs in flight, given the result of waiting for them. Reports the first that failed. */
 clmlc_status clm_conclude(clmlc_module *module, cl_int code);

@@ -40,7 +40,7 @@ typedef struct clm_tensor {
 typedef struct clm_launch {
     const char *kernel;
     clm_bytes source;
-    clm_numbers arguments, global_size, local_size;
+    clm_numbers arguments, numbers, global_size, local_size;
     bool cooperative;
 } clm_launch;
 
@@ -66,6 +66,7 @@ typedef struct clm_plan {
     struct clm_plan *fallback;
     /* Validation derives the rest. */
     const clm_tensor *status; /* NULL if no run can fail and no output varies. */
+    bool reports; /* Kernels write their own faults to the last word of the status. */
     uint64_t arena_bytes, pool_bytes, fixed_bytes;
     size_t clml_steps;
     uint64_t clml_bytes; /* What the shim allocates, if the driver's layouts were dense. */

@@ -12,6 +12,18 @@ static uint32_t *words_of(const clmlc_module *module, size_t run) {
     return module->statuses + run * module->plan->status->elements;
 }
 
+/* Runs in flight end together, with the first fault, so only the first of them needs this. */
+clmlc_status clm_clear_status(clmlc_module *module, cl_command_queue queue) {
+    const clm_plan *plan = module->plan;
+    bool is_needed = plan->reports && plan->status && !module->status_is_clear;
+    module->status_is_clear = false;
+    if (!is_needed || module->runs_in_flight) return CLMLC_OK;
+    uint32_t *zeros = memset(words_of(module, 0), 0, clm_status_bytes(plan));
+    return clm_check(cl.EnqueueWriteBuffer(queue, module->objects[plan->status - plan->tensors],
+                                           false, 0, clm_status_bytes(plan), zeros, 0, NULL, NULL),
+                     "clear the status");
+}
+
 clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue) {
     const clm_plan *plan = module->plan;
     if (!plan->status) return CLMLC_OK;
@@ -26,7 +38,10 @@ clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue) {
 
 static clmlc_status first_fault(const clmlc_module *module, size_t runs) {
     for (size_t run = 0; run < runs; run++) {
-        uint32_t fault = *words_of(module, run);
+        const uint32_t *words = words_of(module, run);
+        /* An overflow can make a check fail, so it comes first. */
+        uint32_t fault = module->plan->reports ? words[module->plan->status->elements - 1] : 0;
+        if (!fault) fault = *words;
         if (fault > module->plan->fault_count)
             return clm_fail(CLMLC_ERROR_DEVICE,
                             "The device gave a run an impossible status. Try `clmlc verify`.");
@@ -42,6 +57,7 @@ clmlc_status clm_conclude(clmlc_module *module, cl_int code) {
     module->runs_in_flight = 0;
     clmlc_status status = code ? clm_check(code, "run the model") : first_fault(module, runs);
     if (status) module->has_run = false;
+    module->status_is_clear = !status;
     return status;
 }
 

@@ -145,12 +145,14 @@ static bool is_ready(const clm_plan *plan, const marks *seen, uint32_t index) {
     return seen[index].written || is_given(&plan->tensors[index]) || !plan->tensors[index].elements;
 }
 
-static clmlc_status check_launch(const clm_plan *plan, const clm_step *step,
-                                 const clm_launch *launch, const marks *seen) {
+static clmlc_status check_launch(clm_plan *plan, const clm_step *step, const clm_launch *launch,
+                                 const marks *seen) {
+    plan->reports |= launch->numbers.count > 0;
     STEP(launch->source.size, "has no source");
     for (size_t i = 0; i < launch->arguments.count; i++) {
         uint32_t index = launch->arguments.at[i];
-        STEP(index < plan->tensor_count && seen[index].declared_by == step,
+        STEP(index < plan->tensor_count &&
+                 (seen[index].declared_by == step || plan->tensors[index].role == CLM_STATUS),
              "has an undeclared argument");
     }
     size_t axes = launch->global_size.count;
@@ -235,12 +237,13 @@ static clmlc_status check_status(clm_plan *plan, const marks *seen) {
     }
     for (size_t i = 0; i < plan->tensor_count; i++) {
         if (plan->tensors[i].role != CLM_STATUS) continue;
-        PLAN(seen[i].written, "its status is never written");
+        PLAN(seen[i].written || (plan->reports && words == 1), "its status is never written");
         plan->status = &plan->tensors[i];
         found++;
     }
     PLAN(found == (plan->fault_count || words > 1) &&
-             (!found || (plan->status->elements == words && !strcmp(plan->status->storage, "int32"))),
+             (!found || (plan->status->elements == words + plan->reports &&
+                         !strcmp(plan->status->storage, "int32"))),
          "its status does not fit its faults and lengths");
     return CLMLC_OK;
 }

@@ -1,14 +1,17 @@
 """A kernel under construction: its grid, and the hooks through which it touches tensors."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from attrs import frozen
 
 from clmlc import expr
+from clmlc.backends.assembly import Numbers
 from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.emitter import Emitter, Store
 from clmlc.backends.opencl.site import Site
+from clmlc.backends.overflow import may_have_overflowed, may_overflow
 from clmlc.expr import Expr, Memory
 from clmlc.expr.vectors import aligned_vector, vectorize
 from clmlc.graph import Index, Node, Operand
@@ -31,11 +34,14 @@ class Generated:
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     cooperative: bool
+    watched: tuple[Node, ...]
+    """The tensors whose overflow it reports."""
 
-    def launch(self, numbers: Mapping[Stored, int]) -> Launch:
-        arguments = tuple(numbers[stored] for stored in (*self.reads, *self.writes))
+    def launch(self, numbers: Numbers) -> Launch:
+        arguments = tuple(numbers.tensors[stored] for stored in (*self.reads, *self.writes))
         sizes = (self.global_size, self.local_size)
-        return Launch(self.name, self.source, arguments, *sizes, self.cooperative)
+        launch = Launch(self.name, self.source, arguments, *sizes, self.cooperative)
+        return numbers.reporting(launch, self.watched) if self.watched else launch
 
 
 class Kernel(Emitter):
@@ -148,12 +154,26 @@ class Kernel(Emitter):
         elements = zip(addresses, values, exists, strict=True)
         return [Store(memory, (address,), value, valid & real) for address, value, real in elements]
 
+    @contextmanager
+    def instead_if(self, condition: str) -> Iterator[None]:
+        """A rare path, which ends the item."""
+        with self.block(f"if ({condition})"):
+            yield
+            self.report()
+            self.line("return;")
+
     def finish(self) -> Generated:
+        self.report()
+        nodes = {memory: node for node, memory in self._memories.items()}
+        watched = [self.site.stored[nodes[memory]] for memory in self.peaks]
         reads = {node: m for node, m in self._memories.items() if m in self.loaded}
         writes = {node: m for node, m in self._memories.items() if m in self.written}
         parameters = [spelling.parameter(m, written=False) for m in reads.values()]
         parameters += [spelling.parameter(m, written=True) for m in writes.values()]
-        body = "\n".join([*(f"  {array}" for array in self.local_arrays), *self.lines])
+        # As arguments, so that equal layers still share one program.
+        parameters += ["__global int *status", "int word", "int fault"] if watched else []
+        variables = [*self.local_arrays, *(f"float {peak} = 0;" for peak in self.peaks.values())]
+        body = "\n".join([*(f"  {variable}" for variable in variables), *self.lines])
         signature = "(\n    " + ",\n    ".join(parameters) + f") {{\n{body}\n}}\n"
         name = f"{self._label}_{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
         header = [text for word, text in spelling.DEFINITIONS.items() if word in self.definitions]
@@ -169,6 +189,7 @@ class Kernel(Emitter):
             self._global_size,
             self._local_size,
             self._cooperative,
+            tuple((s.owner if self._is_input(s.node) else s).node for s in watched),
         )
 
     def _is_input(self, node: Node) -> bool:
@@ -176,15 +197,18 @@ class Kernel(Emitter):
 
     def _memory(self, node: Node) -> Memory:
         if node not in self._memories:
-            placement = self.site.stored[node].placement
+            stored, is_root = self.site.stored, node is self.site.group.root
+            placement = stored[node].placement
             role = "constant" if node.is_constant else "tensor"
             self._memories[node] = Memory(
-                "result" if node is self.site.group.root else f"{role}{len(self._memories)}",
+                "result" if is_root else f"{role}{len(self._memories)}",
                 placement.dtype,
                 placement.elements,
                 placement.image_size if placement.is_image else None,
                 node in self.in_constant_memory,
             )
+            if may_overflow(node, stored) if is_root else may_have_overflowed(stored[node]):
+                self.watched.add(self._memories[node])
         return self._memories[node]
 
     def _load(self, node: Node, index: Index, valid: Expr = ALWAYS) -> Expr:

@@ -1,14 +1,13 @@
 """Chooses a template for a group, and makes steps of the kernels that it generates."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from attrs import evolve, frozen
 
-from clmlc.backends.assembly import Draft, Lowered
+from clmlc.backends.assembly import Draft, Lowered, Numbers
 from clmlc.backends.opencl.kernel import Generated
 from clmlc.backends.opencl.site import Site
 from clmlc.backends.opencl.templates import TEMPLATES, Config, Template
-from clmlc.passes.scopes import Stored
 from clmlc.plan import KernelStep
 
 
@@ -47,14 +46,14 @@ def _draft(site: Site, template: Template, variants: Sequence[Generated]) -> Dra
     reads = tuple(dict.fromkeys(stored for variant in variants for stored in variant.reads))
     writes = variants[0].writes
 
-    def finish(numbers: Mapping[Stored, int]) -> KernelStep:
+    def finish(numbers: Numbers) -> KernelStep:
         return KernelStep(
             variants[0].label,
             "opencl",
             site.group.origins,
             site.group.op_names,
-            tuple(numbers[stored] for stored in reads),
-            tuple(numbers[stored] for stored in writes),
+            tuple(numbers.tensors[stored] for stored in reads),
+            tuple(numbers.tensors[stored] for stored in writes),
             template.name,
             tuple(variant.launch(numbers) for variant in variants),
         )

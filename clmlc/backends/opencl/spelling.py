@@ -40,11 +40,13 @@ __constant sampler_t zero_border =
 #define to_real4 convert_half4
 #define read_real4 read_imageh
 #define load_real4(i, p) vload4(i, p)
+#define overflowed(sums) !all(isfinite(sums))
 #else
 #define real4 float4
 #define to_real4 convert_float4
 #define read_real4 read_imagef
 #define load_real4(i, p) vload_half4(i, p)
+#define overflowed(sums) 0
 #endif""",
     # A driver may truncate in write_imagef (NVIDIA's does), which biases every layer.
     "write_half_image": """\
@@ -58,6 +60,12 @@ float4 nearest_half(float4 x) {
 }
 #define write_half_image(image, at, x) write_imagef(image, at, nearest_half(x))
 #endif""",
+    # No branch, so that the loads for a later store can still move up. fmax skips the NaN.
+    "finite_peak": """\
+float finite_peak(float peak, float4 x) {
+  const float4 size = fabs(x * 0.0f + x);
+  return fmax(peak, fmax(fmax(size.x, size.y), fmax(size.z, size.w)));
+}""",
     "round_to_half": """\
 float round_to_half(float x) {
   if (!(fabs(x) < 65520.0f)) return x * INFINITY;

@@ -118,7 +118,7 @@ class Convolution(ProductTemplate):
                 for turn in turns:
                     accumulate(channel, lanes, turn)
 
-        def write(number: Expr, channel: Expr, value: Expr, valid: Expr) -> None:
+        def write(number: Expr, channel: Expr, value: Expr | None, valid: Expr) -> None:
             (batch, *position), exists = self.pixel(site, config, tile, number)
             kernel.write(op.join(batch, channel, position), op.channel_axis, value, valid & exists)
 

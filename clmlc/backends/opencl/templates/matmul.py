@@ -80,7 +80,7 @@ class MatrixProduct(ProductTemplate):
         for k, lanes in tile.over_depth():
             accumulate(k, lanes)
 
-        def write(number: Expr, column: Expr, value: Expr, valid: Expr) -> None:
+        def write(number: Expr, column: Expr, value: Expr | None, valid: Expr) -> None:
             row, exists = locate(number)
             kernel.write((*row, column), len(row), value, valid & exists)
 

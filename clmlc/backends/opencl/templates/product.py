@@ -8,7 +8,7 @@ too few tiles to fill the device, several items split the depth and add their pa
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from attrs import frozen
 
@@ -132,7 +132,9 @@ class ProductTemplate(Template):
 class Tile:
     """Writes the parts of the kernel that do not depend on what the rows and the depth mean."""
 
-    def __init__(self, kernel: Kernel, problem: Problem, config: Config) -> None:
+    def __init__(
+        self, kernel: Kernel, problem: Problem, config: Config, may_be_half: bool = True
+    ) -> None:
         self._kernel, self._problem, self._config = kernel, problem, config
         self._split, self._width = config["split"], config["tile_c"]
         columns = problem.column_tiles(config)
@@ -144,7 +146,7 @@ class Tile:
         self.row = expr.clamp(row, problem.row_tiles)
         per_batch = (problem.batches, columns // problem.batches)
         self.batch, self._column = expr.unravel(expr.clamp(column, columns), per_batch)
-        self.sums = Sums(kernel, problem.rows_per_item * self._width)
+        self.sums = Sums(kernel, problem.rows_per_item * self._width, may_be_half)
 
     @property
     def channels(self) -> list[Expr]:
@@ -188,20 +190,25 @@ class Tile:
                 for row, left in enumerate(lefts):
                     sums.add(row * self._width + column, f"({left}).{'xyzw'[lane]}", weights)
 
-    def finish(self, write: Callable[[Expr, Expr, Expr, Expr], None]) -> None:
+    def finish(self, write: Callable[[Expr, Expr, Expr | None, Expr], None]) -> None:
         """Calls `write(row of the tile, first output channel, value, whether they exist)`."""
-        for number, value in self._totals():
+
+        def write_sum(number: Expr, value: Expr | None = None) -> None:
             position = self._column * self._width + number % self._width
             exists = self._exists & (position < self._problem.slices)
             write(
                 number // self._width, expr.clamp(position, self._problem.slices) * 4, value, exists
             )
 
-    def _totals(self) -> Iterator[tuple[Expr, Expr]]:
-        kernel, count = self._kernel, len(self.sums.names)
-        if self._split == 1:
-            yield from ((expr.const(n), self.sums.result(n)) for n in range(count))
+        if self._split > 1:
+            self._add_parts(write_sum)
             return
+        self.sums.redo_overflows(write_sum)
+        for number in range(len(self.sums.names)):
+            write_sum(expr.const(number), self.sums.result(number))
+
+    def _add_parts(self, write: Callable[[Expr, Expr | None], None]) -> None:
+        kernel, count = self._kernel, len(self.sums.names)
         chunk = count // self._config["rounds"]
         shape = (self._split, chunk, self._group[0] * self._group[1])
 
@@ -220,7 +227,12 @@ class Tile:
                 kernel.line("float4 total = (float4)(0);")
                 with kernel.loop("other", self._split) as other:
                     kernel.line(f"total += {cell(other, number)};")
-                yield number + first, vector_named("total")
+                if self.sums.in_half:
+                    # As `Sums.redo_overflows`, but the item must still reach the barriers.
+                    with kernel.block("if (overflowed(total))"):
+                        write(number + first, None)
+                with kernel.block("else") if self.sums.in_half else nullcontext():
+                    write(number + first, vector_named("total"))
 
 
 def row_tiles(rows: int, slices: int) -> list[Config]:

@@ -143,7 +143,8 @@ class Sparse(ProductTemplate):
         regrouped, values, columns, starts = site.memo["sparse"]
         kernel = Kernel(site, "_".join(("sparse", *site.group.op_names[-3:])))
         problem = self.problem(site, config)
-        tile = Tile(kernel, problem, config)
+        # Half sums that overflow are made again from the dense weights, which are not here.
+        tile = Tile(kernel, problem, config, may_be_half=False)
         quads = [
             tile.interleaved_row(expr.const(n), layer.quads)[0] for n in range(config["quads"])
         ]
@@ -169,7 +170,7 @@ class Sparse(ProductTemplate):
                     factor = f"({inputs}).{'xyzw'[pixel % 4]}"
                     tile.sums.add(pixel, factor, f"({weights}).{lane}", f".{lane}")
 
-        def write(number: Expr, channel: Expr, value: Expr, valid: Expr) -> None:
+        def write(number: Expr, channel: Expr, value: Expr | None, valid: Expr) -> None:
             quad, exists = tile.interleaved_row(number // 4, layer.quads)
             pixel = quad + number % 4 * layer.quads
             valid = valid & exists & (pixel < layer.pixels)

@@ -1,5 +1,7 @@
 """Accumulators in registers."""
 
+from collections.abc import Callable
+
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.expr import Expr
 from clmlc.expr.core import make
@@ -8,17 +10,17 @@ from clmlc.expr.core import make
 class Sums:
     """Vectors of four sums, in half if the precision asks for that and the device has it."""
 
-    def __init__(self, kernel: Kernel, count: int) -> None:
+    def __init__(self, kernel: Kernel, count: int, may_be_half: bool = True) -> None:
         self._kernel = kernel
-        self._in_half = kernel.site.computes_in_half
+        self.in_half = may_be_half and kernel.site.computes_in_half
         self.names = [f"sum{number}" for number in range(count)]
-        kind = "real4" if self._in_half else "float4"
+        kind = "real4" if self.in_half else "float4"
         kernel.use(kind)
         for name in self.names:
             kernel.line(f"{kind} {name} = ({kind})(0);")
 
     def operand(self, vector: Expr) -> str:
-        return self._kernel.real_code(vector) if self._in_half else self._kernel.code(vector)
+        return self._kernel.real_code(vector) if self.in_half else self._kernel.code(vector)
 
     def add(self, number: int, left: str, right: str, lane: str = "") -> None:
         # Never fma(): Adreno emulates it, 26 times slower.
@@ -26,7 +28,19 @@ class Sums:
 
     def result(self, number: int) -> Expr:
         name = self.names[number]
-        return vector_named(f"convert_float4({name})" if self._in_half else name)
+        return vector_named(f"convert_float4({name})" if self.in_half else name)
+
+    def redo_overflows(self, write: Callable[[Expr], None]) -> None:
+        """Where a half sum is not finite, `write(number)` makes each in float32, the direct way.
+
+        Only that tells an overflow from an infinity in the data, before an activation hides it.
+        """
+        if not self.in_half:
+            return
+        kernel, count = self._kernel, len(self.names)
+        total = " + ".join(kernel.code(self.result(number)) for number in range(count))
+        with kernel.instead_if(f"overflowed({total})"), kernel.loop("redo", count, unroll=1) as n:
+            write(n)
 
 
 def vector_named(code: str) -> Expr:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from clmlc import expr
@@ -58,24 +58,29 @@ def tap_loops(kernel: Kernel, taps: Shape, tile: Shape, unroll_all: bool) -> Ite
         yield list(itertools.product(*choices))
 
 
+def _tile_numbers(site: Site, config: Config) -> list[Expr]:
+    return list(map(expr.const, range(math.prod(spatial_tile(window_of(site), config)))))
+
+
 class _WindowTemplate(Template):
     def knobs(self, site: Site) -> Knobs:
         return {**tile_knobs(site, 4), "group": base.group_sizes(site)}
 
-    def pixels(self, kernel: Kernel, config: Config) -> list[tuple[Index, Expr]]:
-        """The indices that this item makes, each with whether it exists."""
+    def pixels(self, kernel: Kernel, config: Config) -> Callable[[Expr], tuple[Index, Expr]]:
+        """Gives, for a number in this item's tile, the index and whether it exists."""
         op, shape = window_of(kernel.site), kernel.site.anchor.shape
         sides = spatial_tile(op, config)
         tile = op.join(1, 4, sides)
         items = math.prod(base.tile_counts(shape, tile))
         (item,) = kernel.grid({"item": items}, [config["group"]])
         batch, channel, corner = op.split(base.tile_origin(item, shape, tile))
-        pixels = []
-        for offsets in itertools.product(*map(range, sides)):
-            position = [start + offset for start, offset in zip(corner, offsets, strict=True)]
+
+        def pixel(number: Expr) -> tuple[Index, Expr]:
+            position = [a + b for a, b in zip(corner, expr.unravel(number, sides), strict=True)]
             exists = expr.all_of(map(expr.inside, position, op.split(shape)[2]))
-            pixels.append((op.join(batch, channel, position), exists))
-        return pixels
+            return op.join(batch, channel, position), exists
+
+        return pixel
 
     def default_tile(self, site: Site) -> dict[str, int]:
         """2x2 pixels, or fewer where the device would idle or a stride leaves little to share."""
@@ -101,7 +106,7 @@ class Pooling(_WindowTemplate):
     def generate(self, site: Site, config: Config) -> list[Kernel]:
         kernel = Kernel(site)
         # Small windows are unrolled, so the pixels of a tile share their reads.
-        for index, exists in self.pixels(kernel, config):
+        for index, exists in map(self.pixels(kernel, config), _tile_numbers(site, config)):
             kernel.write(index, window_of(site).channel_axis, valid=exists)
         return [kernel]
 
@@ -127,7 +132,8 @@ class Depthwise(_WindowTemplate):
     def generate(self, site: Site, config: Config) -> list[Kernel]:
         kernel, op, (data, weight) = Kernel(site), window_of(site), site.anchor.args
         site.pack_constant(weight, 0, config["weights"] == "texture")
-        pixels = self.pixels(kernel, config)
+        pixel = self.pixels(kernel, config)
+        pixels = list(map(pixel, _tile_numbers(site, config)))
         sums = Sums(kernel, len(pixels))
         spatial_axes = op.split(range(data.type.rank))[2]
         tile, zero = spatial_tile(op, config), expr.const(0)
@@ -139,6 +145,12 @@ class Depthwise(_WindowTemplate):
                     value = kernel.read4(data, source, op.channel_axis, spatial_axes)
                     factor = kernel.read4(weight, (channel, zero, *tap), 0)
                     sums.add(number, sums.operand(value), sums.operand(factor))
-        for number, (index, exists) in enumerate(pixels):
-            kernel.write(index, op.channel_axis, sums.result(number), exists)
+
+        def write(number: Expr, value: Expr | None = None) -> None:
+            index, exists = pixel(number)
+            kernel.write(index, op.channel_axis, value, exists)
+
+        sums.redo_overflows(write)
+        for number in range(len(pixels)):
+            write(expr.const(number), sums.result(number))
         return [kernel]

@@ -20,6 +20,7 @@ from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.convolution import filter_of
 from clmlc.backends.opencl.templates.matmul import MatrixProduct
+from clmlc.backends.overflow import most_tensors
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Array, Group, Index, Input, Node, Shape, TensorType, constant
@@ -65,7 +66,7 @@ class Winograd(Template):
         plain = op.groups == 1 and op.strides == op.dilation == (1, 1) and weight.is_constant
         fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
         # The last kernel takes the layer's inputs, the product and the result.
-        fits = fits and len(site.group.inputs) + 2 <= site.target.max_arguments
+        fits = fits and len(site.group.inputs) + 2 <= most_tensors(site.target, site.precision)
         return fits and weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= _FEWEST_CHANNELS
 
     def is_preferred(self, site: Site) -> bool:
@@ -193,10 +194,11 @@ def _transform_output(kernel: Kernel, side: int, product: Node) -> Kernel:
     # The transforms spread a NaN or an infinity beyond its window, so such a tile is computed
     # the direct way. Every input enters every lane of one of the corner cells.
     total = _mix(np.ones(4), [expr.lane(cells[y][x], 0) for y in (0, -1) for x in (0, -1)])
-    with kernel.block(f"if (!isfinite({kernel.code(total)}))"):
-        with kernel.loop("cell", side * side, unroll=1) as cell:
-            write(*expr.unravel(cell, (side, side)))
-        kernel.line("return;")
+    with (
+        kernel.instead_if(f"!isfinite({kernel.code(total)})"),
+        kernel.loop("cell", side * side, unroll=1) as cell,
+    ):
+        write(*expr.unravel(cell, (side, side)))
     for x, y in itertools.product(range(side), repeat=2):
         write(y, x, vectorize(_element(_transforms(side).output, cells, y, x)))
     return kernel
