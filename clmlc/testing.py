@@ -7,27 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from clmlc.compiler import DEFAULT_TARGET, compile, prepare
+from clmlc.compiler.accuracy import TOLERANCES, relative_error
 from clmlc.errors import OptionError, unknown
 from clmlc.ir import interpret
 from clmlc.runtime.module import Module
 from clmlc.runtime.profile import text_table
 
 __all__ = ["TOLERANCES", "assert_close", "assert_scopes", "build_run_compare", "relative_error"]
-
-TOLERANCES = {"float32": 1e-4, "float16_acc32": 2e-2, "float16": 5e-2}
-"""The relative L2 error that `build_run_compare` allows by default."""
-
-
-def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
-    """‖actual - expected‖ / ‖expected‖. Infinite unless shapes, NaNs and infinities agree."""
-    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    finite = np.isfinite(wanted)
-    if got.shape != wanted.shape or not np.isfinite(got[finite]).all():
-        return float("inf")
-    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        return float("inf")
-    distance = float(np.linalg.norm(got[finite] - wanted[finite]))
-    return distance / (float(np.linalg.norm(wanted[finite])) or 1)
 
 
 def assert_close(

@@ -11,10 +11,9 @@ from attrs import evolve
 from typer.testing import CliRunner
 
 import clmlc
-from clmlc import compiler
 from clmlc.cli import app
+from clmlc.compiler import pipeline, taps
 from clmlc.frontends.onnx.registry import CONVERTERS
-from clmlc.tools.verification import taps
 from tests import tflite_support
 from tests.clml_support import CLML, simulator, three_regions  # noqa: F401
 from tests.support import BUFFERS, TEXTURES, Model, run_cli
@@ -44,7 +43,7 @@ def overflowing():
 
 def miscompile(monkeypatch, template):
     """Kernels of this template swap the operands' lanes, as a bad driver might."""
-    generate = compiler.generate
+    generate = pipeline.generate
 
     def spoil(launch):
         wrapper = "#define bad(...) read_imagef (__VA_ARGS__).yxzw\n"
@@ -60,7 +59,7 @@ def miscompile(monkeypatch, template):
         ]
         return evolve(plan, steps=tuple(steps))
 
-    monkeypatch.setattr(compiler, "generate", spoilt)
+    monkeypatch.setattr(pipeline, "generate", spoilt)
 
 
 @pytest.mark.portable
@@ -192,11 +191,11 @@ def test_what_the_framework_rejects_is_not_verified(tmp_path):
 
 
 def test_a_model_with_a_pipeline_is_held_against_its_framework(monkeypatch, tmp_path):
-    path, pipeline = small(tmp_path / "m.onnx"), "imagenet frame=6x8 mirror=true"
-    result = clmlc.verify(path, preprocess=pipeline)
+    path, steps = small(tmp_path / "m.onnx"), "imagenet frame=6x8 mirror=true"
+    result = clmlc.verify(path, preprocess=steps)
     assert (result.ok, result.reference) == (True, "onnxruntime")
     monkeypatch.setitem(CONVERTERS, "Softplus", lambda node: clmlc.ir.tanh(node.inputs[0]))
-    assert clmlc.verify(path, preprocess=pipeline).misread_node.startswith("softplus")
+    assert clmlc.verify(path, preprocess=steps).misread_node.startswith("softplus")
 
 
 def test_indices_and_json():

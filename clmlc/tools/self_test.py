@@ -10,6 +10,7 @@ from clmlc.backends.opencl.lowering import Schedule, default_schedule
 from clmlc.backends.opencl.templates import TEMPLATES, Template
 from clmlc.backends.stages import Stages
 from clmlc.compiler import DEFAULT_TARGET, generate, partition_into_kernels, prepare
+from clmlc.compiler.steps import check_steps
 from clmlc.errors import DeviceError, UnreachableError
 from clmlc.graph import Node
 from clmlc.ir import nn
@@ -17,7 +18,6 @@ from clmlc.ops.suppression import non_max_suppression
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.remote import DeviceRequest
 from clmlc.tools.clml_check import TOLERANCES
-from clmlc.tools.verification.steps import check_steps
 
 
 def _weights(*shape: int) -> Node:

@@ -9,20 +9,21 @@ import numpy as np
 from attrs import evolve
 from numpy.typing import ArrayLike
 
-from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, Options, prepare
+from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, prepare
+from clmlc.compiler.accuracy import default_tolerance, difference
+from clmlc.compiler.pins import find_pins
+from clmlc.compiler.trial import Task, Trial
 from clmlc.errors import ClmlcWarning, DeviceError, OptionError
 from clmlc.files import PathLike
 from clmlc.frontends import import_model
 from clmlc.graph import Function, Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.ir import interpret
-from clmlc.ops.quantization import Quantize
 from clmlc.ops.suppression import Suppress
 from clmlc.plan import Role, Tensor
 from clmlc.preprocess import Pipeline
 from clmlc.runtime.inputs import accepted_inputs, prepare_inputs, seeded_inputs
 from clmlc.runtime.module import Module, load
-from clmlc.testing import TOLERANCES
 from clmlc.tools.opening import check_options, is_compiled, options_of, refuse_changes
 from clmlc.tools.verification.frameworks import (
     INTERPRETER,
@@ -31,16 +32,8 @@ from clmlc.tools.verification.frameworks import (
     framework_outputs,
     onnx_intermediates,
 )
-from clmlc.tools.verification.pins import find_pins
 from clmlc.tools.verification.report import Verification
-from clmlc.tools.verification.steps import difference
-from clmlc.tools.verification.trial import Task, Trial
 
-# A value that lands on the other side of a rounding boundary is off by a whole step.
-_QUANTIZED_TOLERANCE = 5e-2
-_PIXEL_TOLERANCE = 2e-3
-"""A pipeline rounds to grey levels, and a rare pixel falls on the other side."""
-_HALF_MODEL_TOLERANCE = 5e-3
 _NOT_IN_A_PLAN = ("tuning", "params", "example_inputs")
 
 
@@ -107,7 +100,7 @@ def run_verification(
             not_verified = str(error)
     if expected is None:
         expected = interpret(source, inputs)
-    limit = _default_tolerance(source, settings) if tolerance is None else tolerance
+    limit = default_tolerance(source, settings) if tolerance is None else tolerance
     tell("Compiling and running")
     task = Task(source, inputs, expected, limit, arguments.get("device"))
     trial = Trial.of(task, settings, shipped._plan if shipped else None)
@@ -144,22 +137,6 @@ def _framework_feeds(
     alone = pipeline.function(fed.shape[0], fed.dtype)
     added = {param.name: feeds.pop(param.name) for param in alone.params[1:]}
     return {**feeds, fed.name: interpret(alone, {"frame": feeds[fed.name], **added})["image"]}
-
-
-def _default_tolerance(source: Function, settings: Options) -> float:
-    nodes = source.nodes()
-    return max(
-        TOLERANCES[settings.precision],
-        _PIXEL_TOLERANCE * bool(settings.preprocess),
-        _QUANTIZED_TOLERANCE * any(map(_quantizes, nodes)),
-        _HALF_MODEL_TOLERANCE * any(n.dtype == "float16" and not n.is_constant for n in nodes),
-    )
-
-
-def _quantizes(node: Node) -> bool:
-    """The TFLite frontend spells it `round(x / scale)`."""
-    is_rounded = node.op.name == "round" and node.args[0].op.name == "divide"
-    return is_rounded or isinstance(node.op, Quantize)
 
 
 def _with_cause(result: Verification, trial: Trial) -> Verification:

@@ -5,9 +5,9 @@ from typing import Any
 
 from attrs import asdict, frozen
 
+from clmlc.compiler.steps import StepCheck
 from clmlc.runtime.profile import text_table
 from clmlc.tools.opening import finite_or_none, printable, shorten, wrap
-from clmlc.tools.verification.steps import StepCheck
 
 _MOST_NODES = 6
 _CAUSES = {

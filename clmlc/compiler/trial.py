@@ -8,13 +8,15 @@ from typing import Any
 from attrs import define, evolve, field, frozen
 
 from clmlc.backends.stages import Stages
-from clmlc.compiler import Options, build_plan
+from clmlc.compiler.accuracy import difference
+from clmlc.compiler.options import Options
+from clmlc.compiler.pipeline import build_plan
+from clmlc.compiler.steps import StepCheck, check_steps
 from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.graph import Array, Function
 from clmlc.plan import Plan
 from clmlc.runtime.module import Module
 from clmlc.runtime.remote import DeviceRequest
-from clmlc.tools.verification.steps import StepCheck, check_steps, difference
 
 
 @frozen

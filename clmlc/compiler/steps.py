@@ -8,14 +8,14 @@ from attrs import frozen
 
 from clmlc.backends.assembly import Lowered, number_tensors
 from clmlc.backends.external import is_region
+from clmlc.compiler.accuracy import difference
+from clmlc.compiler.taps import Tap, read_taps
 from clmlc.graph import Array, Function, Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.graph.regions import RegionResult
 from clmlc.passes.scopes import Stored
 from clmlc.plan import KernelStep, Plan
 from clmlc.runtime.remote import DeviceRequest
-from clmlc.testing import relative_error
-from clmlc.tools.verification.taps import Tap, read_taps
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
@@ -34,16 +34,6 @@ class StepCheck:
     """Against NumPy from the model's inputs on."""
     overflows: bool
     """The right result is too large for the half in which it is stored."""
-
-
-def difference(actual: Array, expected: Array) -> float:
-    """The relative L2 error. For indices and bools, the share of elements that differ."""
-    if expected.dtype.kind == "f" or expected.dtype.name in ("int8", "uint8"):
-        with np.errstate(all="ignore"):
-            return relative_error(actual, expected)
-    if actual.shape != expected.shape:
-        return float("inf")
-    return float(np.count_nonzero(actual != expected)) / max(expected.size, 1)
 
 
 def check_steps(

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from clmlc.tools.verification.steps import StepCheck
-from clmlc.tools.verification.trial import Trial
+from clmlc.compiler.steps import StepCheck
+from clmlc.compiler.trial import Trial
 
 _MOST_PRUNING_TRIALS = 40
 

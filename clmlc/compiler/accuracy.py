@@ -1,0 +1,54 @@
+"""How far a result is from the right one, and how far it may be."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clmlc.compiler.options import Options
+from clmlc.graph import Array, Function, Node
+from clmlc.ops.quantization import Quantize
+
+TOLERANCES = {"float32": 1e-4, "float16_acc32": 2e-2, "float16": 5e-2}
+"""The relative L2 error that each precision is allowed by default."""
+# A value that lands on the other side of a rounding boundary is off by a whole step.
+_QUANTIZED_TOLERANCE = 5e-2
+_PIXEL_TOLERANCE = 2e-3
+"""A pipeline rounds to grey levels, and a rare pixel falls on the other side."""
+_HALF_MODEL_TOLERANCE = 5e-3
+
+
+def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
+    """‖actual - expected‖ / ‖expected‖. Infinite unless shapes, NaNs and infinities agree."""
+    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    finite = np.isfinite(wanted)
+    if got.shape != wanted.shape or not np.isfinite(got[finite]).all():
+        return float("inf")
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return float("inf")
+    distance = float(np.linalg.norm(got[finite] - wanted[finite]))
+    return distance / (float(np.linalg.norm(wanted[finite])) or 1)
+
+
+def difference(actual: Array, expected: Array) -> float:
+    """The relative L2 error. For indices and bools, the share of elements that differ."""
+    if expected.dtype.kind == "f" or expected.dtype.name in ("int8", "uint8"):
+        with np.errstate(all="ignore"):
+            return relative_error(actual, expected)
+    if actual.shape != expected.shape:
+        return float("inf")
+    return float(np.count_nonzero(actual != expected)) / max(expected.size, 1)
+
+
+def default_tolerance(source: Function, settings: Options) -> float:
+    nodes = source.nodes()
+    return max(
+        TOLERANCES[settings.precision],
+        _PIXEL_TOLERANCE * bool(settings.preprocess),
+        _QUANTIZED_TOLERANCE * any(map(_quantizes, nodes)),
+        _HALF_MODEL_TOLERANCE * any(n.dtype == "float16" and not n.is_constant for n in nodes),
+    )
+
+
+def _quantizes(node: Node) -> bool:
+    """The TFLite frontend spells it `round(x / scale)`."""
+    is_rounded = node.op.name == "round" and node.args[0].op.name == "divide"
+    return is_rounded or isinstance(node.op, Quantize)

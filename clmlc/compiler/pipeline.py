@@ -1,0 +1,126 @@
+"""The passes in their order: from a function to a plan."""
+
+import sys
+from collections.abc import Sequence
+
+from attrs import asdict, evolve
+
+from clmlc.backends.assembly import Lowered, assemble
+from clmlc.backends.external import is_region, lower_regions
+from clmlc.backends.libraries import BACKENDS, Offloaded
+from clmlc.backends.opencl.lowering import Schedule, lower
+from clmlc.backends.opencl.scheduling import choose_schedules
+from clmlc.backends.opencl.site import Site
+from clmlc.backends.overflow import most_tensors
+from clmlc.backends.stages import Stages
+from clmlc.compiler.options import NOTED_OPTIONS, Options
+from clmlc.frontends.binding import needs_names
+from clmlc.graph import Function
+from clmlc.graph.printer import format_reasons
+from clmlc.graph.regions import regions_of
+from clmlc.passes.borders import border_storage, convert_borders
+from clmlc.passes.fusion import fuse
+from clmlc.passes.layout import assign_layouts
+from clmlc.passes.limits import check_runnable
+from clmlc.passes.memory import plan_memory
+from clmlc.passes.pairing import pair_with_producers
+from clmlc.passes.precision import storage_types
+from clmlc.passes.scopes import assign_scopes, insert_copies
+from clmlc.passes.simplify import decompose, simplify
+from clmlc.passes.views import share_storage
+from clmlc.plan import Plan
+from clmlc.plan.validation import validate
+
+# Tracing recurses through the ops of one kernel, of which there are at most MOST_FUSED_OPS.
+_STACK_FRAMES = 4000
+
+
+def build_plan(source: Function, options: Options, stages: Stages | None = None) -> Plan:
+    stages = stages or Stages(is_kept=False)
+    stages.note("import", source)
+    function, sites = partition_into_kernels(source, options, stages)
+    kernels = choose_schedules(sites, options.records, options.disabled_templates)
+    plan = generate(function, kernels, options, stages)
+    if options.target.libs:
+        plan = _with_regions(source, plan, options, stages)
+    given, defaults = asdict(options, recurse=False), Options(options.target)
+    noted = {name: given[name] for name in NOTED_OPTIONS if given[name] != getattr(defaults, name)}
+    if options.preprocess:
+        noted["preprocess"] = asdict(options.preprocess)
+    declared = {"declared_preprocess": options.declared} if options.declared else {}
+    by_name = {"needs_names": True} if needs_names(source) else {}
+    return evolve(plan, notes={**plan.notes, "options": noted, **declared, **by_name})
+
+
+def offload(function: Function, options: Options) -> Offloaded:
+    return Offloaded(
+        function,
+        options.target.libs,
+        options.precision,
+        options.keep_float32,
+        options.opt_level,
+        options.keep_small_regions,
+    )
+
+
+def _with_regions(source: Function, plain: Plan, options: Options, stages: Stages) -> Plan:
+    """The plan that uses the target's libraries, with `plain` as its fallback."""
+    plan, offloaded = plain, offload(source, options)
+    if regions_of(offloaded):
+        stages.note("partition", offloaded)
+        options = evolve(options, keep_float32=sorted(offloaded.pins))
+        function, sites = partition_into_kernels(convert_borders(offloaded), options, stages)
+        kernels = choose_schedules(sites, options.records, options.disabled_templates)
+        plan = evolve(generate(function, kernels, options, stages), fallback=plain)
+    printed = plan.notes["ir"] + format_reasons(offloaded.reasons)
+    return evolve(plan, notes={**plan.notes, "ir": printed, "reasons": offloaded.reasons})
+
+
+def partition_into_kernels(
+    function: Function, options: Options, stages: Stages | None = None
+) -> tuple[Function, list[Site]]:
+    """The passes that work on the graph."""
+    target, note = options.target, (stages or Stages(is_kept=False)).note
+    target = evolve(target, max_arguments=most_tensors(target, options.precision))
+    function = simplify(function, options.opt_level)
+    note("simplify", function)
+    function = check_runnable(decompose(function, target.max_arguments))
+    note("decompose", function)
+    function, layouts = assign_layouts(function)
+    note("layout", function)
+    groups = fuse(function, layouts, options.opt_level, target.max_arguments)
+    note("fuse", function, groups, layouts)
+    if options.opt_level:
+        groups = pair_with_producers(function, groups, layouts, target)
+    note("pair", function, groups, layouts)
+    function, groups, layouts = insert_copies(function, groups, layouts, target)
+    note("copies", function, groups, layouts)
+    storage = storage_types(function, options.precision, options.keep_float32, groups)
+    storage |= border_storage(function)
+    scoped = assign_scopes(groups, layouts, storage, target)
+    note("scopes", function, scoped)
+    if options.opt_level:
+        scoped = share_storage(scoped)
+    note("views", function, scoped)
+    return function, [Site.of(g, options.target, options.precision, options.sparse) for g in scoped]
+
+
+def generate(
+    function: Function,
+    kernels: Sequence[tuple[Site, Schedule]],
+    options: Options,
+    stages: Stages | None = None,
+) -> Plan:
+    """The passes that work on kernels."""
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
+    lowered = [
+        Lowered(site.group, site.stored, ()) if is_region(site.group) else lower(site, schedule)
+        for site, schedule in kernels
+    ]
+    lowered = lower_regions(lowered, BACKENDS)
+    if stages and stages.is_kept:
+        stages.lowered.append((function, lowered))
+    plan = assemble(function, lowered, options.target.text, options.precision)
+    plan = plan_memory(plan)
+    validate(plan)
+    return plan
