@@ -86,7 +86,7 @@ def build_run_compare(
     inputs = module._sample_inputs() if inputs is None else inputs
     outputs = module.run(inputs)
     if expected is None:
-        expected = interpret(prepare(model, target, **options)[0], inputs)
+        expected = interpret(prepare(model, target, **{**options, "samples": None})[0], inputs)
     if not expected:
         raise OptionError("expected= is empty, so nothing would be compared. Leave it out.")
     for name, wanted in expected.items():

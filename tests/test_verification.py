@@ -13,10 +13,13 @@ from typer.testing import CliRunner
 import clmlc
 from clmlc.cli import app
 from clmlc.compiler import pipeline, taps
+from clmlc.frontends import import_model
 from clmlc.frontends.onnx.registry import CONVERTERS
+from clmlc.tools.verification.made_up import made_up_inputs
 from tests import tflite_support
 from tests.clml_support import CLML, simulator, three_regions  # noqa: F401
-from tests.support import BUFFERS, TEXTURES, Model, run_cli
+from tests.support import BUFFERS, TEXTURES, Model, assert_same, onnxruntime_outputs, run_cli
+from tests.test_samples import sample, two_branches
 
 NATIVE = pytest.param("native", marks=pytest.mark.needs("cc"))
 
@@ -266,3 +269,106 @@ def test_every_tool_takes_odd_graphs(function, device, tmp_path):
     report.save_trace(tmp_path / "t.json")
     for each in (result, found, report):
         assert str(each) and json.dumps(each.as_dict(), allow_nan=False)
+
+
+KINDS = ["noise", "smooth", "tonal", "constant"]
+
+
+@pytest.fixture
+def no_foresight(monkeypatch):
+    monkeypatch.setattr("clmlc.passes.precision.beyond_half", lambda *_, **__: set())
+
+
+def log_spectrum():
+    m = Model()
+    turns = np.outer(np.arange(33), np.arange(64)) / 64
+    bank = np.concatenate([np.cos(2 * np.pi * turns), np.sin(2 * np.pi * turns)]) * np.hanning(64)
+    x = m.Conv(m.input(1, 1, 333), m.const(bank[:, None], "f"), strides=[32], name="bank")
+    power = m.ReduceSum(m.Reshape(m.Mul(x, x), m.ints(2, 33, 9)), m.ints(0))
+    return m.proto(m.Log(m.Add(power, m.const(1e-8, "f"))))
+
+
+@pytest.mark.usefixtures("no_foresight")
+def test_a_tone_shows_what_noise_hides_and_the_remedy_holds_on_all():
+    options = {"precision": "float16_acc32", "target": BUFFERS}
+    result = clmlc.verify(log_spectrum(), **options)
+    assert list(result.inputs) == KINDS
+    assert not result and result.inputs["noise"] < result.tolerance < result.inputs["tonal"]
+    assert list(result.outputs.values()) == [max(result.inputs.values())]
+    assert f"On {result.failed_input}:" in str(result)
+    cured = clmlc.verify(log_spectrum(), keep_float32=result.keep_float32, **options)
+    assert cured and list(cured.inputs) == KINDS
+
+
+def test_the_remedy_holds_on_every_given_input(tmp_path):
+    m, model = two_branches()
+    sets = [sample(m), sample(m, left=3e4), sample(m, right=3e4)]
+    options = {"precision": "float16_acc32", "target": BUFFERS}
+    result = clmlc.verify(model, sets, **options)
+    assert (result.failed_input, result.first_wrong.nodes[0][:4]) == ("inputs[1]", "left")
+    module = clmlc.compile(model, keep_float32=result.keep_float32, **options)
+    for each in sets:
+        assert_same(module.run(each), onnxruntime_outputs(model, each), result.tolerance)
+    onnx.save(model, tmp_path / "m.onnx")
+    np.savez(tmp_path / "one.npz", **sets[0])
+    np.savez(tmp_path / "two.npz", **{n: np.stack([s[n] for s in sets[1:]]) for n in m.feeds})
+    files = [word for name in ("one", "two") for word in ("-i", f"{tmp_path}/{name}.npz")]
+    done = CliRunner().invoke(app, ["verify", f"{tmp_path}/m.onnx", *files, "--json"])
+    tried = [name.rpartition("/")[2] for name in json.loads(done.stdout)["inputs"]]
+    assert tried == ["one.npz", "two.npz[0]", "two.npz[1]"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_an_input_that_rounding_decides_raises_no_false_alarm(dtype):
+    m = Model()
+    x = m.Cast(m.input(value=np.zeros((3, 1001), dtype)), to=onnx.TensorProto.FLOAT)
+    # The weights of a blur add up to 1, but for rounding.
+    blur = m.rng.dirichlet(np.ones(1001), 1001).T
+    centred = m.Sub(x, m.MatMul(x, m.const(blur, "f")))
+    model = m.proto(m.Div(centred, m.Add(m.ReduceL2(centred), m.const(1e-12, "f"))))
+    result = clmlc.verify(model)
+    assert result and list(result.left_out) == ["constant"] and "Left out: constant" in str(result)
+    assert list(result.inputs) == KINDS[:3]
+    own = made_up_inputs(import_model(model))["constant"]
+    assert not clmlc.verify(model, own), "The user's own inputs are never left out."
+
+
+def test_an_output_that_vanishes_raises_no_false_alarm():
+    """onnxruntime's sigmoid is off by 1e-7, which is much for a mask that shows nothing."""
+    m = Model()
+    logits = m.Sub(m.Mul(m.input(7, 33), m.const(-2, "f")), m.const(2, "f"))
+    result = clmlc.verify(m.proto(m.Sigmoid(m.Mul(logits, m.const(3.5, "f")))))
+    assert result and set(result.left_out) == {"smooth", "constant"}
+
+
+def test_a_fault_that_only_a_made_up_input_shows_is_not_excused(monkeypatch):
+    """The wrong converter is right for an input with any negative value."""
+    m = Model()
+    model = m.proto(m.Abs(m.ReduceMin(m.input(7, 33)), name="size"))
+    monkeypatch.setitem(CONVERTERS, "Abs", lambda node: -node.inputs[0])
+    result = clmlc.verify(model)
+    assert (result.cause, result.failed_input, result.left_out) == ("import", "smooth", {})
+
+
+def test_a_made_up_input_that_the_model_rejects_is_left_out():
+    m = Model()
+    # The index is past the table if all values are positive.
+    smallest = m.ReduceMin(m.input(5, 7))
+    index = m.Cast(m.Greater(smallest, m.const(0, "f")), to=onnx.TensorProto.INT32)
+    result = clmlc.verify(m.proto(m.Gather(m.weight(1), index)))
+    assert result and list(result.inputs) == ["noise", "tonal"]
+    assert set(result.left_out.values()) == {"the reference rejects it"}
+
+
+def test_made_up_inputs_are_what_they_are_called():
+    shapes = {"float32": (1, 400, 3), "uint8": (1, 9, 50, 3), "int64": (7,)}
+    params = [clmlc.ir.var(dtype, shape, dtype) for dtype, shape in shapes.items()]
+    sets = made_up_inputs(clmlc.ir.Function(params, params))
+    for name, axis in (("float32", 1), ("uint8", 2)):
+        noise, smooth, tone, constant = (np.float64(sets[kind][name]) for kind in KINDS)
+        assert 0 < 10 * np.abs(np.diff(smooth, axis=axis)).max() < np.ptp(noise)
+        assert smooth.min() > 2 * smooth.std() and constant.min() == constant.max() > 0
+        assert [n for n in range(tone.ndim) if np.ptp(tone, axis=n).any()] == [axis]
+    spectrum = np.abs(np.fft.rfft(sets["tonal"]["float32"][0, :, 0])) ** 2
+    assert spectrum[1:].max() > 0.9 * spectrum.sum()
+    assert all(each["int64"] is sets["noise"]["int64"] for each in sets.values())

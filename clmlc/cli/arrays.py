@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from attrs import frozen
 
 from clmlc.cli.frames import photo_inputs
 from clmlc.errors import Error, InputError
@@ -17,16 +18,30 @@ from clmlc.preprocess import Pipeline
 from clmlc.tools.photos import holds_photo
 
 
+@frozen
+class InputFiles:
+    """The files of a repeated flag, as the compiler's `InputSource`."""
+
+    paths: Sequence[Path]
+    preprocess: str | None
+
+    def read_for(
+        self, ports: Sequence[Tensor], own: Pipeline | None, declared: Mapping[str, str]
+    ) -> dict[str, dict[str, Array]]:
+        return {
+            str(path): read_inputs(path, ports, own, declared, self.preprocess)
+            for path in self.paths
+        }
+
+
 def read_inputs(
-    path: Path | None,
+    path: Path,
     inputs: Sequence[Tensor],
     own: Pipeline | None,
     declared: Mapping[str, str],
     text: str | None,
-) -> dict[str, Array] | None:
+) -> dict[str, Array]:
     """The pipelines: `own` is compiled in, `declared` by metadata, and `text` by `--preprocess`."""
-    if path is None:
-        return None
     if holds_photo(path):
         return photo_inputs(path, inputs, own, text, declared)
     names = [tensor.name for tensor in inputs]

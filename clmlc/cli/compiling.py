@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +12,7 @@ import clmlc
 from clmlc.cli import common
 
 if TYPE_CHECKING:
+    from clmlc.cli.arrays import InputFiles
     from clmlc.runtime.module import Module
 
 Options = dict[str, Any]
@@ -23,6 +24,14 @@ _FLAGS = {
     "shapes": common.Shapes,
     "precision": common.Precision,
     "keep_float32": common.KeepFloat32,
+    "samples": Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--samples",
+            metavar="FILE",
+            help="Real inputs, as --input takes them or stacked: pin what they need. Repeatable.",
+        ),
+    ],
     "tuning": common.Tuning,
     "preprocess": Annotated[
         str | None,
@@ -64,8 +73,10 @@ def takes_options(*left_out: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
+            preprocess = arguments.get("preprocess")
             options = {flag.name: arguments.pop(flag.name) for flag in flags}
             options["shapes"] = common.parse_shapes(options["shapes"]) or None
+            options["samples"] = input_files(options["samples"], preprocess)
             given = {name: value for name, value in options.items() if value is not None}
             command(**arguments, options=given)
 
@@ -76,6 +87,17 @@ def takes_options(*left_out: str) -> Callable[[Command], Command]:
         return gather
 
     return decorate
+
+
+def input_files(paths: Sequence[Path] | None, preprocess: str | None) -> "InputFiles | None":
+    from clmlc.cli.arrays import InputFiles
+
+    return InputFiles(paths, preprocess) if paths else None
+
+
+def files_in(options: Options) -> list[Path | None]:
+    """Those that compiling reads, and so no output may replace."""
+    return [options.get("tuning"), *(options["samples"].paths if "samples" in options else ())]
 
 
 def open_module(path: Path, options: Mapping[str, Any]) -> "Module":
@@ -103,5 +125,6 @@ def open_with_inputs(
     pipeline = frames.pipeline_for(text, path, input_file)
     module = open_module(path, {**others, "preprocess": pipeline} if pipeline else others)
     own, declared = from_notes(module._plan.notes), declared_in(module._plan.notes)
-    inputs = arrays.read_inputs(input_file, module.inputs, own, declared, text)
-    return module, module._sample_inputs() if inputs is None else inputs
+    if input_file is None:
+        return module, module._sample_inputs()
+    return module, arrays.read_inputs(input_file, module.inputs, own, declared, text)

@@ -1,7 +1,6 @@
 """`profile`, `verify` and `doctor`."""
 
 import json
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +24,7 @@ def profile(
     """Show where the time of a run goes."""
     from clmlc.tools.outputs import Kind, protect
 
-    protect(trace, Kind.TRACE, [model, input_file, options.get("tuning")])
+    protect(trace, Kind.TRACE, [model, input_file, *compiling.files_in(options)])
     common.make_way_for(trace)
     module, inputs = compiling.open_with_inputs(model, options, input_file)
     with common.progress("Building the kernels"):
@@ -43,7 +42,15 @@ def profile(
 def verify(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")],
     options: compiling.Options,
-    input_file: common.InputFile = None,
+    input_files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input",
+            "-i",
+            help="An .npz, an .npy or a photo; repeat it for more. "
+            "Default: noise, and smooth, tonal and constant inputs.",
+        ),
+    ] = None,
     compiled: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Check this .clmlc, made from MODEL.")
     ] = None,
@@ -53,12 +60,11 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Check the answer, and find the first wrong step."""
-    from clmlc.cli import arrays
     from clmlc.tools.verification import run_verification
 
-    read_inputs = partial(arrays.read_inputs, input_file, text=options.get("preprocess"))
+    inputs = compiling.input_files(input_files, options.get("preprocess"))
     with common.progress("Starting") as tell:
-        result = run_verification(model, read_inputs, compiled, tolerance, options, tell)
+        result = run_verification(model, inputs, compiled, tolerance, options, tell)
     common.report(as_json, result.as_dict(), str(result))
     raise typer.Exit(0 if result.ok else 1)
 

@@ -91,7 +91,7 @@ def evaluate(
                 target = remote.call(parse_target, *request) if remote else parse_target(*request)
                 batch = min(batch_size, len(samples))
                 compiled = classifier.compile_classifier(
-                    model, target, preprocess, batch, **options
+                    model, target, preprocess, batch, device=None if remote else device, **options
                 )
         numbers = number_classes(data, compiled.classes, classes, label_offset)
         if remote:

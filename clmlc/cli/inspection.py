@@ -51,7 +51,7 @@ def inspect(
 
     if assembly and not adreno:
         raise OptionError("--assembly needs a GPU to compile for. Add --adreno 740.")
-    protect(html, Kind.PAGE, [model, options.get("tuning")])
+    protect(html, Kind.PAGE, [model, *compiling.files_in(options)])
     common.make_way_for(html)
     if kernels:
         _check_kernel_folder(kernels, html)

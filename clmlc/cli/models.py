@@ -32,7 +32,7 @@ def compile_model(
     from clmlc.tools.outputs import Kind, protect
 
     output = output or common.beside(model, ".clmlc")
-    protect(output, Kind.MODULE, [model, options.get("tuning")])
+    protect(output, Kind.MODULE, [model, *compiling.files_in(options)])
     common.make_way_for(output)
     module = compiling.open_module(model, options)
     module.save(output)
@@ -42,6 +42,7 @@ def compile_model(
         "bytes": output.stat().st_size or sum(map(len, artifact.encode(module._plan))),
         "target": module.target,
         "precision": module.precision,
+        "keep_float32": list(module.keep_float32),
         "launches": len(module.steps),
     }
     common.report(
@@ -68,7 +69,7 @@ def run(
     from clmlc.tools.outputs import Kind, protect
 
     kind = Kind.NPY if output and output.suffix.lower() == ".npy" else Kind.NPZ
-    protect(output, kind, [model, input_file, options.get("tuning")])
+    protect(output, kind, [model, input_file, *compiling.files_in(options)])
     common.make_way_for(output)
     module, inputs = compiling.open_with_inputs(model, options, input_file)
     is_random = input_file is None and bool(inputs)

@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from clmlc.backends.libraries import Offloaded
 from clmlc.backends.opencl.records import read_records
+from clmlc.compiler.inputs import GivenInputs, InputSource, named_inputs
 from clmlc.compiler.options import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, NOTED_OPTIONS, Options
 from clmlc.compiler.pipeline import build_plan, generate, offload, partition_into_kernels
+from clmlc.compiler.samples import pinned_for
 from clmlc.errors import OptionError, unknown
 from clmlc.files import PathLike
 from clmlc.frontends import import_model
@@ -46,6 +48,7 @@ def compile(
     params: Mapping[str, ArrayLike] | None = None,
     opt_level: int = 3,
     keep_float32: Sequence[str] = (),
+    samples: GivenInputs | None = None,
     disabled_templates: Sequence[str] = (),
     example_inputs: object = None,
     tuning: PathLike | None = None,
@@ -65,6 +68,8 @@ def compile(
         params: inputs to freeze to constants.
         opt_level: 0 fuses nothing.
         keep_float32: nodes whose operands and results stay float32 in the half precisions.
+        samples: real inputs, each a dict as `Module.run` takes. A half precision is compared with
+            float32 on them, on the device, and the nodes that they need are pinned too.
         disabled_templates: kernel templates not to use, for a driver that miscompiles them.
         example_inputs: the arguments with which to trace a `torch.nn.Module`.
         tuning: a file of records from `clmlc.tune`.
@@ -81,6 +86,7 @@ def compile(
         params=params,
         opt_level=opt_level,
         keep_float32=keep_float32,
+        samples=samples,
         disabled_templates=disabled_templates,
         example_inputs=example_inputs,
         tuning=tuning,
@@ -123,10 +129,14 @@ def prepare(
     params: Mapping[str, ArrayLike] | None = None,
     example_inputs: object = None,
     tuning: PathLike | None = None,
+    samples: GivenInputs | InputSource | None = None,
     device: DeviceRequest = None,
     **settings: Any,
 ) -> tuple[Function, Options]:
-    """Checks the arguments of `compile`, and reads the model. `settings` are `Options`."""
+    """Checks the arguments of `compile`, reads the model, and turns samples into pins.
+
+    `settings` are `Options`.
+    """
     known = [name for name in fields_dict(Options) if name not in ("target", "records", "declared")]
     for name in settings.keys() - known:
         raise OptionError(unknown("option", name, known))
@@ -146,4 +156,5 @@ def prepare(
     elif any(param.type.rank == 4 and 3 in param.shape for param in function.params):
         options = evolve(options, declared=declared_pipelines(model))
     check_pins(function, options.keep_float32)
-    return function, options
+    named = named_inputs(samples, "samples", function, options)
+    return function, pinned_for(named, function, options, device)

@@ -1,5 +1,6 @@
 """What a compilation is asked for, as one checked record."""
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import converters, field, frozen
@@ -25,6 +26,11 @@ NOTED_OPTIONS = (
 )
 """A plan's notes hold them, so that `verify` can compile it again."""
 _OPT_LEVELS = (0, 1, 2, 3)
+
+
+def as_flags(flag: str, values: Iterable[str]) -> str:
+    """To paste into a shell."""
+    return " ".join(f"{flag} {shlex.quote(value)}" for value in values)
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ _MOST_PRUNING_TRIALS = 40
 
 
 def find_pins(failed: Trial, tell: Callable[[str], None]) -> tuple[str, ...]:
-    """Further pins, which a run has shown to be enough. Empty if none are."""
+    """Further pins, which runs have shown to be enough for every case. Empty if none are."""
     given = failed.options.keep_float32
 
     def attempt(pins: Sequence[str]) -> Trial:
@@ -18,9 +18,9 @@ def find_pins(failed: Trial, tell: Callable[[str], None]) -> tuple[str, ...]:
 
     pins: list[str] = []
     trial, count = failed, 1
-    while not trial.passes:
+    while case := trial.failed:
         held = {*given, *pins}
-        free = [step for step in _by_blame(trial.steps) if _pins_of(step) - held]
+        free = [step for step in _by_blame(trial.steps(case)) if _pins_of(step) - held]
         if not free:
             return ()
         chosen = [step for step in free if step.overflows] or free[:count]

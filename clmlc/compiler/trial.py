@@ -1,40 +1,60 @@
 """One compilation of a model, held against the outputs that it should give."""
 
-import functools
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import define, evolve, field, frozen
 
 from clmlc.backends.stages import Stages
 from clmlc.compiler.accuracy import difference
+from clmlc.compiler.inputs import Arrays
 from clmlc.compiler.options import Options
 from clmlc.compiler.pipeline import build_plan
 from clmlc.compiler.steps import StepCheck, check_steps
-from clmlc.errors import ClmlcWarning, OptionError
-from clmlc.graph import Array, Function
+from clmlc.errors import ClmlcWarning, OptionError, RunError
+from clmlc.graph import Function
 from clmlc.plan import Plan
 from clmlc.runtime.module import Module
 from clmlc.runtime.remote import DeviceRequest
 
 
+@frozen(eq=False)
+class Case:
+    name: str
+    inputs: Arrays
+    expected: Arrays
+
+
 @frozen
 class Task:
     source: Function
-    inputs: Mapping[str, Array]
-    expected: Mapping[str, Array]
+    cases: list[Case]
+    """The one that failed last moves to the front, so that a bad trial usually takes one run."""
     tolerance: float
     device: DeviceRequest
 
 
-@define(slots=False)
+@contextmanager
+def quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ClmlcWarning)
+        yield
+
+
+@define
 class Trial:
     task: Task
     options: Options
     plan: Plan
     stages: Stages
     module: Module = field(init=False)
+    run_errors: dict[Case, str] = field(init=False, factory=dict)
+    """The message of each run that has failed."""
+    _errors: dict[Case, dict[str, float]] = field(init=False, factory=dict)
+    _steps: dict[Case, list[StepCheck]] = field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
         self.module = Module(self.plan, self.task.device)
@@ -53,27 +73,47 @@ class Trial:
 
     def changed(self, **options: Any) -> "Trial":
         """The first trial has already given every warning."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ClmlcWarning)
+        with quietly():
             trial = Trial.of(self.task, evolve(self.options, **options))
-            _ = trial.errors
+            _ = trial.failed
         return trial
 
-    @functools.cached_property
-    def errors(self) -> dict[str, float]:
+    def errors(self, case: Case) -> dict[str, float]:
         """By output."""
-        outputs = self.module.run(self.task.inputs)
-        return {n: difference(outputs[n], wanted) for n, wanted in self.task.expected.items()}
+        if case not in self._errors:
+            self._errors[case] = self._run(case)
+        return self._errors[case]
+
+    def _run(self, case: Case) -> dict[str, float]:
+        try:
+            outputs = self.module.run(case.inputs)
+        except RunError as error:
+            # The reference took these inputs, so the build is at fault: a half has overflowed, say.
+            self.run_errors[case] = str(error)
+            return dict.fromkeys(case.expected, math.inf)
+        return {name: difference(outputs[name], wanted) for name, wanted in case.expected.items()}
+
+    def passes_on(self, case: Case) -> bool:
+        return all(error <= self.task.tolerance for error in self.errors(case).values())
+
+    @property
+    def failed(self) -> Case | None:
+        """A case that misses the tolerance. Those after it are not run."""
+        cases = self.task.cases
+        if failed := next((case for case in cases if not self.passes_on(case)), None):
+            cases.insert(0, cases.pop(cases.index(failed)))
+        return failed
 
     @property
     def passes(self) -> bool:
-        return all(error <= self.task.tolerance for error in self.errors.values())
+        return self.failed is None
 
-    @functools.cached_property
-    def steps(self) -> list[StepCheck]:
-        plan = (self.module._runner or self.module._executor).plan
-        function, lowered = self.stages.lowered[-1 if plan is self.plan else 0]
-        return check_steps(plan, function, lowered, self.task.inputs, self.task.device)
+    def steps(self, case: Case) -> list[StepCheck]:
+        if case not in self._steps:
+            plan = (self.module._runner or self.module._executor).plan
+            function, lowered = self.stages.lowered[-1 if plan is self.plan else 0]
+            self._steps[case] = check_steps(plan, function, lowered, case.inputs, self.task.device)
+        return self._steps[case]
 
 
 def _outline(plan: Plan) -> list[object]:

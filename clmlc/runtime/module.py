@@ -58,6 +58,11 @@ class Module:
         return self._plan.precision
 
     @property
+    def keep_float32(self) -> tuple[str, ...]:
+        """The pinned nodes: those that were given, then those that the samples needed."""
+        return tuple(self._plan.notes.get("options", {}).get("keep_float32", ()))
+
+    @property
     def steps(self) -> list[Step]:
         """The steps in launch order."""
         return list(self._plan.steps)

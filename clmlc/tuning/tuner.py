@@ -22,6 +22,8 @@ from clmlc.backends.opencl.lowering import Schedule
 from clmlc.backends.opencl.records import Record, append_records, read_records
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, describe, knobs_of, workload_of
 from clmlc.compiler import DEFAULT_TARGET, Options, prepare
+from clmlc.compiler.inputs import named_inputs
+from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
@@ -82,13 +84,17 @@ def tune(
         raise OptionError("tune goes on from the file that it appends to. Leave out tuning=.")
     earlier = read_records(records) if os.path.isfile(as_path(records)) else []
     protect(records, Kind.RECORDS, [model])
+    given = options.pop("samples", None)
     function, settings = prepare(
         model, DEFAULT_TARGET, shapes=shapes, precision=precision, **options
     )
+    samples = named_inputs(given, "samples", function, settings)
     shows = sys.stderr.isatty() if progress is None else progress
     benches = rent(scheduler, device) if scheduler else nullcontext(_LocalBench(device))
     with benches as bench:
         settings = evolve(settings, target=evolve(bench.target(target), libs=()))
+        # With a scheduler, `device` names one of its workers'.
+        settings = pinned_for(samples, function, settings, None if scheduler else device)
         if settings.target.kind != bench.device.kind:
             message = (
                 f"The target {target!r} means an Adreno, so it will not use times from "

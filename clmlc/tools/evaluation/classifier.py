@@ -8,11 +8,14 @@ from typing import Any
 from attrs import evolve, frozen
 
 from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
+from clmlc.compiler.inputs import InputSource, named_inputs
+from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ModelError, OptionError
 from clmlc.plan import Plan, artifact
 from clmlc.preprocess.graphs import prepend, settle, settle_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import as_pipeline, declared_in, for_photos, from_notes
+from clmlc.runtime.remote import DeviceRequest
 from clmlc.target import Target
 
 _USUAL_SIDE = 224
@@ -61,9 +64,11 @@ def compile_classifier(
     preprocess: str | None,
     batch: int,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    samples: InputSource | None = None,
+    device: DeviceRequest = None,
     **settings: Any,
 ) -> Classifier:
-    """`batch` counts only if the model leaves it open."""
+    """`batch` counts only if the model leaves it open. `samples` are the bare model's inputs."""
     given = Pipeline() if preprocess is None else as_pipeline(preprocess)
     try:
         function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
@@ -73,7 +78,9 @@ def compile_classifier(
         function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
     names = [param.name for param in function.params]
     pipeline = settle(for_photos(preprocess, options.declared, names), function)
-    function, options = prepend(pipeline, function), evolve(options, target=target)
+    named = named_inputs(samples, "samples", function, options)
+    options = pinned_for(named, function, evolve(options, target=target), device)
+    function = prepend(pipeline, function)
     classifier = Classifier(build_plan(function, options), None, pipeline)
     if options.precision == "float32":
         return classifier

@@ -2,36 +2,28 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from attrs import evolve
-from numpy.typing import ArrayLike
 
 from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, prepare
 from clmlc.compiler.accuracy import default_tolerance, difference
+from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, named_inputs
 from clmlc.compiler.pins import find_pins
-from clmlc.compiler.trial import Task, Trial
+from clmlc.compiler.samples import pinned_for
+from clmlc.compiler.trial import Case, Task, Trial
 from clmlc.errors import ClmlcWarning, DeviceError, OptionError
 from clmlc.files import PathLike
-from clmlc.frontends import import_model
-from clmlc.graph import Function, Node
+from clmlc.graph import Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.ir import interpret
 from clmlc.ops.suppression import Suppress
-from clmlc.plan import Role, Tensor
-from clmlc.preprocess import Pipeline
-from clmlc.runtime.inputs import accepted_inputs, prepare_inputs, seeded_inputs
 from clmlc.runtime.module import Module, load
 from clmlc.tools.opening import check_options, is_compiled, options_of, refuse_changes
-from clmlc.tools.verification.frameworks import (
-    INTERPRETER,
-    Arrays,
-    NoReferenceError,
-    framework_outputs,
-    onnx_intermediates,
-)
+from clmlc.tools.verification.frameworks import onnx_intermediates
+from clmlc.tools.verification.made_up import NOISE, is_fair, made_up_inputs
+from clmlc.tools.verification.reference import Reference, feeds_maker, run_reference
 from clmlc.tools.verification.report import Verification
 
 _NOT_IN_A_PLAN = ("tuning", "params", "example_inputs")
@@ -39,7 +31,7 @@ _NOT_IN_A_PLAN = ("tuning", "params", "example_inputs")
 
 def verify(
     model: object,
-    inputs: Mapping[str, ArrayLike] | None = None,
+    inputs: GivenInputs | None = None,
     *,
     compiled: Module | PathLike | None = None,
     tolerance: float | None = None,
@@ -49,18 +41,16 @@ def verify(
 
     Args:
         model: whatever `compile` takes with `options`.
-        inputs: by default, seeded random ones.
+        inputs: a dict, or a list of them. By default noise, and smooth, tonal and constant ones.
         compiled: a module made from `model`, or its file, to check instead of a new one.
         tolerance: the largest relative L2 error. The default depends on the precision.
     """
-    return run_verification(model, lambda *_: inputs, compiled, tolerance, options, lambda _: None)
+    return run_verification(model, inputs, compiled, tolerance, options, lambda _: None)
 
 
 def run_verification(
     model: object,
-    get_inputs: Callable[
-        [list[Tensor], Pipeline | None, Mapping[str, str]], Mapping[str, ArrayLike] | None
-    ],
+    inputs: GivenInputs | InputSource | None,
     compiled: Module | PathLike | None,
     tolerance: float | None,
     options: Mapping[str, Any],
@@ -81,72 +71,79 @@ def run_verification(
         refuse_changes("The module", fixed, shipped._plan)
         arguments = {"device": shipped._device, **options, **options_of(shipped._plan)}
     tell("Reading the model")
+    # The samples are tried too, so they are read here.
+    given_samples = arguments.pop("samples", None)
     source, settings = prepare(model, **arguments)
-    ports = [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in source.params]
-    given = get_inputs(ports, settings.preprocess, settings.declared)
-    if given is None and source.status and source.status.faults:
-        given = accepted_inputs(ports, lambda inputs: interpret(source, inputs))
-    arrays = prepare_inputs(ports, seeded_inputs(ports) if given is None else given)
-    inputs = {port.name: array for port, array in zip(ports, arrays, strict=True)}
+    samples = named_inputs(given_samples, "samples", source, settings)
+    given = named_inputs(inputs, "inputs", source, settings)
+    sets = (given or made_up_inputs(source)) | samples
+    optional = sets.keys() - {*given, *samples, NOISE}
     tell("Running the reference")
-    reference, expected, not_verified = INTERPRETER, None, ""
-    feeds: Arrays = inputs
-    if not isinstance(model, Function):
-        feeds = _framework_feeds(model, inputs, settings.preprocess, arguments)
-        try:
-            example = options.get("example_inputs")
-            reference, expected = framework_outputs(model, source.outputs, feeds, example)
-        except NoReferenceError as error:
-            not_verified = str(error)
-    if expected is None:
-        expected = interpret(source, inputs)
+    to_feeds = feeds_maker(model, settings.preprocess, arguments)
+    reference = run_reference(
+        model, source, sets, optional, to_feeds, options.get("example_inputs")
+    )
     limit = default_tolerance(source, settings) if tolerance is None else tolerance
     tell("Compiling and running")
-    task = Task(source, inputs, expected, limit, arguments.get("device"))
+    settings = pinned_for(samples, source, settings, arguments.get("device"))
+    task = Task(source, list(reference.cases), limit, arguments.get("device"))
     trial = Trial.of(task, settings, shipped._plan if shipped else None)
-    passes, device = trial.passes, str(trial.module.device)
+    if not trial.passes and optional:
+        tell("Checking that the made-up inputs are fair")
+        task.cases[:] = [
+            case
+            for case in reference.cases
+            if case.name not in optional or is_fair(source, case, reference.cases[0], limit)
+        ]
     tell("Checking each step")
-    result = Verification(
-        passes, device, reference, settings.precision, limit, trial.errors, tuple(trial.steps)
-    )
-    result = _with_cause(result, trial)
-    if result.cause == "import" and reference == "onnxruntime":
-        return evolve(result, misread_node=_misread_node(model, task, feeds))
-    if not passes and result.first_wrong:
+    case = trial.failed or task.cases[0]
+    result = _with_cause(_findings(trial, case, reference, sets), trial, case)
+    if result.cause == "import" and reference.name == "onnxruntime":
+        misread = _misread_node(model, task, case.inputs, to_feeds(case.inputs))
+        return evolve(result, misread_node=misread)
+    if not result.ok and result.first_wrong:
         try:
             result = _with_remedies(result, trial, tell)
         except DeviceError as error:
             warnings.warn(f"No remedy could be tried. {error}", ClmlcWarning, stacklevel=3)
-    if not_verified:
+    if reference.not_verified:
         cause = result.cause or "reference"
-        return evolve(result, ok=False, cause=cause, not_verified=not_verified)
+        return evolve(result, ok=False, cause=cause, not_verified=reference.not_verified)
     return result
 
 
-def _framework_feeds(
-    model: object, inputs: Arrays, pipeline: Pipeline | None, options: Mapping[str, Any]
-) -> Arrays:
-    """The model's own framework knows nothing of frozen inputs, or of a pipeline."""
-    feeds = {**{k: np.asarray(v) for k, v in (options.get("params") or {}).items()}, **inputs}
-    if pipeline is None:
-        return feeds
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ClmlcWarning)
-        bare = import_model(model, *map(options.get, ("shapes", "params", "example_inputs")))
-    (fed,) = (param for param in bare.params if param.name == pipeline.input)
-    alone = pipeline.function(fed.shape[0], fed.dtype)
-    added = {param.name: feeds.pop(param.name) for param in alone.params[1:]}
-    return {**feeds, fed.name: interpret(alone, {"frame": feeds[fed.name], **added})["image"]}
+def _findings(
+    trial: Trial, checked: Case, reference: Reference, sets: Iterable[str]
+) -> Verification:
+    task = trial.task
+    tried = [case for case in reference.cases if case in task.cases]
+    left_out = dict.fromkeys(sets, "the reference rejects it")
+    left_out |= {case.name: "rounding alone changes the answer" for case in reference.cases}
+    for case in tried:
+        del left_out[case.name]
+    return Verification(
+        trial.passes,
+        str(trial.module.device),
+        reference.name,
+        trial.options.precision,
+        task.tolerance,
+        {name: max(trial.errors(case)[name] for case in tried) for name in task.source.outputs},
+        tuple(trial.steps(checked)),
+        inputs={case.name: max(trial.errors(case).values(), default=0.0) for case in tried},
+        failed_input="" if trial.passes else checked.name,
+        left_out=left_out,
+        run_error=trial.run_errors.get(checked, ""),
+    )
 
 
-def _with_cause(result: Verification, trial: Trial) -> Verification:
+def _with_cause(result: Verification, trial: Trial, case: Case) -> Verification:
     task = trial.task
     if wrong := next((step for step in result.steps if step.error > task.tolerance), None):
         return evolve(result, first_wrong=wrong, cause="overflow" if wrong.overflows else "step")
     if result.ok:
         return result
     for cause, function in (("import", task.source), ("passes", trial.stages.lowered[0][0])):
-        pairs = zip(interpret(function, task.inputs).values(), task.expected.values(), strict=True)
+        pairs = zip(interpret(function, case.inputs).values(), case.expected.values(), strict=True)
         if any(difference(*pair) > task.tolerance for pair in pairs):
             return evolve(result, cause=cause)
     drifted = (step for step in result.steps if step.accumulated_error > task.tolerance)
@@ -154,11 +151,11 @@ def _with_cause(result: Verification, trial: Trial) -> Verification:
     return evolve(result, first_wrong=next(drifted, last), cause="rounding")
 
 
-def _misread_node(model: object, task: Task, feeds: Arrays) -> str:
+def _misread_node(model: object, task: Task, inputs: Arrays, feeds: Arrays) -> str:
     nodes = [node for node in task.source.nodes() if node.origins and not node.is_constant]
     theirs = onnx_intermediates(model, [node.name for node in nodes], feeds)
     named = [node for node in nodes if node.name in theirs]
-    ours = evaluate(named, {param: task.inputs[param.name] for param in task.source.params})
+    ours = evaluate(named, {param: inputs[param.name] for param in task.source.params})
     padded: set[Node] = set()
     for node in nodes:
         if isinstance(node.op, Suppress) or not padded.isdisjoint(node.args):
@@ -172,7 +169,7 @@ def _misread_node(model: object, task: Task, feeds: Arrays) -> str:
 
 
 def _with_remedies(result: Verification, trial: Trial, tell: Callable[[str], None]) -> Verification:
-    """Only what a run has shown to help is suggested."""
+    """Only what runs have shown to pass on every input is suggested."""
     options, step = trial.options, result.first_wrong
     assert step
     if result.cause == "step" and step.template not in ("", *ESSENTIAL_TEMPLATES):

@@ -1,30 +1,28 @@
 """Runs a model in the framework that it comes from."""
 
+import functools
 import importlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from clmlc.compiler.inputs import Arrays
 from clmlc.frontends.formats import format_of
-from clmlc.graph import Array
 from clmlc.tools.opening import printable
 
-INTERPRETER = "clmlc's NumPy interpreter"
-Arrays = Mapping[str, Array]
+Run = Callable[[Arrays], Arrays]
 
 
 class NoReferenceError(Exception):
     """The model's framework gave no outputs. The message says how to mend that."""
 
 
-def framework_outputs(
-    model: Any, names: Iterable[str], feeds: Arrays, example_inputs: object
-) -> tuple[str, Arrays]:
-    """The framework that `model` comes from, and the outputs that it computes."""
-    name, package, run = _framework_of(model)
+def open_framework(model: Any, names: Iterable[str], example_inputs: object) -> tuple[str, Run]:
+    """The framework that `model` comes from, and what computes the outputs `names` in it."""
+    name, package, start = _framework_of(model)
     try:
         importlib.import_module(package)
     except ImportError as error:
@@ -32,14 +30,20 @@ def framework_outputs(
             f"{name} cannot be imported ({_first_line(error)}). "
             f"Run `pip install {package.replace('_', '-')}`."
         ) from error
-    try:
-        outputs = run(model, feeds, example_inputs)
-        return name, {key: np.asarray(outputs[key]) for key in names}
-    except Exception as error:  # Each framework has exceptions of its own.
-        raise NoReferenceError(
-            f"{name} rejects the model or its inputs ({_first_line(error)}). Give inputs that it "
-            f"takes (--input), or upgrade {name}, or export the model in a form that it runs."
-        ) from error
+    started = functools.cache(lambda: start(model, example_inputs))
+
+    def run(feeds: Arrays) -> Arrays:
+        try:
+            outputs = started()(feeds)
+            return {key: np.asarray(outputs[key]) for key in names}
+        except Exception as error:  # Each framework has exceptions of its own.
+            raise NoReferenceError(
+                f"{name} rejects the model or its inputs ({_first_line(error)}). Give inputs that "
+                f"it takes (--input), or upgrade {name}, or export the model in a form that it "
+                "runs."
+            ) from error
+
+    return name, run
 
 
 def _first_line(error: Exception) -> str:
@@ -55,19 +59,19 @@ def onnx_intermediates(model: Any, names: Sequence[str], feeds: Arrays) -> Array
     made = {name for node in proto.graph.node for name in node.output}
     made -= {output.name for output in proto.graph.output}
     proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in made.intersection(names))
-    return _onnxruntime(proto, feeds, None)
+    return _onnxruntime(proto, None)(feeds)
 
 
-def _framework_of(model: Any) -> tuple[str, str, Callable[[Any, Arrays, Any], Arrays]]:
+def _framework_of(model: Any) -> tuple[str, str, Callable[[Any, Any], Run]]:
     is_onnx = type(model).__name__ == "ModelProto"
     if isinstance(model, str | os.PathLike):
         if (kind := format_of(Path(model))) == "tflite":
-            return "LiteRT", "ai_edge_litert", _litert
+            return "LiteRT", "ai_edge_litert", lambda path, _: functools.partial(_litert, path)
         is_onnx = kind == "onnx"
     return ("onnxruntime",) * 2 + (_onnxruntime,) if is_onnx else ("PyTorch", "torch", _pytorch)
 
 
-def _onnxruntime(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
+def _onnxruntime(model: Any, example_inputs: object) -> Run:
     runtime = importlib.import_module("onnxruntime")
     settings = runtime.SessionOptions()
     settings.log_severity_level = 4
@@ -77,7 +81,7 @@ def _onnxruntime(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
         _onnx_content(model), settings, providers=["CPUExecutionProvider"]
     )
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(None, dict(feeds)), strict=True))
+    return lambda feeds: dict(zip(names, session.run(None, dict(feeds)), strict=True))
 
 
 def _onnx_content(model: Any) -> str | bytes:
@@ -93,7 +97,8 @@ def _onnx_content(model: Any) -> str | bytes:
     return bytes(with_like_signs(model).SerializeToString())
 
 
-def _litert(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
+def _litert(model: Any, feeds: Arrays) -> Arrays:
+    """Each run gets a new interpreter, since one keeps the state of its LSTMs."""
     litert = importlib.import_module("ai_edge_litert.interpreter")
     interpreter = litert.Interpreter(
         os.fspath(model),
@@ -121,15 +126,23 @@ def _litert(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
     return dict(zip((tensor.name for tensor in main.outputs), results, strict=True))
 
 
-def _pytorch(model: Any, feeds: Arrays, example_inputs: object) -> Arrays:
+def _pytorch(model: Any, example_inputs: object) -> Run:
     import torch
-    from torch.utils import _pytree as pytree
 
     from clmlc.frontends.pytorch import programs
 
     program = programs.load(Path(model)) if isinstance(model, str | os.PathLike) else model
     if isinstance(program, torch.nn.Module):
         program = programs.export(program, example_inputs)
+    return functools.partial(_run_program, program)
+
+
+def _run_program(program: Any, feeds: Arrays) -> Arrays:
+    import torch
+    from torch.utils import _pytree as pytree
+
+    from clmlc.frontends.pytorch import programs
+
     leaves = [
         torch.tensor(feeds[name], dtype=traced.dtype) if name in feeds else traced
         for name, traced in programs.user_inputs(program).items()

@@ -1,10 +1,11 @@
 """What `verify` found, as data and as text."""
 
-import shlex
+from collections.abc import Mapping
 from typing import Any
 
-from attrs import asdict, frozen
+from attrs import asdict, field, frozen
 
+from clmlc.compiler.options import as_flags
 from clmlc.compiler.steps import StepCheck
 from clmlc.runtime.profile import text_table
 from clmlc.tools.opening import finite_or_none, printable, shorten, wrap
@@ -26,8 +27,9 @@ class Verification:
     precision: str
     tolerance: float
     outputs: dict[str, float]
-    """The error of each."""
+    """The worst error of each, over all inputs."""
     steps: tuple[StepCheck, ...]
+    """On `failed_input`, or else on the first."""
     first_wrong: StepCheck | None = None
     cause: str = ""
     """`step`, `overflow`, `rounding`, `import`, `passes` or `reference`; empty if all is well."""
@@ -39,6 +41,14 @@ class Verification:
     """Likewise, templates without which it passed."""
     not_verified: str = ""
     """Why the model's framework gave nothing to compare with, and how to mend that."""
+    inputs: dict[str, float] = field(factory=dict)
+    """The sets of inputs that were tried, each with the error of its worst output."""
+    failed_input: str = ""
+    """The first of them that missed the tolerance."""
+    left_out: dict[str, str] = field(factory=dict)
+    """Made-up inputs on which no verdict would be fair, and why."""
+    run_error: str = ""
+    """The message with which the run on `failed_input` failed, if it did."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -48,15 +58,14 @@ class Verification:
         return asdict(self, value_serializer=lambda _, __, value: finite_or_none(value))
 
     def __str__(self) -> str:
-        within = "not verified" if self.not_verified else "ok"
-        rows = [
-            (shorten(name, 50), _figure(error), within if error <= self.tolerance else "MISMATCH")
-            for name, error in self.outputs.items()
-        ]
         lines = [
             wrap(f"{self.precision} on {printable(self.device)}, against {self.reference}"),
-            text_table([("output", "error", f"limit {self.tolerance:g}"), *rows], "<><"),
+            self._table("output", self.outputs),
             "",
+            self._table("input", self.inputs),
+            *(f"Left out: {name}, since {why}." for name, why in self.left_out.items()),
+            "",
+            *self._failure(),
             *self._findings(),
         ]
         heading = ["", "It passes with:"]
@@ -65,12 +74,25 @@ class Verification:
             ("--disable-template", self.disabled_templates),
         ):
             if values:
-                words = " ".join(f"{flag} {shlex.quote(printable(value))}" for value in values)
-                lines += [*heading, f"  {words}"]
+                lines += [*heading, f"  {as_flags(flag, map(printable, values))}"]
                 heading = ["or with:"]
         if self.not_verified:
             lines += ["", wrap(f"The model is not verified: {self.not_verified}")]
         return "\n".join(lines)
+
+    def _table(self, what: str, errors: Mapping[str, float]) -> str:
+        within = "not verified" if self.not_verified else "ok"
+        rows = [
+            (shorten(name, 50), _figure(error), within if error <= self.tolerance else "MISMATCH")
+            for name, error in errors.items()
+        ]
+        return text_table([(what, "error", f"limit {self.tolerance:g}"), *rows], "<><")
+
+    def _failure(self) -> list[str]:
+        name = printable(self.failed_input)
+        if self.run_error:
+            return [wrap(f"On {name}, the run fails: {self.run_error}")]
+        return [f"On {name}:"] if name and len(self.inputs) > 1 else []
 
     def _findings(self) -> list[str]:
         if self.cause in ("import", "passes"):

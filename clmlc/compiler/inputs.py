@@ -1,0 +1,91 @@
+"""Several sets of inputs from a user, each checked, and named for messages."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol, runtime_checkable
+
+from attrs import evolve
+from numpy.typing import ArrayLike
+
+from clmlc.compiler.options import Options
+from clmlc.errors import InputError, RunError
+from clmlc.graph import Array, Function
+from clmlc.plan import Role, Tensor
+from clmlc.preprocess import Pipeline
+from clmlc.runtime.inputs import prepare_inputs
+
+Arrays = Mapping[str, Array]
+GivenInputs = Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
+
+
+@runtime_checkable
+class InputSource(Protocol):
+    """Inputs that can be read only once the model is known, such as photos."""
+
+    def read_for(
+        self, ports: Sequence[Tensor], own: Pipeline | None, declared: Mapping[str, str]
+    ) -> Mapping[str, Arrays]:
+        """Each set, by its name."""
+
+
+def ports_of(function: Function) -> list[Tensor]:
+    return [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in function.params]
+
+
+def named_inputs(
+    given: GivenInputs | InputSource | None, argument: str, function: Function, options: Options
+) -> dict[str, Arrays]:
+    """The sets that were given as `argument`, by names such as `samples[2]`."""
+    ports = ports_of(function)
+    sets: Mapping[str, object]
+    if given is None:
+        return {}
+    if isinstance(given, InputSource):
+        sets = given.read_for(ports, options.preprocess, options.declared)
+    elif isinstance(given, Mapping):
+        sets = {argument: given}
+    elif isinstance(given, Iterable) and not (isinstance(given, str) or hasattr(given, "shape")):
+        sets = {f"{argument}[{number}]": each for number, each in enumerate(given)}
+    else:
+        raise InputError(
+            f"{argument} must be a list of dicts with the keys {[port.name for port in ports]}, "
+            f"not {type(given).__name__}."
+        )
+    if not sets:
+        raise InputError(f"{argument} is empty. Give at least one dict of inputs, or leave it out.")
+    named: dict[str, Arrays] = {}
+    for name, inputs in sets.items():
+        with naming(name):
+            named |= _unstacked(name, inputs, ports)
+    return named
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """An error that inputs cause says which they were."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        raise type(error)(f"{name}: {error}") from error
+
+
+def _unstacked(name: str, inputs: object, ports: Sequence[Tensor]) -> dict[str, Arrays]:
+    """Arrays that all have one more axis in front are several sets."""
+    names = [port.name for port in ports]
+    if not isinstance(inputs, Mapping):
+        raise InputError(f"Give a dict with the keys {names}, not {type(inputs).__name__}.")
+    shapes = [tuple(getattr(inputs.get(port.name), "shape", ())) for port in ports]
+    is_stack = all(s and s[1:] == port.shape for s, port in zip(shapes, ports, strict=True))
+    if not (ports and is_stack and len(inputs) == len(ports)):
+        return {name: dict(zip(names, prepare_inputs(ports, inputs), strict=True))}
+    counts = [shape[0] for shape in shapes]
+    if min(counts) != max(counts) or not counts[0]:
+        raise InputError(
+            f"The arrays stack {dict(zip(names, counts, strict=True))} sets of inputs. "
+            "Give each input the same number, at least one."
+        )
+    stacks = prepare_inputs([evolve(p, shape=(counts[0], *p.shape)) for p in ports], inputs)
+    return {
+        f"{name}[{n}]": {key: stack[n, ...] for key, stack in zip(names, stacks, strict=True)}
+        for n in range(counts[0])
+    }

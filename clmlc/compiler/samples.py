@@ -1,0 +1,67 @@
+"""Pins what a user's own inputs need, by comparing a half model with its float32 twin."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+from attrs import evolve
+
+from clmlc.compiler.accuracy import default_tolerance
+from clmlc.compiler.inputs import Arrays, naming
+from clmlc.compiler.options import Options, as_flags
+from clmlc.compiler.pins import find_pins
+from clmlc.compiler.pipeline import build_plan
+from clmlc.compiler.trial import Case, Task, Trial, quietly
+from clmlc.errors import ClmlcWarning, InputError, OptionError
+from clmlc.graph import Function
+from clmlc.runtime.module import Module
+from clmlc.runtime.remote import DeviceRequest
+
+
+def pinned_for(
+    samples: Mapping[str, Arrays], source: Function, options: Options, device: DeviceRequest
+) -> Options:
+    """`options`, with the further pins that bring every sample within the tolerance."""
+    if not samples or options.precision == "float32":
+        return options
+    tolerance = default_tolerance(source, options)
+    # The compilation that follows gives the same warnings.
+    with quietly():
+        task = Task(source, _with_answers(samples, source, options, device), tolerance, device)
+        trial = Trial.of(task, options)
+    if not (failed := trial.failed):
+        return options
+    error = max(trial.errors(failed).values())
+    symptom = f"has an error of {error:.1e} against float32, over {tolerance:g}"
+    if failed in trial.run_errors:
+        symptom = "fails the run"
+    finding = f"In {options.precision}, {failed.name} {symptom}"
+    if not (added := find_pins(trial, lambda _: None)):
+        raise OptionError(
+            f"{finding}, and no pins mend every sample. Use the precision float32; "
+            "`clmlc verify` with these inputs names the step."
+        )
+    pins = [*options.keep_float32, *added]
+    warnings.warn(
+        f"{finding}. Every sample passes with {', '.join(added)} kept in float32, so that is "
+        f"applied. The same without samples: keep_float32={pins!r}, or "
+        + as_flags("--keep-float32", pins),
+        ClmlcWarning,
+        stacklevel=4,
+    )
+    return evolve(options, keep_float32=pins)
+
+
+def _with_answers(
+    samples: Mapping[str, Arrays], source: Function, options: Options, device: DeviceRequest
+) -> list[Case]:
+    exact = Module(build_plan(source, evolve(options, precision="float32", records=None)), device)
+    cases = []
+    for name, inputs in samples.items():
+        with naming(f"{name} fails in float32 too"):
+            outputs = exact.run(inputs)
+            for output, array in outputs.items():
+                if array.size and np.isnan(array).all():
+                    raise InputError(f"Output {output!r} is all NaN. Give other samples.")
+        cases.append(Case(name, inputs, outputs))
+    return cases

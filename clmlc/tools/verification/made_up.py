@@ -1,0 +1,130 @@
+"""The inputs that `verify` tries when it is given none, and whether a verdict on them is fair."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from attrs import frozen
+
+from clmlc.compiler.accuracy import difference
+from clmlc.compiler.inputs import Arrays, ports_of
+from clmlc.compiler.trial import Case
+from clmlc.errors import RunError
+from clmlc.graph import Array, Function, Kind, Node, Op, TensorType
+from clmlc.ir import interpret
+from clmlc.plan import Tensor
+from clmlc.runtime.inputs import accepted_inputs, seeded_inputs
+
+NOISE = "noise"
+_LEVEL = 0.7
+"""Smooth and constant inputs stay between 0 and 1, where probabilities and pixels are."""
+_TONE_PERIOD = 16000 / 440
+_NUDGES = {"float32": 2.0**-21, "float16": 2.0**-11}
+"""Relative: a few steps of a float32, and about one of a half."""
+_SHARE_OF_TOLERANCE = 0.25
+
+
+def made_up_inputs(source: Function) -> dict[str, Arrays]:
+    """By kind, noise first. Integers other than bytes may be indices, so all kinds share them."""
+    ports = ports_of(source)
+    noise = seeded_inputs(ports)
+    if source.status and source.status.faults:
+        noise = accepted_inputs(ports, lambda inputs: interpret(source, inputs))
+    signals = [port for port in ports if port.dtype in (*_NUDGES, "uint8") and all(port.shape)]
+    random = np.random.default_rng(0)
+    sets: dict[str, Arrays] = {NOISE: noise}
+    for kind, draw in _KINDS.items() if signals else ():
+        sets[kind] = noise | {p.name: _as_input(draw(p.shape, random), p) for p in signals}
+    return sets
+
+
+def _smooth(shape: Sequence[int], random: np.random.Generator) -> Array:
+    """Slow ramps and blotches, which are small beside their offset."""
+    waves = [
+        np.cos(2 * np.pi * (random.uniform(0.3, 1.5) * places / places.size + random.random()))
+        for places in np.indices(shape, sparse=True)
+        if places.size > 1
+    ]
+    return np.asarray(_LEVEL + 0.25 * sum(waves) / max(len(waves), 1))
+
+
+def _tonal(shape: Sequence[int], random: np.random.Generator) -> Array:
+    """One sinusoid along the longest axis. It ends on no whole period."""
+    places = max(np.indices(shape, sparse=True)[::-1], key=np.size, default=np.array(0))
+    period = min(_TONE_PERIOD, places.size / 1.3)
+    return np.asarray(0.9 * np.sin(2 * np.pi * (places / period + random.random())))
+
+
+_KINDS: dict[str, Callable[[Sequence[int], np.random.Generator], Array]] = {
+    "smooth": _smooth,
+    "tonal": _tonal,
+    "constant": lambda shape, random: np.array(_LEVEL),
+}
+
+
+def _as_input(values: Array, port: Tensor) -> Array:
+    if port.dtype == "uint8":
+        values = np.rint((values + 1) * 127.5)
+    return np.broadcast_to(values, port.shape).astype(port.dtype, order="C")
+
+
+def is_fair(source: Function, case: Case, noise: Case, tolerance: float) -> bool:
+    """Whether two right implementations must agree: not so at a tie, or in a constant's norm.
+
+    The model runs in NumPy with its rounding disturbed, once each way, so that a tie breaks.
+    """
+
+    def differ(one: Array, other: Array) -> bool:
+        # Both ways round, since the distance from an exact 0 is not relative.
+        error = max(difference(one, other), difference(other, one))
+        return error > _SHARE_OF_TOLERANCE * tolerance
+
+    try:
+        plain = interpret(source, case.inputs)
+        for name, array in plain.items():
+            theirs = case.expected[name]
+            if differ(array, theirs) and _is_dust(array, theirs, noise.expected[name]):
+                return False
+        return not any(
+            differ(moved, plain[name])
+            for sign in (1, -1)
+            for name, moved in interpret(_disturbed(source, sign), case.inputs).items()
+        )
+    except RunError:
+        return False
+
+
+def _is_dust(ours: Array, theirs: Array, usual: Array) -> bool:
+    """A framework's sigmoid, say, is exact only beside its usual values, and not near 0."""
+    if ours.dtype.name not in _NUDGES or ours.shape != theirs.shape:
+        return False
+    scale = np.abs(usual[np.isfinite(usual)]).max(initial=0)
+    return bool(np.allclose(ours, theirs, rtol=0, atol=_NUDGES[ours.dtype.name] * scale))
+
+
+@frozen
+class _Nudge(Op):
+    seed: int
+    size: float
+
+    @property
+    def name(self) -> str:
+        return "nudge"
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return types[0]
+
+    def reference(self, *arrays: Array) -> Array:
+        (array,) = arrays
+        noise = np.random.default_rng(self.seed).uniform(-1, 1, array.shape)
+        return np.asarray(array * (1 + self.size * noise))
+
+
+def _disturbed(source: Function, sign: int) -> Function:
+    """Nudges floats where they enter, also from bytes, and after sums, whose order is free."""
+    copies: dict[Node, Node] = {}
+    for seed, node in enumerate(source.nodes()):
+        copies[node] = copy = node.with_args(*(copies[arg] for arg in node.args))
+        enters = node in source.params or any(a.dtype in ("uint8", "int8") for a in node.args)
+        if node.dtype in _NUDGES and (enters or node.op.kind is Kind.ANCHOR):
+            copies[node] = _Nudge(seed, sign * _NUDGES[node.dtype])(copy)
+    return source.rebuilt(copies)
