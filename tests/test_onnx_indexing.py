@@ -137,3 +137,11 @@ def test_empty_tensors():
         m.Pad(empty, m.ints(0, 1, 0, 0, 1, 0), m.const(3, "f")),
         *m.TopK(x, m.ints(0), outputs=2),
     )
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("size", [(1, 2, 5, 7), (3, 1, 2, 4), (1, 2, 3, 4, 5)])
+def test_affine_grid(size, corners):
+    m = Model(20)
+    theta = m.input(size[0], len(size) - 2, len(size) - 1)
+    m.check(m.AffineGrid(theta, m.ints(*size), align_corners=corners))

@@ -336,14 +336,16 @@ def test_sums_beyond_the_range_of_half(precision):
 
 @pytest.mark.portable
 @pytest.mark.parametrize("target", [TEXTURES, BUFFERS])
-def test_half_storage_rounds_to_nearest_and_overflows_to_infinity(target):
+def test_half_storage_rounds_to_nearest_up_to_its_end(target):
     m = Model()
-    values = np.float32([1.0009, -1.0009, 1.0004, 65519, 7e4, -7e4, np.nan, 0]).reshape(1, 4, 1, 2)
+    values = np.float32([1.0009, -1.0009, 1.0004, 65519, np.inf, -np.inf, np.nan, 0])
+    values = values.reshape(1, 4, 1, 2)
     y = m.MaxPool(m.input(value=values), kernel_shape=[1, 1])
-    with np.errstate(over="ignore"):
-        expected = values.astype(np.float16)
     module = clmlc.compile(m.proto(y), target, precision="float16_acc32")
-    np.testing.assert_array_equal(module(values), expected)
+    np.testing.assert_array_equal(module(values), values.astype(np.float16))
+    for beyond in (65520, -65520, 3e38):
+        with pytest.raises(clmlc.RunError, match="overflows a half"):
+            module(np.where(values == 0, np.float32(beyond), values))
 
 
 def test_nan_is_not_hidden_by_activations():

@@ -12,6 +12,7 @@ from clmlc.graph.interpreter import apply
 from clmlc.passes.precision import storage_types
 from clmlc.passes.simplify import decompose, simplify
 from clmlc.testing import assert_close
+from tests.hazards import HAZARDS, features
 from tests.support import Model, onnxruntime_outputs, residual_block, run_cli
 from tests.test_transformers import dense, encoder, mean, number, square
 
@@ -37,118 +38,6 @@ def on_a_flushing_device(model, feeds, opt_level, all_half=False):
             value = np.where(np.abs(value) < 2.0**-14, np.float32(0), value)
         values[node] = value
     return [values[node] for node in function.outputs.values()]
-
-
-def sum_then_scale(m):
-    total = m.ReduceSum(m.input(3, 9000, low=8, high=12), m.ints(1))
-    return m.Mul(m.Relu(m.Sub(total, m.input(3, 1))), number(m, 1e-4))
-
-
-def sum_through_layers(m):
-    total = m.ReduceSum(m.input(2, 6, 9000, low=80, high=120), m.ints(2), keepdims=0)
-    return dense(m, m.Relu(dense(m, total, 6, 5)), 5, 3)
-
-
-def variance(m):
-    x = m.input(4, 33, low=-900, high=900)
-    return m.Sqrt(mean(m, square(m, m.Sub(x, mean(m, x)))))
-
-
-def tiny_variance(m):
-    x = m.input(4, 33, low=-0.005, high=0.005)
-    return m.Div(x, m.Sqrt(m.ReduceSum(m.Mul(x, x), m.ints(1))))
-
-
-def exponentials(m):
-    powers = m.Exp(m.input(5, 9, low=5, high=30))
-    return m.Div(m.MatMul(powers, m.input(9, 3)), m.ReduceSum(powers, m.ints(1)))
-
-
-def masked(m, fill, select):
-    # A row that is masked throughout is NaN if the mask becomes infinite.
-    visible = m.input(value=np.arange(6) < np.reshape([6, 3, 0, 1], (4, 1)))
-    scores = m.MatMul(m.input(4, 5), m.input(5, 6))
-    if select:
-        return m.Softmax(m.Where(visible, scores, number(m, fill)))
-    mask = m.Mul(m.Sub(number(m, 1), m.Cast(visible, to=1)), number(m, fill))
-    return m.Softmax(m.Add(scores, mask))
-
-
-def large_constants(m):
-    scaled = m.Mul(m.input(5, 7), m.weight(7, low=1e5, high=1e6))
-    return m.Div(dense(m, m.Abs(scaled), 7, 3), number(m, 1e5))
-
-
-def large_constant_beside_nan(m):
-    return m.Add(m.input(3), m.const([np.nan, 1e6, -np.inf], np.float32))
-
-
-def large_weights(m):
-    y = m.Relu(m.Conv(m.input(1, 3, 5, 5), m.weight(5, 3, 1, 1, low=-1e6, high=1e6)))
-    return m.Conv(y, m.weight(3, 5, 1, 1, low=-1e-6, high=1e-6))
-
-
-def tiny_weights(m):
-    y = m.Relu(m.MatMul(m.input(3, 7), m.weight(7, 5, low=-1e-5, high=1e-5)))
-    return m.MatMul(y, m.weight(5, 3, low=-1e3, high=1e3))
-
-
-def tiny_scale_among_others(m):
-    return m.Mul(m.input(value=np.float32([1e-3, 1000])), m.const([1, 2e-5], np.float32))
-
-
-def epsilon(m):
-    x = m.Relu(m.input(5, 7))
-    return m.Div(x, m.Add(x, m.const(np.full(7, 1e-12), np.float32)))
-
-
-def floor_under_a_norm(m):
-    x = m.input(value=np.float32([[0, 0, 0], [1, 2, 3]]))
-    norm = m.Sqrt(m.ReduceSum(square(m, x), m.ints(1)))
-    return m.Div(x, m.Expand(m.Clip(norm, number(m, 1e-12)), m.ints(2, 3)))
-
-
-def log_of_probabilities(m):
-    return m.Log(m.Softmax(m.input(3, 9, low=-9, high=9)))
-
-
-def long_softmax(m):
-    return m.MatMul(m.Softmax(m.input(2, 9000, low=-2, high=2)), m.weight(9000, 3, low=0))
-
-
-def gram_matrix(m):
-    x = m.input(3, 2000, low=5, high=9)
-    return m.Div(m.MatMul(x, m.Transpose(x)), number(m, 2000))
-
-
-def angles(m):
-    positions = m.Cast(m.input(value=np.arange(3001, 3008).reshape(7, 1)), to=1)
-    return m.Sin(m.Mul(positions, m.weight(5)))
-
-
-def running_sum(m):
-    total = m.CumSum(m.input(2, 120, low=700, high=900), m.const(1, np.int64))
-    return dense(m, total, 120, 3)
-
-
-def sampling_grid(m):
-    return m.GridSample(m.input(1, 2, 3, 900), m.Neg(m.input(1, 4, 5, 2)))
-
-
-HAZARDS = {
-    **{
-        build.__name__: build
-        for build in (
-            *(sum_then_scale, sum_through_layers, variance, tiny_variance, exponentials),
-            *(large_constants, large_constant_beside_nan, large_weights, tiny_weights),
-            *(tiny_scale_among_others, epsilon, floor_under_a_norm, log_of_probabilities),
-            *(long_softmax, gram_matrix, angles, running_sum, sampling_grid),
-        )
-    },
-    "lowest_mask": lambda m: masked(m, np.finfo(np.float32).min, select=False),
-    "selected_mask": lambda m: masked(m, -1e9, select=True),
-    "mask_of_10000": lambda m: masked(m, -1e4, select=False),
-}
 
 
 @pytest.mark.parametrize("name", HAZARDS)
@@ -179,7 +68,8 @@ def test_hazards_in_kernels(name, precision, opt_level):
 def test_an_infinite_mask_needs_no_float32():
     m = Model()
     causal = m.const(np.triu(np.full((5, 5), -np.inf), 1), np.float32)
-    y = m.Softmax(m.Add(m.MatMul(m.input(5, 3), m.input(3, 5)), causal))
+    x = features(m, 5)
+    y = m.Softmax(m.Add(m.MatMul(x, m.Transpose(x)), causal))
     assert not float32_tensors(m.check(y, precision="float16_acc32"))
 
 
@@ -205,6 +95,39 @@ def test_dequantised_values_are_judged_by_their_scale(scale, stays_half):
     assert (x not in float32_tensors(module)) == stays_half
 
 
+@pytest.mark.parametrize("precision", ["float16_acc32", "float16"])
+@pytest.mark.filterwarnings("ignore:The model is quantised")
+def test_tensors_of_16_bits_keep_their_steps(precision):
+    m = Model(21)
+    grid = number(m, 2e-4), m.const(3, np.int16)
+    y = m.input(value=m.rng.integers(-4000, 4000, (1, 5, 7, 6)).astype(np.int16))
+    for _ in range(6):
+        y = m.QuantizeLinear(m.conv(m.DequantizeLinear(y, *grid), 5, 5), *grid)
+    (expected,) = onnxruntime_outputs(m.proto(y), m.feeds).values()
+    steps = clmlc.compile(m.proto(y), precision=precision)(*m.feeds.values())
+    assert np.abs(steps - expected).max() <= 1
+    assert np.mean(steps != expected) < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantised")
+def test_a_network_of_8_bits_stays_half():
+    m = Model()
+    grid = number(m, 0.02), m.const(3, np.int8)
+    y = m.input(1, 5, 7, 6)
+    for _ in range(3):
+        y = m.DequantizeLinear(m.QuantizeLinear(m.conv(y, 5, 5), *grid), *grid)
+    assert not float32_tensors(clmlc.compile(m.proto(y), precision="float16"))
+
+
+def test_a_sensitive_head_leaves_the_layers_before_it_half():
+    m = Model()
+    body = features(m, 7)
+    y = m.Sin(m.Sub(dense(m, body, 12, 5), dense(m, body, 12, 5)))
+    y = m.TopK(y, m.ints(2), outputs=2)[0]
+    kept = float32_tensors(clmlc.compile(m.proto(y), precision="float16_acc32"))
+    assert kept and not any(name.startswith("tanh") for name in kept)
+
+
 def test_only_the_mask_and_the_scores_of_an_encoder_stay_float32():
     m, y = encoder("eager", layers=2)
     module = clmlc.compile(m.proto(y), precision="float16_acc32")
@@ -215,9 +138,8 @@ def test_only_the_mask_and_the_scores_of_an_encoder_stay_float32():
 def overflowing_layers():
     """Only the data makes these overflow, so no estimate can know."""
     m = Model()
-    x = m.Relu(
-        m.Conv(m.input(1, 8, 5, 5, low=2e4, high=3e4), m.const(np.eye(8)[..., None, None], "f"))
-    )
+    mixed = m.const((np.eye(8) * 2 - np.roll(np.eye(8), 1, 0))[..., None, None], "f")
+    x = m.Relu(m.Conv(m.input(1, 8, 5, 5, low=2e4, high=3e4), mixed))
     y = m.Conv(x, m.weight(6, 8, 1, 1, low=0.5), m.weight(6), name="conv")
     y = m.BatchNormalization(y, *(m.weight(6, low=0.9) for _ in range(4)), name="norm")
     y = m.Relu(y, name="relu")
@@ -226,7 +148,8 @@ def overflowing_layers():
 
 def test_layers_overflow_without_a_pin():
     m, y = overflowing_layers()
-    assert np.isinf(clmlc.compile(m.proto(y), precision="float16_acc32")(*m.feeds.values())).all()
+    with pytest.raises(clmlc.RunError, match=r"keep_float32=\['relu'\]"):
+        clmlc.compile(m.proto(y), precision="float16_acc32").run(m.feeds)
 
 
 @pytest.mark.parametrize("precision", ["float16_acc32", "float16"])

@@ -149,7 +149,7 @@ def test_no_module_is_given_if_no_pins_suffice(monkeypatch):
 @pytest.mark.parametrize("device", [None, pytest.param("native", marks=pytest.mark.needs("cc"))])
 def test_a_run_that_fails_only_in_half_is_pinned(monkeypatch, device):
     """2049.3 rounds to the half 2050, which is one past the table."""
-    monkeypatch.setattr("clmlc.passes.precision.beyond_half", lambda *_, **__: set())
+    monkeypatch.setattr("clmlc.passes.precision._beyond_half", lambda *_, **__: set())
     m = Model()
     pooled = m.MaxPool(m.input(1, 1, 5, 3, low=2049.2, high=2049.4), kernel_shape=[2, 2])
     index = m.Cast(m.MaxPool(pooled, kernel_shape=[2, 2]), to=onnx.TensorProto.INT32)
@@ -201,7 +201,7 @@ def test_photos_are_samples(tmp_path, monkeypatch, words):
     for label in "01":
         (tmp_path / "photos" / label).mkdir(parents=True)
         Image.new("RGB", (9, 8), (250, 10, 240)).save(f"photos/{label}/a.png")
-    monkeypatch.setattr("clmlc.passes.precision.beyond_half", lambda *_, **__: set())
+    monkeypatch.setattr("clmlc.passes.precision._beyond_half", lambda *_, **__: set())
     flags = "--precision float16_acc32 --samples photos/0/a.png --preprocess std=0.00002"
     with pytest.warns(clmlc.ClmlcWarning, match="a.png.*--keep-float32"):
         result = CliRunner().invoke(app, f"{words} {flags}".split(), catch_exceptions=False)

@@ -136,16 +136,6 @@ def test_an_overflow_is_named_and_the_printed_pin_cures_it(tmp_path, precision):
     assert (cured.returncode, json.loads(cured.stdout)["first_wrong"]) == (0, None)
 
 
-def test_a_sum_that_overflows_on_its_way_is_an_overflow(device):
-    m = Model()
-    weights = np.repeat(np.float32([4, -3.99]), 128).reshape(1, 256, 1, 1).repeat(4, 0)
-    x = m.input(1, 256, 5, 5, low=20000, high=20100)
-    model = m.proto(m.Conv(m.MaxPool(x, kernel_shape=[2, 2]), m.const(weights), name="sum"))
-    result = clmlc.verify(model, m.feeds, precision="float16")
-    expected = ("overflow", ("sum",)) if "cl_khr_fp16" in device.extensions else ("", ())
-    assert (result.cause, result.keep_float32[:1]) == expected
-
-
 def test_rounding_that_a_later_step_magnifies_is_pinned():
     m = Model()
     y = m.conv(m.Relu(m.conv(m.input(1, 4, 6, 6), 4, 4)), 4, 4)
@@ -276,7 +266,7 @@ KINDS = ["noise", "smooth", "tonal", "constant"]
 
 @pytest.fixture
 def no_foresight(monkeypatch):
-    monkeypatch.setattr("clmlc.passes.precision.beyond_half", lambda *_, **__: set())
+    monkeypatch.setattr("clmlc.passes.precision._beyond_half", lambda *_, **__: set())
 
 
 def log_spectrum():

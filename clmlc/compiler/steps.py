@@ -13,11 +13,10 @@ from clmlc.compiler.taps import Tap, read_taps
 from clmlc.graph import Array, Function, Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.graph.regions import RegionResult
+from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.scopes import Stored
 from clmlc.plan import KernelStep, Plan
 from clmlc.runtime.remote import DeviceRequest
-
-_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 @frozen
@@ -94,7 +93,8 @@ def _taps(function: Function, lowered: Sequence[Lowered]) -> Iterator[tuple[Node
 
 def _logical(stored: Stored, elements: Array) -> Array:
     node, placement = stored.node, stored.placement
-    array, axis = placement.unpack(elements), placement.blocked_axis
+    # The status can have a word that the graph does not know.
+    array, axis = placement.unpack(elements[: placement.elements]), placement.blocked_axis
     if axis is not None and placement.shape != node.shape:
         array = array.take(range(placement.start, placement.start + node.shape[axis]), axis)
     return array.reshape(node.shape).astype(node.dtype)
@@ -105,4 +105,4 @@ def _is_finite(array: Array) -> bool:
 
 
 def _exceeds_half(array: Array) -> bool:
-    return bool((np.abs(array[np.isfinite(array)]) > _LARGEST_HALF).any())
+    return bool((np.abs(array[np.isfinite(array)]) > LARGEST_HALF).any())

@@ -1,17 +1,24 @@
 """Chooses the type in which each tensor is stored."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 
 from clmlc.errors import OptionError
-from clmlc.graph import Function, Group, Node
+from clmlc.graph import Array, Function, Group, Node
 from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy
 from clmlc.ops.matmul import MatMul
-from clmlc.passes.ranges import beyond_half
+from clmlc.passes.demands import sensitive
+from clmlc.passes.ranges import SMALLEST_MASK, Ranges
 
 PRECISIONS = ("float32", "float16_acc32", "float16")
 _MOST_SUGGESTIONS = 3
+_SMALLEST_HALF = 2.0**-14
+"""Adreno has no denormals: smaller values become zero."""
+_MOST_FLUSHED = 2.0**-9
+"""The share of a constant's norm that may be lost to flushing."""
 
 
 def check_pins(function: Function, pins: Collection[str]) -> None:
@@ -37,14 +44,14 @@ def storage_types(
     nodes = list(dict.fromkeys([*function.params, *function.nodes()]))
     if precision == "float32":
         return {node: node.dtype for node in nodes}
-    wide = beyond_half(nodes)
+    wide = _beyond_half(nodes)
     pinned = {node for node in nodes if any(name in pins for name in node.origins)}
-    kept = wide | pinned | {*function.params, *function.roots}
     read = {arg for node in pinned for arg in node.args}
     for group in groups:
         if not pinned.isdisjoint(group.nodes):
             read.update(group.inputs)
-            kept.add(group.root)
+            pinned.add(group.root)
+    kept = wide | pinned | {*function.params, *function.roots}
     if precision == "float16":
         # Sums are half only where the operands are.
         products = (node for node in wide if isinstance(node.op, Filter | MatMul))
@@ -55,6 +62,30 @@ def storage_types(
             read.update(node.args)
     kept |= read
     for node in nodes:
-        if isinstance(node.op, Copy) and node.op.purpose == "copy" and node.args[0] in kept:
+        # An input is narrowed as it is packed, but a pin must outlast that.
+        if isinstance(node.op, Copy) and node.args[0] in (
+            kept if node.op.purpose == "copy" else pinned
+        ):
             kept.add(node)
     return {n: "float16" if n.dtype == "float32" and n not in kept else n.dtype for n in nodes}
+
+
+def _beyond_half(nodes: Sequence[Node]) -> set[Node]:
+    ranges = Ranges(nodes)
+    factors = {arg for node in nodes if node.op.name == "multiply" for arg in node.args}
+
+    def fits(node: Node) -> bool:
+        if not node.is_constant:
+            return ranges[node].fits_half
+        # Weights are summed, so the small ones hardly count. A factor stands alone.
+        allowed = 0 if node in factors else _MOST_FLUSHED * ranges[node].typical
+        return ranges[node].peak < SMALLEST_MASK and _flushed(node.value) <= allowed
+
+    floats = (node for node in nodes if node.dtype == "float32")
+    return {node for node in floats if not fits(node)} | sensitive(nodes, ranges)
+
+
+def _flushed(value: Array) -> float:
+    """The root mean square of what flushing takes."""
+    lost = value[np.abs(value) < _SMALLEST_HALF].astype(float)
+    return float(np.sqrt(lost @ lost / max(value.size, 1)))

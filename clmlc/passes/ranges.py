@@ -1,244 +1,275 @@
-"""Estimates, from the graph alone, which values a half cannot hold.
+"""Estimates, from the graph alone, how large the values of each node are.
 
-Exact intervals would grow without bound in a few layers. So inputs and the results of layers with
-ordinary weights are taken to be ordinary, and the estimate follows what scales them up or down.
+Formulas get intervals. Those would grow without bound through trained layers, whose terms mostly
+cancel, so such a layer's result is judged by the typical size of its operand instead.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
-from clmlc.graph import Array, Kind, Node
+from clmlc.graph import Array, Kind, Node, Op
+from clmlc.graph.regions import RegionResult
+from clmlc.ops.bounds import Bounds
 from clmlc.ops.convolution import Filter
 from clmlc.ops.cumulative import Cumulative
-from clmlc.ops.elementwise import Cast, Elementwise
+from clmlc.ops.elementwise import BitCast, Elementwise, Where
 from clmlc.ops.matmul import MatMul
+from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize
-from clmlc.ops.quantization import Dequantize
-from clmlc.ops.reduction import Softmax
-from clmlc.ops.sampling import GridSample
-from clmlc.passes.matching import scalar
+from clmlc.ops.quantization import Dequantize, Quantize
+from clmlc.ops.reduction import Reduce, Softmax
+from clmlc.ops.scatter import Scatter
+from clmlc.ops.sparse import SparseDense
+from clmlc.passes.weights import FEWEST_TRAINED_TERMS, Weights, of_rows, weights_of
 
 LARGEST_HALF = 65504.0
-_SMALLEST_HALF = 2.0**-14
-"""Adreno has no denormals: smaller values become zero."""
-_ORDINARY = 2.0**10
-"""Ordinary activations stay below this, and their typical size is above its inverse."""
-_HEADROOM = 2.0**6
-"""The factor between `_ORDINARY` and the end of half's range."""
-_LARGEST_TERM = 2.0**13
-"""A constant beyond this, such as a mask of -10000, rounds away what is added to it."""
-_MOST_FLUSHED = 2.0**-9
-"""The share of a constant's norm that may be lost to flushing."""
-_LONGEST_SOFTMAX = 256
-"""Flushing takes less than 256 * 2**-14, or 1.6%, from a row of probabilities this long."""
-_DEEPEST_PRODUCT = 512
+HALF_STEPS = 2**11
+"""A half counts exactly up to here."""
+ROUNDINGS = ("round", "floor", "ceil", "trunc")
+SMALLEST_MASK = 2.0**13
+DEEP = 4
+"""After this many trained layers, values are features: no longer a signal or a measurement."""
 
-_BOUNDED = {"sigmoid", "hard_sigmoid", "cos", "acos", "atan2", "sign", "log", "log1p"}
-_BOUNDED_THROUGH_ZERO = {"tanh", "erf", "sin", "asin", "atan"}
-_SUMS = {"sum", "cumsum"}
-_UNBOUNDED = {"exp", "expm1", "sinh", "cosh", "prod", "cumprod"}
+_INPUT_PEAK = 2.0**10
+_ORDINARY = 4.0
+"""The typical size of inputs and of trained layers' results."""
+_CREST = 64
+"""How far a trained layer's largest results stand above its typical ones."""
+_DECAY = 16
+"""A large gain mostly makes up for small operands, so only this fraction of it is believed."""
+_LARGEST_EXPLAINED = 2.0**11
+_SMALLEST_TYPICAL = 2.0**-8
+"""Flushing takes less than 1.6% from values of this size."""
+_LARGEST_PEAK = 2.0**15
+_UNBOUNDED = 1e38
+_SHORTEST_EMBEDDING = 32
+_TURNING_POINTS = (0, 1, math.pi / 2, math.pi)
 
 
 @frozen
 class Range:
-    gain: float = 1
-    """The size of the values, relative to ordinary activations."""
-    fragile: bool = False
-    """Values of any size can occur, but the next layer or product makes them ordinary."""
+    low: float
+    high: float
+    typical: float
+    """The size of most values."""
+    depth: int = 0
+    """The most trained layers between an input and here."""
+    is_fine: bool = False
+    """The values lie on more steps than a half has: wide integers, or running sums."""
+    may_mask: bool = False
+    """A mask can have been added, from an input or a constant."""
 
     @property
-    def is_ordinary(self) -> bool:
-        return not self.fragile and (self.gain == 0 or 1 / _ORDINARY <= self.gain <= _HEADROOM)
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def fits_half(self) -> bool:
+        vanishes = 0 < self.typical < _SMALLEST_TYPICAL
+        return not (self.peak > _LARGEST_PEAK or vanishes or self.is_fine)
 
 
-def beyond_half(nodes: Iterable[Node]) -> set[Node]:
-    """The float32 nodes that may overflow a half or vanish in one. Operands come first."""
-    ranges: dict[Node, Range] = {}
-    for node in nodes:
-        is_computed = node.type.is_float and node.op.kind is not Kind.LEAF
-        if node.is_constant and node.type.is_float:
-            ranges[node] = _of_constant(node.value)
-        else:
-            ranges[node] = _of_result(node, ranges) if is_computed else Range()
-    wide = {node for node, found in ranges.items() if not found.is_ordinary}
-    for node in ranges:
-        if node.op.name == "multiply":
-            wide.update(arg for arg in node.args if arg.is_constant and _has_tiny(arg.value))
-    return {node for node in wide | _sensitive(ranges) if node.dtype == "float32"}
+def _around_zero(peak: float, typical: float, depth: int = 0) -> Range:
+    peak = min(peak, _UNBOUNDED)
+    return Range(-peak, peak, min(typical, peak), depth)
+
+
+_INPUT = evolve(_around_zero(_INPUT_PEAK, _ORDINARY), may_mask=True)
+_FEATURES = _around_zero(_CREST * _ORDINARY, _ORDINARY, DEEP)
+
+
+class Ranges:
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        """Operands come first."""
+        self.weights: dict[Node, Weights] = {}
+        self.trained: set[Node] = set()
+        """The layers whose weights are taken to be learned."""
+        self._bounds = Bounds()
+        self._ranges: dict[Node, Range] = {}
+        for node in nodes:
+            self._ranges[node] = self._estimate(node)
+
+    def __getitem__(self, node: Node) -> Range:
+        return self._ranges[node]
+
+    def _estimate(self, node: Node) -> Range:
+        if node.is_constant:
+            return _of_constant(node.value)
+        depth = max((self[arg].depth for arg in node.args), default=0)
+        if not node.type.is_float:
+            return evolve(self._of_integers(node), depth=depth)
+        if node.op.kind is Kind.LEAF:
+            return _INPUT
+        if isinstance(node.op, Filter | MatMul | SparseDense | RegionResult):
+            return self._of_layer(node, depth)
+        if _is_embedding(node):
+            self.trained.add(node)
+            return evolve(self[node.args[0]], depth=DEEP)
+        found = self._of_formula(node)
+        may_mask = found.peak >= _INPUT_PEAK and any(self[arg].may_mask for arg in node.args)
+        return Range(found.low, found.high, found.typical, depth, self._is_fine(node), may_mask)
+
+    def _of_integers(self, node: Node) -> Range:
+        low, high = self._bounds.of(node) or (0, 0)
+        if high - low >= 2**31:
+            return evolve(_INPUT, is_fine=True)
+        peak = max(-low, high)
+        return Range(low, high, peak / 2, is_fine=peak > HALF_STEPS)
+
+    def _of_formula(self, node: Node) -> Range:
+        op, x = node.op, self[node.args[0]]
+        if isinstance(op, Elementwise | Dequantize):
+            return self._of_elementwise(node)
+        if isinstance(op, BitCast):
+            return _INPUT
+        if isinstance(op, Softmax):
+            if op.log:
+                return Range(x.low - x.high, 0, max(x.typical, 1))
+            return Range(0, 1, 1 / max(node.shape[op.axis], 1))
+        if isinstance(op, Normalize):
+            count = math.prod(node.shape[axis] for axis in op.axes)
+            return _around_zero(min(math.sqrt(count), _FEATURES.peak), 1)
+        if isinstance(op, Reduce | Cumulative) and op.function == "prod":
+            return _around_zero(_UNBOUNDED, x.typical)
+        if isinstance(op, Reduce) and op.function == "sum":
+            return _scaled(x, math.prod(node.args[0].shape[axis] for axis in op.axes))
+        if isinstance(op, Cumulative) and op.function == "sum":
+            return _scaled(x, node.shape[op.axis])
+        parts = [self[arg] for arg in _values_moved(node)]
+        lows, highs, typicals = zip(*((p.low, p.high, p.typical) for p in parts), strict=True)
+        return Range(min(lows), max(highs), max(typicals))
+
+    def _of_elementwise(self, node: Node) -> Range:
+        distinct = list(dict.fromkeys(node.args))
+        operands = [self[arg] for arg in distinct]
+        found = _evaluated(node.op, tuple(map(distinct.index, node.args)), *operands)
+        depths = sorted(self[arg].depth for arg in distinct if not arg.is_constant)
+        if node.op.name == "multiply" and depths and depths[0] == 0 < depths[-1]:
+            # An input that scales features is a mask or a gate.
+            largest = max(operand.peak for operand in operands)
+            typical = min(found.typical, max(operand.typical for operand in operands))
+            return Range(max(found.low, -largest), min(found.high, largest), typical)
+        return found
+
+    def _is_fine(self, node: Node) -> bool:
+        if steps := quantised_steps(node):
+            return steps > HALF_STEPS
+        if node.op.name in ("cumsum", "bitcast"):
+            return True
+        if isinstance(node.op, Elementwise | Dequantize):
+            # An ordinary term ends it, or one sum would claim a whole residual stream.
+            variables = [arg for arg in node.args if not arg.is_constant]
+            return bool(variables) and all(self[arg].is_fine for arg in variables)
+        only_moves = node.op.kind is not Kind.ANCHOR
+        return only_moves and any(self[arg].is_fine for arg in _values_moved(node))
+
+    def _of_layer(self, node: Node, depth: int) -> Range:
+        weights = weights_of(node) if isinstance(node.op, Filter | MatMul) else None
+        if weights is None and isinstance(node.op, MatMul):
+            return evolve(self._of_two_variables(node), depth=depth)
+        if weights is None:
+            self.trained.add(node)
+            return _FEATURES
+        self.weights[node] = weights
+        x = self[node.args[0 if node.args[1].is_constant else 1]]
+        if weights.is_formula:
+            x = _around_zero(x.peak, x.typical) if weights.has_negative else x
+            return evolve(_scaled(x, weights.largest_gain), depth=depth)
+        self.trained.add(node)
+        typical = x.typical * weights.usual_gain
+        if _SMALLEST_TYPICAL <= typical <= _LARGEST_EXPLAINED:
+            typical = max(_ORDINARY, typical / _DECAY)
+        return _around_zero(_CREST * typical, typical, depth + 1)
+
+    def _of_two_variables(self, product: Node) -> Range:
+        left, right = (self[arg] for arg in product.args)
+        terms, typical = product.args[0].shape[-1], left.typical * right.typical
+        # A Gram matrix sums terms of one sign, so no root of their number here.
+        peak = max(_ORDINARY * terms * typical, left.peak, right.peak)
+        are_features = max(left.depth, right.depth) and terms >= FEWEST_TRAINED_TERMS
+        if not are_features or peak > _LARGEST_PEAK:
+            peak = max(peak, terms * left.peak * right.peak)
+        return _around_zero(peak, math.sqrt(terms) * typical)
+
+
+def quantised_steps(node: Node) -> float | None:
+    """How many, if the node rounds to a bounded grid."""
+    if isinstance(node.op, Quantize):
+        return float(256 ** np.dtype(node.dtype).itemsize)
+    is_clip = isinstance(node.op, Elementwise) and node.op.name == "clip"
+    if is_clip and node.args[0].op.name in ROUNDINGS:
+        low, high = node.op.parameters  # type: ignore[attr-defined]
+        return high - low + 1 if math.isfinite(high - low) else None
+    return None
+
+
+def _is_embedding(node: Node) -> bool:
+    table = node.args[0]
+    if not (isinstance(node.op, Take) and table.is_constant and table.type.size):
+        return False
+    is_wide = table.type.rank > 1 and table.shape[-1] >= _SHORTEST_EMBEDDING
+    return is_wide and not of_rows(table.value[:_SHORTEST_EMBEDDING]).is_formula
+
+
+def _values_moved(node: Node) -> Sequence[Node]:
+    """The other operands say where to."""
+    joins = isinstance(node.op, Concatenate | Pad | Scatter | Where)
+    return [arg for arg in node.args if arg.type.is_float] if joins else node.args[:1]
 
 
 def _of_constant(value: Array) -> Range:
-    sizes = _finite_sizes(value)
-    peak = float(sizes.max(initial=0))
-    if peak > _LARGEST_TERM:
-        return Range(peak * _HEADROOM / _LARGEST_TERM)
-    if peak < 1 / _ORDINARY:
-        return Range(peak)
-    flushed = np.linalg.norm(sizes[sizes < _SMALLEST_HALF])
-    return Range(fragile=bool(flushed > _MOST_FLUSHED * np.linalg.norm(sizes)))
-
-
-def _of_result(node: Node, ranges: dict[Node, Range]) -> Range:
-    op, name, x = node.op, node.op.name, node.args[0]
-    gain = ranges[x].gain
-    if isinstance(op, Filter | MatMul):
-        return _of_layer(node, ranges)
-    if isinstance(op, Softmax):
-        return ranges[x] if op.log else Range(fragile=node.shape[op.axis] > _LONGEST_SOFTMAX)
-    if isinstance(op, Cast) and not x.type.is_float:
-        # Half counts exactly only up to 2048.
-        is_byte = np.dtype(x.dtype).itemsize == 1
-        return Range(_HEADROOM if is_byte and x.dtype != "bool" else 1, fragile=not is_byte)
-    if isinstance(op, Dequantize):
-        return _of_steps(x.dtype, node.args[1])
-    if isinstance(op, Normalize) or name in _BOUNDED:
-        return Range()
-    if name in _BOUNDED_THROUGH_ZERO:
-        return Range(min(gain, 1))
-    if isinstance(op, Elementwise) and name == "clip":
-        return _of_clip(ranges[x], *op.parameters)
-    if name in _SUMS:
-        count = (
-            x.shape[op.axis] if isinstance(op, Cumulative) else x.type.size / max(node.type.size, 1)
-        )
-        return Range(gain * count, fragile=True)
-    if name in _UNBOUNDED:
-        return Range(math.inf)
-    if (exponent := _exponent(node)) is not None:
-        return _of_power(gain, exponent)
-    if name in ("multiply", "divide"):
-        return _of_product(node, ranges)
-    return _of_terms(node, ranges)
-
-
-def _of_steps(dtype: str, scale: Node) -> Range:
-    """Integers times a scale."""
-    if not scale.is_constant or np.dtype(dtype).itemsize > 2:
-        return Range(fragile=True)
-    peak = float(_finite_sizes(scale.value).max(initial=0)) * 256 ** np.dtype(dtype).itemsize
-    return Range(max(peak / _ORDINARY, min(peak, 1)))
-
-
-def _of_clip(operand: Range, low: float, high: float) -> Range:
-    has_floor = 0 < low < 1 / _ORDINARY
-    if max(-low, high) <= _LARGEST_TERM:
-        return Range(min(operand.gain, 1), has_floor)
-    return Range(operand.gain, operand.fragile or has_floor)
-
-
-def _exponent(node: Node) -> float | None:
-    """The power to which the node raises its first operand. Infinite if it is not known."""
-    if node.op.name == "power":
-        exponent = scalar(node.args[1])
-        return math.inf if exponent is None else exponent
-    if node.op.name == "multiply" and node.args[0] is node.args[1]:
-        return 2
-    return {"sqrt": 0.5, "rsqrt": -0.5}.get(node.op.name)
-
-
-def _of_power(gain: float, exponent: float) -> Range:
-    if exponent == math.inf:
-        return Range(math.inf)
-    with np.errstate(all="ignore"):
-        if gain < 1 / _ORDINARY:
-            return Range(float(np.float64(gain) ** exponent), fragile=True)
-        largest = float(np.float64(gain * _ORDINARY) ** exponent)
-    return Range(max(largest / _ORDINARY, 1), fragile=True)
-
-
-def _of_product(node: Node, ranges: dict[Node, Range]) -> Range:
-    divides = node.op.name == "divide"
-    left, right = (
-        _as_factor(arg.value, divides and position == 1) if arg.is_constant else ranges[arg].gain
-        for position, arg in enumerate(node.args)
-    )
-    variables = [ranges[arg] for arg in node.args if not arg.is_constant]
-    fragile = all(variable.fragile for variable in variables)
-    if not divides or node.args[1].is_constant:
-        return Range(left * right if left and right else 0, fragile)
-    # A large divisor normalises: it is a sum or a norm of what it divides.
-    quotient = left / right if 0 < right < math.inf else 1
-    gain = max(quotient, min(left, 1))
-    return Range(gain, fragile=node.args[0].is_constant)
-
-
-def _as_factor(value: Array, inverted: bool) -> float:
-    sizes = _finite_sizes(value)
-    peak = float((1 / sizes[sizes > 0].astype(np.float64) if inverted else sizes).max(initial=0))
-    # Learned scales, as of a norm, are part of what keeps a network's activations ordinary.
-    return 1 if value.size > 1 and 1 / _ORDINARY <= peak <= _ORDINARY else peak
-
-
-def _of_layer(node: Node, ranges: dict[Node, Range]) -> Range:
-    """A convolution or a matrix product."""
-    gain, learned = 1.0, False
-    for position, arg in enumerate(node.args[:2]):
-        if arg.is_constant:
-            axis = 0 if isinstance(node.op, Filter) else position - 2
-            norm = np.linalg.norm(_finite_sizes(arg.value).astype(np.float64))
-            gain, learned = gain * float(norm) / math.sqrt(max(arg.shape[axis], 1)), True
-        elif not Range(ranges[arg].gain).is_ordinary:
-            gain *= ranges[arg].gain
-    if math.isnan(gain) or (learned and gain == math.inf):
-        return Range(fragile=True)
-    if not 1 / _ORDINARY <= gain <= _ORDINARY:
-        return Range(gain)
-    # Nothing has scaled the long sums of a Gram matrix or a correlation.
-    left = node.args[0]
-    is_long = isinstance(node.op, MatMul) and left.shape[-1] > _DEEPEST_PRODUCT
-    return Range(fragile=is_long and not learned and not isinstance(left.op, Softmax))
-
-
-def _of_terms(node: Node, ranges: dict[Node, Range]) -> Range:
-    """An op that adds, picks or moves values is as large as its largest operand."""
-    terms = [arg for arg in node.args if arg.type.is_float and not _never_wins(node, arg)]
-    variables = [ranges[arg] for arg in terms if not arg.is_constant]
-    has_epsilon = node.op.name in ("add", "maximum") and any(
-        arg.is_literal and 0 < ranges[arg].gain < _SMALLEST_HALF for arg in terms
-    )
-    # An ordinary term ends fragility, or one sum would claim a whole residual stream.
-    joins = all if node.op.name in ("add", "subtract") else any
-    fragile = bool(variables) and joins(variable.fragile for variable in variables)
-    return Range(max((ranges[arg].gain for arg in terms), default=1), fragile or has_epsilon)
-
-
-def _never_wins(node: Node, arg: Node) -> bool:
-    """Whether `arg` is a bound like the 3.4e38 of `minimum(x, 3.4e38)`."""
-    side = {"minimum": 1, "maximum": -1}.get(node.op.name, 0)
-    return bool(side) and side * (scalar(arg) or 0) > _LARGEST_TERM
-
-
-def _sensitive(nodes: Iterable[Node]) -> set[Node]:
-    """Divisors, operands of logarithms, angles and positions, back to where they are made."""
-    pending = []
-    for node in nodes:
-        exponent = _exponent(node)
-        to_integer = isinstance(node.op, Cast) and node.dtype in ("int32", "int64")
-        if node.op.name == "divide" or isinstance(node.op, GridSample):
-            pending.append(node.args[1])
-        elif node.op.name in ("log", "sin", "cos") or to_integer or (exponent or 0) < 0:
-            pending.append(node.args[0])
-    found: set[Node] = set()
-    while pending:
-        node = pending.pop()
-        if node in found:
-            continue
-        found.add(node)
-        variables = [arg for arg in node.args if not arg.is_constant]
-        if node.op.kind in (Kind.ELEMENTWISE, Kind.INJECTIVE) and len(variables) == 1:
-            pending += node.args
-    return found
-
-
-def _finite_sizes(value: Array) -> Array:
     """Half has infinities, so they need no wider type."""
-    sizes = np.abs(value, dtype=np.float32).reshape(-1)
-    return sizes if np.isfinite(sizes.max(initial=0)) else sizes[np.isfinite(sizes)]
+    values = value.reshape(-1).astype(np.float32, copy=False)
+    if values.size and not math.isfinite(float(values.max()) - float(values.min())):
+        values = values[np.isfinite(values)]
+    if not values.size:
+        return Range(0, 0, 0)
+    low, high = float(values.min()), float(values.max())
+    typical = math.sqrt(np.einsum("i,i", values, values, dtype=np.float64) / values.size)
+    return Range(low, high, typical, may_mask=max(-low, high) >= SMALLEST_MASK)
 
 
-def _has_tiny(value: Array) -> bool:
-    sizes = np.abs(value)
-    return bool(((sizes > 0) & (sizes < _SMALLEST_HALF)).any())
+def _scaled(x: Range, gain: float) -> Range:
+    """A sum of anything up to `gain` such values."""
+    low, high, typical = (
+        max(min(size * gain, _UNBOUNDED), -_UNBOUNDED)
+        for size in (min(x.low, 0), max(x.high, 0), x.typical)
+    )
+    return Range(low, high, typical)
+
+
+@functools.lru_cache(4096)
+def _evaluated(op: Op, positions: tuple[int, ...], *operands: Range) -> Range:
+    """Runs the op's own reference on the points that matter. An operand can fill two positions."""
+
+    def results(points: Iterable[Iterable[float]]) -> Array:
+        columns = np.array(list(itertools.product(*points))).T
+        with np.errstate(all="ignore"):
+            values = np.asarray(op.reference(*(columns[n] for n in positions)), float)
+        # A pole gives the same infinity in any precision.
+        is_pole = np.isinf(values) & (columns == 0).any(0)
+        return values[~(np.isnan(values) | is_pole)].clip(-_UNBOUNDED, _UNBOUNDED)
+
+    extremes, usual = results(map(_extremes, operands)), results(map(_usual, operands))
+    if not extremes.size:
+        return Range(0, 0, 0)
+    low, high = float(extremes.min()), float(extremes.max())
+    # The few usual points can cancel exactly, which real values do not.
+    spread = min((high - low) * _ORDINARY / (2 * _INPUT_PEAK), max(x.typical for x in operands))
+    return Range(low, high, max(math.sqrt((usual**2).sum() / max(usual.size, 1)), spread))
+
+
+def _usual(x: Range) -> set[float]:
+    inside = {point for point in (-x.typical, x.typical) if x.low <= point <= x.high}
+    return inside or {(x.low + x.high) / 2}
+
+
+def _extremes(x: Range) -> set[float]:
+    sizes = (*_TURNING_POINTS, x.typical, x.typical / _CREST)
+    inside = (sign * size for size in sizes for sign in (1, -1) if x.low < sign * size < x.high)
+    return {x.low, x.high, *inside}

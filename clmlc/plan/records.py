@@ -166,6 +166,11 @@ class Plan:
         return next((i for i, t in enumerate(self.tensors) if t.role is Role.STATUS), None)
 
     @property
+    def fetched(self) -> tuple[int, ...]:
+        """The tensors that are read back after a run."""
+        return self.outputs if (status := self.status) is None else (*self.outputs, status)
+
+    @property
     def arena_bytes(self) -> int:
         return max((t.offset + t.arena_bytes for t in self.tensors if t.is_temporary), default=0)
 

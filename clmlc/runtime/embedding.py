@@ -82,7 +82,7 @@ class EmbeddedExecutor(Executor):
                     inputs=tuple(index for index in plan.inputs if index not in bound),
                     outputs=tuple(index for index in plan.outputs if index not in bound),
                 )
-                self.transfers = Transfers(self._unbound, self.workspace)
+                self.transfers = Transfers(self._unbound, self.workspace, self.memory.results)
             self._buffers = bound
             self.record(was_recording)
 
@@ -123,7 +123,7 @@ class EmbeddedExecutor(Executor):
             transfers = self.transfers
             transfers.clear_status(objects)
             self.enqueue()
-            fetched = transfers.fetched
+            fetched = plan.fetched
             results = [np.empty(plan.tensors[i].shape, plan.tensors[i].dtype) for i in fetched]
             reads = [(a, objects[i]) for i, a in zip(fetched, results, strict=True) if a.size]
             reads = reads or [self._fence_read()]

@@ -35,7 +35,7 @@ class Executor:
         steps = [step for step in plan.steps if isinstance(step, KernelStep)]
         with device_errors("load the model"):
             self.memory = DeviceMemory(plan, workspace)
-            self.transfers = Transfers(plan, workspace)
+            self.transfers = Transfers(plan, workspace, self.memory.results)
             # Builds in parallel. Binding reports a failure, unless it has a variant to turn to.
             with contextlib.suppress(DeviceError):
                 workspace.programs.get_all(step.source for step in steps)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyopencl as cl
+from attrs import frozen
 
 from clmlc.errors import DeviceError
 from clmlc.plan import Plan, Role, Tensor
@@ -10,6 +11,17 @@ from clmlc.runtime.footprint import arena_is_usable
 from clmlc.runtime.workspace import Workspace
 
 _CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+LARGEST_STAGED_BYTES = 1 << 26
+"""Pinned memory is scarce, so larger tensors are left to the driver's own copy."""
+
+
+@frozen
+class Results:
+    """One buffer for the outputs and the status, since every transfer over a bus takes its time."""
+
+    buffer: cl.Buffer
+    offsets: dict[int, int]
+    """By tensor."""
 
 
 class DeviceMemory:
@@ -22,9 +34,14 @@ class DeviceMemory:
         self.uses_arena = arena_is_usable(plan, workspace.device)
         _check_fit(plan, workspace.device, self.uses_arena)
         self._owners: list[cl.MemoryObject] = []
-        temporaries = self._arena_views() if self.uses_arena else self._pooled()
+        shared = self._arena_views() if self.uses_arena else self._pooled()
+        self.results = self._results()
+        if self.results:
+            for index, offset in self.results.offsets.items():
+                size = max(plan.tensors[index].nbytes, 1)
+                shared[index] = self.results.buffer.get_sub_region(offset, size)
         self.objects = [
-            temporaries[index] if tensor.is_temporary else self._allocate(tensor)
+            shared[index] if index in shared else self._allocate(tensor)
             for index, tensor in enumerate(plan.tensors)
         ]
 
@@ -49,6 +66,16 @@ class DeviceMemory:
             sides = (tensor.width, tensor.height)
             return cl.create_image(self._context, flags, _format(tensor), sides, hostbuf=data)
         return cl.Buffer(self._context, flags, max(tensor.nbytes, 1), hostbuf=data)
+
+    def _results(self) -> Results | None:
+        device, fetched = self._workspace.device, self._plan.fetched
+        alignment, offsets, end = device.base_alignment_bits // 8, {}, 0
+        for index in fetched:
+            offsets[index] = end + -end % alignment
+            end = offsets[index] + max(self._plan.tensors[index].nbytes, 1)
+        if device.kind != "gpu" or len(fetched) < 2 or end > LARGEST_STAGED_BYTES:
+            return None
+        return Results(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, end), offsets)
 
     def _pooled(self) -> dict[int, cl.MemoryObject]:
         slots = {slot: self._allocate(tensor) for slot, tensor in self._plan.slots().items()}

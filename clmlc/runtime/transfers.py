@@ -8,36 +8,40 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from clmlc.plan import Plan, Tensor
+from clmlc.plan import Plan
 from clmlc.plan.status import conclude
 from clmlc.runtime.kernels import entry_point
+from clmlc.runtime.memory import LARGEST_STAGED_BYTES, Results
 from clmlc.runtime.workspace import Workspace
 
 Array = NDArray[Any]
-_LARGEST_STAGED_BYTES = 1 << 26
-"""Pinned memory is scarce, so larger tensors are left to the driver's own copy."""
+_RawCall = tuple[object, ...]
 # pyopencl makes an event for every transfer, which costs as much as a launch.
 _READ, _WRITE = entry_point("clEnqueueReadBuffer"), entry_point("clEnqueueWriteBuffer")
 
 
 class Transfers:
-    def __init__(self, plan: Plan, workspace: Workspace) -> None:
+    def __init__(self, plan: Plan, workspace: Workspace, results: Results | None) -> None:
         self._plan, self._workspace = plan, workspace
         self._staging: dict[int, Array] = {}
         self._varies = any(plan.tensors[index].varying_axes for index in plan.outputs)
         self._may_hold_fault = True
-        self.fetched = plan.outputs if plan.status is None else (*plan.outputs, plan.status)
+        self._fetched = plan.fetched
+        self._read_all: tuple[cl.Buffer, _RawCall] | None = None
         # Dropping a transfer's event waits for the transfer, so they are kept until the end.
         self.events: list[cl.Event] = []
         # A discrete GPU reads pinned memory directly. Others share the host's memory anyway.
         if workspace.device.kind == "gpu":
-            for index in (*plan.inputs, *self.fetched):
-                if 0 < plan.tensors[index].nbytes <= _LARGEST_STAGED_BYTES:
-                    self._staging[index] = self._pinned(plan.tensors[index])
-        self._raw_calls = {
-            index: (False, c_size_t(0), c_size_t(a.nbytes), c_void_p(a.ctypes.data), 0, None, None)
-            for index, a in self._staging.items()
-        }
+            if results and tuple(results.offsets) == self._fetched:
+                whole = self._pinned(results.buffer.size)
+                self._read_all = (results.buffer, _raw_call(whole))
+                for index, offset in results.offsets.items():
+                    self._stage(index, whole[offset:])
+            for index in (*plan.inputs, *self._fetched):
+                size = plan.tensors[index].nbytes
+                if 0 < size <= LARGEST_STAGED_BYTES and index not in self._staging:
+                    self._stage(index, self._pinned(size))
+        self._raw_calls = {index: _raw_call(array) for index, array in self._staging.items()}
 
     def upload(self, inputs: Sequence[Array], objects: Sequence[cl.MemoryObject]) -> None:
         self.events = []
@@ -45,18 +49,20 @@ class Transfers:
         for index, array in zip(self._plan.inputs, inputs, strict=True):
             if index in self._staging:
                 self._staging[index][...] = array
-            if array.size and not self._without_event(_WRITE, index, objects[index]):
+            if array.size and not self._moved(_WRITE, objects[index], self._raw_calls.get(index)):
                 self._copy(objects[index], self._staging.get(index, array))
 
     def download(self, objects: Sequence[cl.MemoryObject]) -> list[Array]:
         """Waits for all work on the queue, and returns new arrays."""
         arrays, staged = [], []
-        for index in self.fetched:
+        has_all = self._moved(_READ, *self._read_all) if self._read_all else False
+        for index in self._fetched:
             tensor = self._plan.tensors[index]
             arrays.append(np.empty(tensor.shape, tensor.dtype))
             if index in self._staging:
                 staged.append((arrays[-1], self._staging[index]))
-            if tensor.elements and not self._without_event(_READ, index, objects[index]):
+            is_done = has_all or not tensor.elements
+            if not (is_done or self._moved(_READ, objects[index], self._raw_calls.get(index))):
                 self._copy(self._staging.get(index, arrays[-1]), objects[index])
         self._workspace.queue.finish()
         for array, pinned in staged:
@@ -73,7 +79,7 @@ class Transfers:
         self._may_hold_fault = True
 
     def concluded(self, arrays: list[Array]) -> list[Array]:
-        """The outputs at their true lengths, from what was `fetched`. Raises a run's fault."""
+        """The outputs at their true lengths, from the plan's `fetched`. Raises a run's fault."""
         plan = self._plan
         outputs = arrays[: len(plan.outputs)]
         if len(outputs) == len(arrays) or not (self._varies or any(arrays[-1].tolist())):
@@ -81,23 +87,31 @@ class Transfers:
         axes = (plan.tensors[index].varying_axes for index in plan.outputs)
         return conclude(arrays[-1], plan.faults, list(zip(outputs, axes, strict=True)))
 
-    def _without_event(self, enqueue: Any, index: int, memory: cl.MemoryObject) -> bool:
-        """Moves a pinned tensor, unless it is timed. After a failure, pyopencl's attempt raises."""
+    def _moved(self, enqueue: Any, memory: cl.MemoryObject, call: _RawCall | None) -> bool:
+        """Moves pinned memory, unless it is timed. After a failure, pyopencl's attempt raises."""
         workspace = self._workspace
-        if not enqueue or index not in self._raw_calls or workspace.is_profiling:
+        if not (enqueue and call) or workspace.is_profiling:
             return False
         handles = c_void_p(workspace.queue.int_ptr), c_void_p(memory.int_ptr)
-        return not enqueue(*handles, *self._raw_calls[index])
+        return not enqueue(*handles, *call)
 
     def _copy(self, destination: object, source: object) -> None:
         queue = self._workspace.queue
         self.events.append(cl.enqueue_copy(queue, destination, source, is_blocking=False))
 
-    def _pinned(self, tensor: Tensor) -> Array:
+    def _stage(self, index: int, pinned: Array) -> None:
+        tensor = self._plan.tensors[index]
+        self._staging[index] = pinned[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+
+    def _pinned(self, size: int) -> Array:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
-        buffer = cl.Buffer(self._workspace.context, flags, tensor.nbytes)
+        buffer = cl.Buffer(self._workspace.context, flags, size)
         # A mapping keeps its queue, so it must not be the workspace's.
         queue = cl.CommandQueue(self._workspace.context, self._workspace.device.handle)
         access = cl.map_flags.READ | cl.map_flags.WRITE
-        mapped, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, tensor.elements, tensor.dtype)
-        return mapped.reshape(tensor.shape)
+        mapped, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, size, np.uint8)
+        return np.asarray(mapped)
+
+
+def _raw_call(array: Array) -> _RawCall:
+    return False, c_size_t(0), c_size_t(array.nbytes), c_void_p(array.ctypes.data), 0, None, None

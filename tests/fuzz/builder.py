@@ -6,7 +6,6 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort
 from tests.fuzz.cases import array_of, is_exact, run_node
 
 MOST_ELEMENTS = 40_000
-_LARGEST_VALUE = 100
 
 
 class UnsuitableError(Exception):
@@ -22,6 +21,7 @@ class Builder:
         self.random = random
         self.tensors, self.nodes, self.values = {}, [], {}
         self.exact = set()
+        self.largest_value = 100
         self.results = []
         """The float or quantised values that later nodes may read."""
         self._seed = random.randrange(2**16)
@@ -82,7 +82,7 @@ class Builder:
         for array in values.values():
             if not 0 < array.size <= MOST_ELEMENTS:
                 raise UnsuitableError
-            if array.dtype.kind == "f" and not np.abs(array).max() <= _LARGEST_VALUE:
+            if array.dtype.kind == "f" and not np.abs(array).max() <= self.largest_value:
                 raise UnsuitableError
         return values
 

@@ -27,7 +27,13 @@ def array_of(tensor):
     if "value" in tensor:
         return np.asarray(tensor["value"], tensor["dtype"])
     drawn = np.random.default_rng(tensor["seed"]).uniform(*tensor["range"], tensor["shape"])
-    return np.asarray(np.round(drawn * 64) / 64 if tensor["input"] else drawn, tensor["dtype"])
+    if tensor["input"]:
+        drawn = np.round(drawn * 64) / 64
+    if tensor["input"] and tensor["dtype"] == "float32":
+        # No more digits than a half has, whatever the size.
+        fractions, exponents = np.frexp(drawn)
+        drawn = np.ldexp(np.round(fractions * 2**11), exponents - 11)
+    return np.asarray(drawn, tensor["dtype"])
 
 
 def arrays_of(case):

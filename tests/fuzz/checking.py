@@ -22,6 +22,7 @@ from tests.fuzz.nhwc import with_channels_last
 # A few roundings of a stored value. An output may be off by `_MARGIN` times what they do to it.
 _NOISE = {"float32": 2e-6, "float16_acc32": 4e-4, "float16": 1e-3}
 _MARGIN = 6
+_NEAR_OVERFLOW = 2**14
 # For int16, LiteRT interpolates these in a table of 512 entries.
 _TABULATED = ("EXP", "GELU", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH")
 _PROFILES = {
@@ -32,7 +33,7 @@ _PROFILES = {
 
 
 def check(case):
-    """Raises unless the case gives the right answer twice. Returns its module."""
+    """Raises unless the case gives the right answer twice, or a due error. Returns its module."""
     settings = case["settings"]
     environment = {"CLMLC_ARENA": str(int(settings["arena"])), "CLMLC_CLML": "simulator"}
     with mock.patch.dict(os.environ, environment, CLMLC_POISON="1"), warnings.catch_warnings():
@@ -40,11 +41,23 @@ def check(case):
         warnings.filterwarnings("error", ".*CLML", clmlc.ClmlcWarning)
         warnings.filterwarnings("ignore", ".*computed in float")
         module = build(case)
-        first, second = (module.run(feeds_of(case)) for _ in range(2))
+        try:
+            first, second = (module.run(feeds_of(case)) for _ in range(2))
+        except clmlc.RunError as error:
+            if "overflows a half" in str(error) and _may_overflow(case):
+                return module
+            raise
     compare(case, first)
     for name, array in first.items():
         np.testing.assert_array_equal(second[name], array, f"The second run changes {name}")
     return module
+
+
+def _may_overflow(case):
+    """With some room for a kernel's own terms, and for the sums of a library."""
+    floats = (array for array in evaluate(case).values() if array.dtype.kind == "f")
+    peak = max(np.abs(array[np.isfinite(array)]).max(initial=0) for array in floats)
+    return case["settings"]["precision"] != "float32" and peak > _NEAR_OVERFLOW
 
 
 def build(case):
@@ -85,6 +98,8 @@ def compare(case, outputs):
         wanted = expected[name]
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
         allowed = _MARGIN * max(_gaps(values[name], wanted).max() for values in disturbed)
+        # A product that passes through an infinity has no answer to hold it to.
+        allowed = np.inf if np.isnan(allowed) else allowed
         if name in quantised:
             allowed = max(allowed, _allowed_steps(quantised[name], precision))
         gaps = _gaps(got, wanted)

@@ -11,6 +11,10 @@ from tests.fuzz.tflite_builder import TfliteBuilder
 
 _COMPUTING = {"Add", "Conv", "ConvTranspose", "MatMul", "Mul", "Relu", "Sigmoid", "Softmax"}
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14)
+_LARGE_INPUTS = (
+    *((0, 255), (198, 202), (-1000, 1000), (2990, 3010), (0, 30_000), (-60_000, 60_000)),
+    *((-40_100, -40_000), (-300_000, 300_000)),
+)
 # The key of each subgraph's signature, and the subgraph that is the model.
 _SIGNATURES = (
     *[([None], 0)] * 3,
@@ -32,7 +36,8 @@ def draw_case(random, format="onnx"):
 def _onnx_case(random):
     g = Builder(random)
     on_images = not g.chance(0.3)
-    g.results.append(_image(g) if on_images else _tensor(g))
+    sizes = _draw_sizes(g)
+    g.results.append(_image(g, sizes) if on_images else _tensor(g, sizes))
     for _ in range(g.between(1, 5)):
         image = g.earlier(lambda name: 3 <= len(g.shape(name)) <= 5)
         family = rare_moves if g.chance(0.15) else moves
@@ -43,15 +48,17 @@ def _onnx_case(random):
                 g.pick(*family.ON_ANYTHING)(g, g.earlier())
     if not g.nodes:
         g.Neg(g.results[0])
-    return _finished(g)
+    return _finished(g, sizes)
 
 
 def _tflite_case(random):
     g = TfliteBuilder(random)
     on_images = g.chance(0.6)
     image = g.pick(1, 1, 1, 2, 3), g.pick(*_SIDES), g.pick(*_SIDES), g.pick(*moves.CHANNELS)
-    x = g.input(*image) if on_images else _tensor(g)
-    g.results.append(tflite_moves.convert(g, x) if g.chance(0.5) else x)
+    is_converted = g.chance(0.5)
+    sizes = {} if is_converted else _draw_sizes(g)
+    x = g.input(*image, **sizes) if on_images else _tensor(g, sizes)
+    g.results.append(tflite_moves.convert(g, x) if is_converted else x)
     length = g.between(1, 5)
     # LiteRT lacks many ops for some types, so more moves fail than with ONNX.
     for _ in range(20):
@@ -63,43 +70,48 @@ def _tflite_case(random):
                 g.pick(*tflite_moves.ON_ANYTHING)(g, g.earlier(lambda n: len(g.shape(n)) < 6) or x)
         if len(g.nodes) >= length:
             break
-    case = _finished(g)
+    case = _finished(g, sizes)
     signatures, subgraph = g.pick(*_SIGNATURES)
     case["settings"] |= {"signatures": signatures, "subgraph": subgraph, "open": g.chance(0.2)}
     case["settings"]["channels_last"] = False
-    if any(type["dtype"] == "int16" for type in g.types.values()):
-        case["settings"]["precision"] = "float32"  # A half cannot tell its steps apart.
     return case
 
 
-def _finished(g):
+def _draw_sizes(g):
+    """The first input's range, if it is a large one or far from zero. Those run in half."""
+    if not g.chance(0.25):
+        return {}
+    g.largest_value = 1e9
+    return dict(zip(("low", "high"), g.pick(*_LARGE_INPUTS), strict=True))
+
+
+def _finished(g, sizes):
     made = [name for node in g.nodes for name in node["outputs"]]
     read = {name for node in g.nodes for name in node["inputs"]}
     outputs = [name for name in made if name not in read or g.chance(0.04)]
     case = pruned({"tensors": g.tensors, "nodes": g.nodes}, outputs)
-    return {**case, "settings": _settings(g, case)}
+    return {**case, "settings": _settings(g, case, bool(sizes))}
 
 
-def _image(g):
+def _image(g, sizes):
     axes = g.pick(2, 2, 2, 2, 2, 2, 2, 2, 1, 3)
     sides = [g.pick(*_SIDES[: 5 if axes == 3 else None]) for _ in range(axes)]
     batch, channels = g.pick(1, 1, 1, 2, 3), g.pick(*moves.CHANNELS)
     if g.chance(0.2):
-        return g.Transpose(
-            g.input(batch, *sides, channels), perm=[0, axes + 1, *range(1, axes + 1)]
-        )
-    return g.input(batch, channels, *sides)
+        x = g.input(batch, *sides, channels, **sizes)
+        return g.Transpose(x, perm=[0, axes + 1, *range(1, axes + 1)])
+    return g.input(batch, channels, *sides, **sizes)
 
 
-def _tensor(g):
+def _tensor(g, sizes):
     rank = g.pick(0, 1, 2, 2, 3, 3, 4, 5, 6)
     sides = [g.pick(*_SIDES[: 4 if rank > 4 else 8]) for _ in range(rank)]
     if 0 < rank < 4 and g.chance(0.5):
         sides[g.between(0, rank - 1)] = g.pick(16, 31, 64, 100, 257)
-    return g.input(*sides)
+    return g.input(*sides, **sizes)
 
 
-def _settings(g, case):
+def _settings(g, case, is_large):
     kind = g.pick("adreno", "adreno", "adreno", "gpu", "gpu", "cpu")
     target = "opencl -device=adreno"
     if g.chance(0.2 if kind == "adreno" else 0.7):
@@ -119,7 +131,7 @@ def _settings(g, case):
     return {
         "target": target,
         "kind": kind,
-        "precision": g.pick("float32", "float32", "float16_acc32", "float16"),
+        "precision": g.pick(*["float32"] * (0 if is_large else 2), "float16_acc32", "float16"),
         "opt_level": 0 if g.chance(0.1) else 3,
         "keep_float32": [g.pick(*pinnable)] if pinnable and g.chance(0.1) else [],
         "keep_small_regions": g.chance(0.7),

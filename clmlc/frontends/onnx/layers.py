@@ -155,6 +155,21 @@ def _col2im(node: OnnxNode) -> Node:
     return movement.reshape(images, (x.shape[0], x.shape[1] // taps, *space))
 
 
+@converts("AffineGrid")
+def _affine_grid(node: OnnxNode) -> Node:
+    """ONNX's own expansion squeezes away a batch of one."""
+    theta, size = node[0], node.constant(1).reshape(-1).tolist()
+    space, reach = size[2:], 0 if node.attribute("align_corners", 0) else 1
+    if theta.shape != (*size[:1], len(space), len(space) + 1) or min(size) < 1:
+        raise ModelError(f"Matrices of shape {theta.shape} do not fit the size {size}.")
+    check_table_size(math.prod(space) * theta.shape[2])
+    axes = (np.linspace(reach / n - 1, 1 - reach / n, n) for n in space)
+    columns = [*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(space)]
+    points = constant(np.stack(columns, -1).reshape(-1, len(columns)), "float32")
+    grid = matmul(points, movement.swap_last_axes(cast(theta, "float32")))
+    return cast(movement.reshape(grid, (size[0], *space, len(space))), theta.dtype)
+
+
 @converts("GridSample")
 def _grid_sample(node: OnnxNode) -> Node:
     method = node.attribute("mode", "linear").removeprefix("bi")
