@@ -62,8 +62,10 @@ def command_facts(name, command):
         if p.param_type_name == "argument":
             yield f"$ {name}: {p.name.upper()}"
             continue
-        value = "" if p.is_flag else " VALUE..." if p.multiple else " VALUE"
-        yield from (f"$ {name}: {flag}{value}" for flag in [*p.opts, *p.secondary_opts])
+        # A flag that can be repeated can also be given once.
+        values = [""] if p.is_flag else [" VALUE", " VALUE..."][: 1 + p.multiple]
+        flags = [*p.opts, *p.secondary_opts]
+        yield from (f"$ {name}: {flag}{value}" for flag in flags for value in values)
     for word, subcommand in getattr(command, "commands", {}).items():
         yield from command_facts(f"{name} {word}", subcommand)
 

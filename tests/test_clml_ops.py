@@ -242,7 +242,7 @@ def test_order_of_arguments(form, simulator):
 )
 def test_arithmetic_modes(precision, product, simulator):
     traced = simulator()
-    y = nn.conv2d(x(1, 3, 5, 4), weights(6, 3, 1, 1))
+    y = nn.conv2d(x(1, 5, 5, 4), weights(6, 5, 1, 1))
     offload_and_compare(function_of(nn.global_avg_pool2d(y)), precision)
     assert product in traced("Convolution")[0].split()
     assert "FP16_ACC32;" in traced("Pooling")[0].split()

@@ -7,7 +7,7 @@ import pytest
 
 import clmlc
 from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.compiler import ESSENTIAL_TEMPLATES
+from clmlc.compiler import ESSENTIAL_TEMPLATES, pipeline
 from clmlc.tools import clml_check, self_test
 from tests.clml_support import simulator  # noqa: F401
 from tests.support import residual_block, run_cli
@@ -51,7 +51,7 @@ def test_self_test_in_the_c_runtime_with_clml(monkeypatch):
 def test_self_test_blames_only_the_miscompiled_template(monkeypatch):
     only(monkeypatch, "pool", "generic")
     miscompile(monkeypatch, "pool")
-    monkeypatch.setattr(self_test, "generate", clmlc.compiler.generate)
+    monkeypatch.setattr(self_test, "generate", pipeline.generate)
     result = clmlc.doctor(self_test=True)
     assert [(c.name, c.scope) for c in result.checks if c.problem] == [("pool", "texture")]
     assert not result and "--disable-template pool" in str(result)
@@ -61,6 +61,9 @@ def test_self_test_blames_only_the_miscompiled_template(monkeypatch):
 def test_each_template_has_a_layer_and_a_substitute(template):
     assert self_test._error_of(template, True, "float32", None) < 1e-5
     function = self_test.layer_for(template)
+    if template.name != "suppression":
+        halves = clmlc.compile(function, precision="float16").tensors
+        assert all(t.storage == "float16" for t in halves if t.role.name == "ACTIVATION")
     if template.name in ESSENTIAL_TEMPLATES:
         with pytest.raises(clmlc.OptionError, match="cannot be disabled"):
             clmlc.compile(function, disabled_templates=[template.name])

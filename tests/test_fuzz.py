@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, note, seed, settings
 
@@ -38,7 +39,7 @@ def test_the_comparison_notices_one_wrong_element(format):
     for number in range(20):
         case = draw_case(random.Random(number), format)
         values = evaluate(case)
-        outputs = {name: values[name].copy() for name in case["outputs"]}
+        outputs = {name: np.array(values[name]) for name in case["outputs"]}
         compare(case, outputs)
         last = outputs[case["outputs"][-1]]
         if last.dtype.kind == "f":

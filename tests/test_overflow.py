@@ -175,3 +175,13 @@ def test_float32_and_bounded_results_are_not_watched():
     m = Model()
     y = dense(m, m.Sigmoid(dense(m, m.input(3, 7), 7, 5)), 5, 2)
     assert "status" not in clmlc.compile(m.proto(y), precision=HALF).steps[-2].source
+
+
+@pytest.mark.parametrize(("gain", "is_watched"), [(10, False), (30, True)])
+def test_a_layer_is_watched_unless_its_operand_and_weights_bound_it(gain, is_watched):
+    m = Model()
+    x = m.Clip(dense(m, m.input(3, 7), 7, 900), m.const(0, "f"), m.const(6, "f"))
+    y = m.MatMul(x, m.weight(900, 5, low=-gain, high=gain), name="loud")
+    module = clmlc.compile(m.proto(m.Softmax(y)), precision=HALF)
+    (step,) = (step for step in module.steps if "loud" in step.nodes)
+    assert ("status" in step.source) == is_watched

@@ -1,23 +1,33 @@
 """Which half tensors a run has to watch, and what it says when one overflows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from clmlc.graph import Group, Kind, Node, post_order
 from clmlc.graph.regions import RegionResult
+from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy, Elementwise, Where
+from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
+from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import Pool
 from clmlc.passes.ranges import LARGEST_HALF
-from clmlc.passes.scopes import Stored
+from clmlc.passes.scopes import ScopedGroup, Stored
+from clmlc.passes.weights import weights_of
 from clmlc.target import Target
 
 _REPORT_ARGUMENTS = 3
 """What a kernel takes to report a fault: the status, the word in it, and the fault's number."""
 
 _BOUNDED = {"sigmoid", "hard_sigmoid", "tanh", "erf", "sin", "cos", "softmax"}
-_NEVER_LARGER = {"relu", "abs", "negative", "maximum", "minimum", "clip", "max", "min", "mean"}
+_NEVER_LARGER = {
+    *("relu", "gelu", "gelu_tanh", "hard_swish", "abs", "negative"),
+    *("maximum", "minimum", "max", "min", "mean"),
+}
+_ROUNDING, _HALF_SUMS = 1.01, 1.25
+"""Room for what they add."""
 
 
 def most_tensors(target: Target, precision: str) -> int:
@@ -25,29 +35,49 @@ def most_tensors(target: Target, precision: str) -> int:
     return target.max_arguments - _REPORT_ARGUMENTS * (precision != "float32")
 
 
-def may_overflow(root: Node, stored: Mapping[Node, Stored]) -> bool:
-    """Whether a kernel can give its root a finite value that a half turns into an infinity."""
+def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
+    """The roots that can get a finite value which their half turns into an infinity.
 
-    def is_safe(node: Node) -> bool:
-        if node.is_literal:
-            return not LARGEST_HALF < abs(node.value.item()) < np.inf
-        if node in stored and node is not root:
-            return stored[node].placement.dtype == "float16"
-        if isinstance(node.op, Elementwise) and node.op.name == "clip":
-            return max(map(abs, node.op.parameters)) <= LARGEST_HALF
-        return node.op.name in _BOUNDED
+    Unlike the estimates that chose the halves, these ceilings hold for every input.
+    """
+    ceilings: dict[Node, float] = {}
 
-    def keeps_sizes(node: Node) -> bool:
-        moves = isinstance(node.op, Copy | Where | Concatenate | Pad | Take | Pool)
-        is_inside = node is root or node not in stored
-        return is_inside and (moves or node.op.is_view or node.op.name in _NEVER_LARGER)
+    def ceiling(node: Node) -> float:
+        if node.is_constant and node not in ceilings:
+            sizes = np.abs(node.value.astype(np.float32, copy=False))
+            ceilings[node] = float(sizes.max(initial=0, where=np.isfinite(sizes)))
+        return ceilings.get(node, math.inf)
 
-    def floats(node: Node) -> list[Node]:
-        return [arg for arg in node.args if arg.type.is_float] if keeps_sizes(node) else []
+    found = set()
+    for scoped in groups:
+        root = scoped.group.root
+        ceilings.update((node, _ceiling(node, ceiling)) for node in scoped.group.nodes)
+        if _is_narrowed(scoped.stored[root]) and not ceilings[root] <= LARGEST_HALF:
+            found.add(root)
+            ceilings[root] = LARGEST_HALF
+    return found
 
-    return _is_narrowed(stored[root]) and not all(
-        map(keeps_sizes, post_order([root], is_safe, floats))
-    )
+
+def _ceiling(node: Node, of: Callable[[Node], float]) -> float:
+    """No finite value of the node is larger in size."""
+    op, name = node.op, node.op.name
+    if not node.type.is_float:
+        return math.inf
+    if name in _BOUNDED:
+        return 1
+    if isinstance(op, Elementwise) and name == "clip":
+        return max(map(abs, op.parameters))
+    if isinstance(op, Normalize):
+        return _ROUNDING * math.sqrt(math.prod(node.shape[axis] for axis in op.axes))
+    if isinstance(op, Filter | MatMul):
+        size = min((of(arg) for arg in node.args if not arg.is_constant), default=math.inf)
+        weights = weights_of(node) if size < LARGEST_HALF else None
+        return _HALF_SUMS * size * weights.largest_gain if weights else math.inf
+    sizes = [of(arg) for arg in node.args if arg.type.is_float]
+    if name in ("add", "subtract", "multiply"):
+        return _ROUNDING * (math.prod(sizes) if name == "multiply" else sum(sizes))
+    moves = op.is_view or isinstance(op, Copy | Where | Concatenate | Pad | Take | Pool)
+    return max(sizes) if moves or name in _NEVER_LARGER else math.inf
 
 
 def may_have_overflowed(stored: Stored) -> bool:

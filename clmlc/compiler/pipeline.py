@@ -102,7 +102,7 @@ def partition_into_kernels(
     if options.opt_level:
         scoped = share_storage(scoped)
     note("views", function, scoped)
-    return function, [Site.of(g, options.target, options.precision, options.sparse) for g in scoped]
+    return function, Site.of_all(scoped, options.target, options.precision, options.sparse)
 
 
 def generate(

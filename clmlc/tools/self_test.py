@@ -50,8 +50,8 @@ LAYERS: dict[str, Callable[[Node], Node]] = {
     "conv": lambda x: _finished(nn.conv2d(x, _weights(13, 22, 3, 3), strides=2, padding=1)),
     "conv_transpose": lambda x: _finished(nn.conv2d_transpose(x, _weights(22, 9, 3, 4), 2)),
     "matmul": lambda x: _finished(nn.dense(ir.reshape(x, (7, 396)), _weights(21, 396))),
-    "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) + nn.max_pool2d(x, 3, padding=1),
-    "reduction": lambda x: nn.softmax(x + nn.global_avg_pool2d(x), 1),
+    "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) * ir.tanh(nn.max_pool2d(x, 3, padding=1)),
+    "reduction": lambda x: nn.softmax(ir.tanh(x * ir.sigmoid(nn.global_avg_pool2d(x))), 1),
     "suppression": _suppressed,
     "generic": lambda x: ir.tanh(ir.concatenate([nn.max_pool2d(x, 2), nn.avg_pool2d(x, 2)], 1)),
 }

@@ -15,6 +15,7 @@ from clmlc import compiler
 from clmlc.backends.opencl import scheduling
 from clmlc.backends.opencl.lowering import candidates
 from clmlc.backends.opencl.records import Record
+from clmlc.passes import precision
 from tests.fuzz import litert
 from tests.fuzz.cases import arrays_of, evaluate, feeds_of, is_tflite, proto_of, quantised_results
 from tests.fuzz.nhwc import with_channels_last
@@ -40,7 +41,8 @@ def check(case):
         # Falling back from CLML is a warning, and would hide what is being tested.
         warnings.filterwarnings("error", ".*CLML", clmlc.ClmlcWarning)
         warnings.filterwarnings("ignore", ".*computed in float")
-        module = build(case)
+        with mock.patch.object(precision, "_beyond_half", _analysis_for(settings)):
+            module = build(case)
         try:
             first, second = (module.run(feeds_of(case)) for _ in range(2))
         except clmlc.RunError as error:
@@ -51,6 +53,11 @@ def check(case):
     for name, array in first.items():
         np.testing.assert_array_equal(second[name], array, f"The second run changes {name}")
     return module
+
+
+def _analysis_for(settings):
+    """It would keep many graphs this short in float32, and their half kernels untried."""
+    return (lambda nodes: set()) if settings.get("all_half") else precision._beyond_half
 
 
 def _may_overflow(case):
@@ -98,8 +105,6 @@ def compare(case, outputs):
         wanted = expected[name]
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
         allowed = _MARGIN * max(_gaps(values[name], wanted).max() for values in disturbed)
-        # A product that passes through an infinity has no answer to hold it to.
-        allowed = np.inf if np.isnan(allowed) else allowed
         if name in quantised:
             allowed = max(allowed, _allowed_steps(quantised[name], precision))
         gaps = _gaps(got, wanted)

@@ -74,6 +74,7 @@ def _tflite_case(random):
     signatures, subgraph = g.pick(*_SIGNATURES)
     case["settings"] |= {"signatures": signatures, "subgraph": subgraph, "open": g.chance(0.2)}
     case["settings"]["channels_last"] = False
+    case["settings"]["all_half"] &= not any(type["grid"] for type in g.types.values())
     return case
 
 
@@ -132,6 +133,7 @@ def _settings(g, case, is_large):
         "target": target,
         "kind": kind,
         "precision": g.pick(*["float32"] * (0 if is_large else 2), "float16_acc32", "float16"),
+        "all_half": not is_large and g.chance(0.4),
         "opt_level": 0 if g.chance(0.1) else 3,
         "keep_float32": [g.pick(*pinnable)] if pinnable and g.chance(0.1) else [],
         "keep_small_regions": g.chance(0.7),

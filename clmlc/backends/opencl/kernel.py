@@ -11,7 +11,7 @@ from clmlc.backends.assembly import Numbers
 from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.emitter import Emitter, Store
 from clmlc.backends.opencl.site import Site
-from clmlc.backends.overflow import may_have_overflowed, may_overflow
+from clmlc.backends.overflow import may_have_overflowed
 from clmlc.expr import Expr, Memory
 from clmlc.expr.vectors import aligned_vector, vectorize
 from clmlc.graph import Index, Node, Operand
@@ -207,7 +207,8 @@ class Kernel(Emitter):
                 placement.image_size if placement.is_image else None,
                 node in self.in_constant_memory,
             )
-            if may_overflow(node, stored) if is_root else may_have_overflowed(stored[node]):
+            narrows = self.site.may_overflow and placement.dtype != node.dtype
+            if narrows if is_root else may_have_overflowed(stored[node]):
                 self.watched.add(self._memories[node])
         return self._memories[node]
 

@@ -1,9 +1,11 @@
 """One fused group, as a template sees it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import define, evolve, field
 
+from clmlc.backends.overflow import may_overflow
 from clmlc.graph import Group, Node, post_order
 from clmlc.passes.scopes import ScopedGroup, Stored, place
 from clmlc.placement import Placement
@@ -23,20 +25,29 @@ class Site:
     is_view: bool = False
     sparse: bool | None = None
     """Whether a pruned layer runs sparse; None leaves that to tuning."""
+    may_overflow: bool = False
+    """Whether its kernel has to watch the values that it stores."""
     memo: dict[str, Any] = field(factory=dict)
     """What a template keeps between its calls for one schedule."""
 
     @classmethod
-    def of(cls, scoped: ScopedGroup, target: Target, precision: str, sparse: bool | None) -> "Site":
-        return cls(
-            scoped.group,
-            dict(scoped.stored),
-            scoped.uses_textures,
-            target,
-            precision,
-            scoped.is_view,
-            sparse,
-        )
+    def of_all(
+        cls, groups: Sequence[ScopedGroup], target: Target, precision: str, sparse: bool | None
+    ) -> list["Site"]:
+        watched = may_overflow(groups) if precision != "float32" else set()
+        return [
+            cls(
+                scoped.group,
+                dict(scoped.stored),
+                scoped.uses_textures,
+                target,
+                precision,
+                scoped.is_view,
+                sparse,
+                scoped.group.root in watched,
+            )
+            for scoped in groups
+        ]
 
     @property
     def anchor(self) -> Node:
