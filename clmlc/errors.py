@@ -33,7 +33,7 @@ class InputError(Error):
 
 
 class RunError(Error):
-    """A node met values that its framework refuses, such as an index out of range."""
+    """A node met values that its framework refuses, such as a bad index, or overflowed a half."""
 
 
 class DeviceError(Error):

@@ -294,3 +294,59 @@ def logarithm_of_a_tone(m):
     )
     magnitude = m.Sqrt(m.Add(square(m, real), square(m, imaginary)))
     return m.Log(m.Add(m.MatMul(m.const(np.eye(9).repeat(7, 1), "f"), magnitude), number(m, 1e-6)))
+
+
+def attention(m, adjust):
+    x = features(m, 7)
+    scores = m.MatMul(dense(m, x, 12, 6), m.Transpose(dense(m, x, 12, 6)))
+    return m.MatMul(m.Softmax(adjust(scores)), x)
+
+
+@hazard
+def bias_that_grows_with_the_position(m):
+    bias = m.const(0.707 * np.arange(2000, 2007), np.float32)
+    return attention(m, lambda scores: m.Add(scores, bias))
+
+
+@hazard
+def mask_before_the_scale(m):
+    mask = m.input(value=np.float32(np.tri(7, k=-1) - 1) * 1e9)
+    return attention(m, lambda scores: m.Mul(m.Add(scores, mask), number(m, 0.125)))
+
+
+@hazard
+def mask_before_a_maximum(m):
+    mask = m.input(value=np.float32([0, -1e9, 0]).reshape(3, 1))
+    return m.ReduceMax(m.Add(features(m, 3), mask), axes=[1])
+
+
+@hazard
+def learned_offsets_from_a_grid(m):
+    grid = m.const(np.arange(900, 912), np.float32)
+    points = blur(m, m.Reshape(m.Add(features(m, 7), grid), m.ints(1, 1, 7, 12)))
+    return m.Sub(points, m.input(value=np.arange(901, 911, dtype=np.float32)))
+
+
+@hazard
+def blur_beside_edges(m):
+    sobel = np.outer([1, 2, 1], [1, 0, -1])
+    bank = m.const(np.stack([abs(sobel) / 8, sobel, sobel.T])[:, None], np.float32)
+    return cut(m, m.Conv(blur(m, m.input(1, 1, 9, 11, low=899, high=901)), bank), 1, 3, axis=1)
+
+
+@hazard
+def norm_after_the_first_layer(m):
+    y = m.conv(m.input(1, 3, 9, 7, low=899, high=901), 3, 5, pads=[0] * 4)
+    return m.InstanceNormalization(y, m.weight(5), m.weight(5))
+
+
+@hazard
+def product_of_factors_near_one(m):
+    factors = m.Sub(number(m, 1), m.Mul(m.Sigmoid(features(m, 99)), number(m, 1e-4)))
+    return m.Sub(number(m, 1), m.ReduceProd(m.Transpose(factors), axes=[1]))
+
+
+@hazard
+def large_integers_through_pools(m):
+    counts = m.input(value=m.rng.integers(100_000, 100_009, (1, 2, 7, 9)))
+    return blur(m, blur(m, m.Cast(counts, to=1)))

@@ -113,6 +113,19 @@ def test_scores_that_overflow_count_as_wrong(home, ranks, tmp_path):
     assert (result["not_finite"], result["top5"], result["agreement"]) == (3, 0, 0)
 
 
+def test_only_the_photos_of_a_batch_that_overflow_a_half_count_as_wrong(tmp_path):
+    m = Model()
+    y = m.Flatten(m.input(3, 3, 2, 2))
+    for _ in range(5):
+        y = m.MatMul(y, m.const(np.tile([[3.0], [-1]], (6, 12)), "f"))
+    onnx.save(m.proto(m.MatMul(y, m.weight(12, 2))), tmp_path / "m.onnx")
+    for name, grey in (("1/a.png", 255), ("0/b.png", 0), ("0/c.png", 9), ("0/d.png", 20)):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (9, 9), grey).save(tmp_path / name)
+    flags = ("--precision", "float16_acc32", "--preprocess", "std=1")
+    assert evaluate(tmp_path / "m.onnx", tmp_path, *flags)["not_finite"] == 1
+
+
 def test_a_saved_module_without_a_pipeline(home, ranks, model, tmp_path):
     clmlc.compile(model, precision="float16_acc32").save(tmp_path / "m.clmlc")
     result = evaluate(tmp_path / "m.clmlc", home / "data")

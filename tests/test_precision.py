@@ -190,7 +190,7 @@ def test_a_pin_holds_for_a_repeated_node_and_for_a_folded_weight():
 
 def test_a_pin_holds_for_a_node_of_a_recognised_norm():
     m = Model()
-    x = m.MatMul(m.input(3, 7), m.weight(7, 9))
+    x = m.MatMul(features(m, 3, 7), m.weight(7, 9))
     y = m.Div(x, m.Sqrt(mean(m, square(m, x)), name="root"))
     module = m.check(m.MatMul(y, m.weight(9, 2)), precision="float16_acc32", keep_float32="root")
     assert float32_tensors(module) == {x, y}

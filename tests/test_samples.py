@@ -7,6 +7,7 @@ import shlex
 
 import numpy as np
 import onnx
+import pyopencl as cl
 import pytest
 from attrs import evolve
 from PIL import Image
@@ -16,6 +17,7 @@ import clmlc
 from clmlc.cli import app
 from clmlc.compiler import samples as sampling
 from clmlc.compiler import trial
+from clmlc.runtime.workspace import Workspace
 from clmlc.testing import assert_close, build_run_compare
 from tests.support import BUFFERS, Model, onnxruntime_outputs, run_cli
 
@@ -79,6 +81,15 @@ def test_the_pins_hold_on_every_sample_and_are_told(tmp_path):
     assert clmlc.verify(model, samples, compiled=path)
     with pytest.raises(clmlc.OptionError, match="samples cannot change"):
         clmlc.inspect(path, samples=samples)
+
+
+def test_samples_on_a_device_without_half_sums_say_so(device):
+    m, model = two_branches()
+    plain = evolve(device, extensions=device.extensions - {"cl_khr_fp16"})
+    host = Workspace(plain, cl.Context([device.handle]))
+    lists = {name: [array, -array] for name, array in m.feeds.items()}
+    with pytest.warns(clmlc.ClmlcWarning, match="no half arithmetic"):
+        clmlc.compile(model, BUFFERS, precision="float16", samples=lists, device=host)
 
 
 def test_only_what_a_sample_needs_is_pinned():

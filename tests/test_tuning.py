@@ -233,3 +233,14 @@ def test_ctrl_c_keeps_the_results(m, path):
     resumed = run_cli(*words, 10, "--json")
     assert json.loads(resumed.stdout)["layers"] == 2
     assert run_cli("run", model, "--target", HERE, "--tuning", path).stderr == ""
+
+
+def test_a_model_that_overflows_on_noise_is_tuned(tmp_path):
+    m = Model()
+    y = m.input(1, 8, 5, 5)
+    for gain in (3, 3, 3, 3, 3, 3, 1e-5, 2e4):
+        y = m.Relu(m.Conv(y, m.weight(8, 8, 3, 3, low=-gain, high=gain), pads=[1] * 4))
+    model, options = m.proto(m.Softmax(y)), {"target": "opencl", "precision": "float16_acc32"}
+    with pytest.raises(clmlc.RunError, match="overflows"):
+        clmlc.compile(model, **options).run(m.feeds)
+    assert not clmlc.tune(model, tmp_path / "r.jsonl", seconds=3, **options).failures

@@ -136,6 +136,7 @@ def test_an_overflow_is_named_and_the_printed_pin_cures_it(tmp_path, precision):
     assert (cured.returncode, json.loads(cured.stdout)["first_wrong"]) == (0, None)
 
 
+@pytest.mark.usefixtures("no_foresight")
 def test_rounding_that_a_later_step_magnifies_is_pinned():
     m = Model()
     y = m.conv(m.Relu(m.conv(m.input(1, 4, 6, 6), 4, 4)), 4, 4)
@@ -317,18 +318,39 @@ def test_an_input_that_rounding_decides_raises_no_false_alarm(dtype):
     centred = m.Sub(x, m.MatMul(x, m.const(blur, "f")))
     model = m.proto(m.Div(centred, m.Add(m.ReduceL2(centred), m.const(1e-12, "f"))))
     result = clmlc.verify(model)
-    assert result and list(result.left_out) == ["constant"] and "Left out: constant" in str(result)
+    assert (
+        result and list(result.left_out) == ["constant"] and "Left out on constant" in str(result)
+    )
     assert list(result.inputs) == KINDS[:3]
     own = made_up_inputs(import_model(model))["constant"]
     assert not clmlc.verify(model, own), "The user's own inputs are never left out."
 
 
-def test_an_output_that_vanishes_raises_no_false_alarm():
+@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
+def test_an_output_that_vanishes_raises_no_false_alarm(precision):
     """onnxruntime's sigmoid is off by 1e-7, which is much for a mask that shows nothing."""
     m = Model()
     logits = m.Sub(m.Mul(m.input(7, 33), m.const(-2, "f")), m.const(2, "f"))
-    result = clmlc.verify(m.proto(m.Sigmoid(m.Mul(logits, m.const(3.5, "f")))))
-    assert result and set(result.left_out) == {"smooth", "constant"}
+    logits = m.MaxPool(m.Unsqueeze(m.Mul(logits, m.const(3.5, "f")), m.ints(0)), kernel_shape=[1])
+    model = m.proto(m.Sigmoid(logits))
+    result = clmlc.verify(model, precision=precision)
+    assert result and list(result.inputs) == KINDS
+    blank = {"x0": np.full((7, 33), 9.3, np.float32)}
+    assert clmlc.compile(model, precision=precision, samples=blank).keep_float32 == ()
+
+
+@pytest.mark.usefixtures("no_foresight")
+def test_an_output_that_rounding_decides_excuses_no_overflow():
+    m = Model()
+    x = m.input(1, 1001)
+    weights = m.weight(1001, 6, low=-400, high=900)
+    hidden = m.MatMul(m.MatMul(m.input(1, 1001), weights, name="loud"), m.weight(6, 5))
+    centred = m.Sub(x, m.MatMul(x, m.const(m.rng.dirichlet(np.ones(1001), 1001).T, "f")))
+    tie = m.Div(centred, m.Add(m.ReduceL2(centred), m.const(1e-12, "f")))
+    result = clmlc.verify(m.proto(hidden, tie), precision="float16_acc32")
+    assert not result and result.inputs["constant"] == np.inf
+    assert result.left_out == {"constant": f"{tie!r}, which rounding alone changes"}
+    assert result.keep_float32 == ("loud",)
 
 
 def test_a_fault_that_only_a_made_up_input_shows_is_not_excused(monkeypatch):
@@ -347,7 +369,7 @@ def test_a_made_up_input_that_the_model_rejects_is_left_out():
     index = m.Cast(m.Greater(smallest, m.const(0, "f")), to=onnx.TensorProto.INT32)
     result = clmlc.verify(m.proto(m.Gather(m.weight(1), index)))
     assert result and list(result.inputs) == ["noise", "tonal"]
-    assert set(result.left_out.values()) == {"the reference rejects it"}
+    assert set(result.left_out.values()) == {"all outputs, since the reference rejects it"}
 
 
 def test_made_up_inputs_are_what_they_are_called():

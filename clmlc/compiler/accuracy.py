@@ -1,5 +1,7 @@
 """How far a result is from the right one, and how far it may be."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,6 +16,7 @@ _QUANTIZED_TOLERANCE = 5e-2
 _PIXEL_TOLERANCE = 2e-3
 """A pipeline rounds to grey levels, and a rare pixel falls on the other side."""
 _HALF_MODEL_TOLERANCE = 5e-3
+_NEGLIGIBLE = 1e-3
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
@@ -28,14 +31,35 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
     return distance / (float(np.linalg.norm(wanted[finite])) or 1)
 
 
-def difference(actual: Array, expected: Array) -> float:
-    """The relative L2 error. For indices and bools, the share of elements that differ."""
+def difference(actual: Array, expected: Array, floor: float = 0) -> float:
+    """The relative L2 error. For indices and bools, the share of elements that differ.
+
+    Values that are typically smaller than `floor` count as if they had that size.
+    """
     if expected.dtype.kind == "f" or expected.dtype.name in ("int8", "uint8"):
         with np.errstate(all="ignore"):
-            return relative_error(actual, expected)
+            error, size = relative_error(actual, expected), _typical_size(expected)
+        return error * size / floor if 0 < size < floor else error
     if actual.shape != expected.shape:
         return float("inf")
     return float(np.count_nonzero(actual != expected)) / max(expected.size, 1)
+
+
+def floors(source: Function, answers: Sequence[Mapping[str, Array]]) -> dict[str, float]:
+    """By output, the size below which it shows nothing, as the mask of an empty frame does."""
+
+    def usual_size(name: str, node: Node) -> float:
+        while node.op.is_view:
+            (node,) = node.args
+        sizes = (_typical_size(answer[name]) for answer in answers if name in answer)
+        return 1 if node.op.name == "sigmoid" else max(sizes, default=0)
+
+    return {name: _NEGLIGIBLE * usual_size(name, node) for name, node in source.outputs.items()}
+
+
+def _typical_size(array: Array) -> float:
+    finite = array[np.isfinite(array)].astype(np.float64)
+    return float(np.linalg.norm(finite) / np.sqrt(max(finite.size, 1)))
 
 
 def default_tolerance(source: Function, settings: Options) -> float:

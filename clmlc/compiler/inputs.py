@@ -74,10 +74,13 @@ def _unstacked(name: str, inputs: object, ports: Sequence[Tensor]) -> dict[str, 
     names = [port.name for port in ports]
     if not isinstance(inputs, Mapping):
         raise InputError(f"Give a dict with the keys {names}, not {type(inputs).__name__}.")
-    shapes = [tuple(getattr(inputs.get(port.name), "shape", ())) for port in ports]
+    shapes = [_shape_of(inputs.get(port.name)) for port in ports]
     is_stack = all(s and s[1:] == port.shape for s, port in zip(shapes, ports, strict=True))
     if not (ports and is_stack and len(inputs) == len(ports)):
-        return {name: dict(zip(names, prepare_inputs(ports, inputs), strict=True))}
+        try:
+            return {name: dict(zip(names, prepare_inputs(ports, inputs), strict=True))}
+        except InputError as error:
+            raise InputError(f"{error} For several sets in one, np.stack each input's.") from error
     counts = [shape[0] for shape in shapes]
     if min(counts) != max(counts) or not counts[0]:
         raise InputError(
@@ -89,3 +92,9 @@ def _unstacked(name: str, inputs: object, ports: Sequence[Tensor]) -> dict[str, 
         f"{name}[{n}]": {key: stack[n, ...] for key, stack in zip(names, stacks, strict=True)}
         for n in range(counts[0])
     }
+
+
+def _shape_of(given: object) -> tuple[int, ...]:
+    if isinstance(given, list) and given:
+        return (len(given), *_shape_of(given[0]))
+    return tuple(getattr(given, "shape", ()))

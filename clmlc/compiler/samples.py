@@ -29,9 +29,16 @@ def pinned_for(
     with quietly():
         task = Task(source, _with_answers(samples, source, options, device), tolerance, device)
         trial = Trial.of(task, options)
+    if options.precision == "float16" and "cl_khr_fp16" not in trial.module.device.extensions:
+        warnings.warn(
+            f"{trial.module.device} has no half arithmetic, so the samples cannot show what half "
+            "sums cost on a phone. Run them there (device='adb'), or use float16_acc32.",
+            ClmlcWarning,
+            stacklevel=4,
+        )
     if not (failed := trial.failed):
         return options
-    error = max(trial.errors(failed).values())
+    error = trial.worst_error(failed)
     symptom = f"has an error of {error:.1e} against float32, over {tolerance:g}"
     if failed in trial.run_errors:
         symptom = "fails the run"

@@ -11,6 +11,7 @@ from attrs import evolve, frozen
 
 from clmlc.graph import Array
 from clmlc.plan import ITEM_SIZES, KernelStep, Launch, Plan, Role, Step, Tensor
+from clmlc.plan.status import free_name, never_failing
 from clmlc.runtime.module import Module
 from clmlc.runtime.remote import DeviceRequest
 
@@ -52,37 +53,14 @@ def read_taps(
         batches[-1].append(tap)
         room -= size
     for batch in batches:
-        tapped = _with_taps(_never_failing(plan), batch)
+        tapped = _with_taps(never_failing(plan), batch)
         yield from list(Module(tapped, device).run(inputs).values())[-len(batch) :]
-
-
-def _never_failing(plan: Plan) -> Plan:
-    """The status becomes an output like any other, since the run that fails is the one to watch."""
-    if (status := plan.status) is None:
-        return plan
-    tensors = [evolve(tensor, varying_axes=()) for tensor in plan.tensors]
-    tensors[status] = evolve(tensors[status], name=_free_name(plan), role=Role.OUTPUT)
-
-    def declaring(step: Step) -> Step:
-        """Only the status may be an argument that its step does not list."""
-        launches = step.launches if isinstance(step, KernelStep) else ()
-        if status in step.writes or not any(status in each.arguments for each in launches):
-            return step
-        return evolve(step, writes=(*step.writes, status))
-
-    steps, outputs = tuple(map(declaring, plan.steps)), (*plan.outputs, status)
-    return evolve(plan, tensors=tuple(tensors), outputs=outputs, steps=steps, faults=())
-
-
-def _free_name(plan: Plan) -> str:
-    """Longer than any output's."""
-    return "tap/" + max((plan.tensors[index].name for index in plan.outputs), key=len, default="")
 
 
 def _with_taps(plan: Plan, taps: Sequence[Tap]) -> Plan:
     tensors = list(plan.tensors)
     after: dict[int, list[Step]] = defaultdict(list)
-    prefix = _free_name(plan)
+    prefix = free_name(plan)
     for number, tap in enumerate(taps):
         source, copy = plan.tensors[tap.tensor], len(tensors)
         tensors.append(_copy_of(source, f"{prefix}/{number}"))

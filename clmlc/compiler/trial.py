@@ -9,7 +9,7 @@ from typing import Any
 from attrs import define, evolve, field, frozen
 
 from clmlc.backends.stages import Stages
-from clmlc.compiler.accuracy import difference
+from clmlc.compiler.accuracy import difference, floors
 from clmlc.compiler.inputs import Arrays
 from clmlc.compiler.options import Options
 from clmlc.compiler.pipeline import build_plan
@@ -26,6 +26,7 @@ class Case:
     name: str
     inputs: Arrays
     expected: Arrays
+    """The outputs that are compared."""
 
 
 @frozen
@@ -35,6 +36,14 @@ class Task:
     """The one that failed last moves to the front, so that a bad trial usually takes one run."""
     tolerance: float
     device: DeviceRequest
+    _floors: dict[str, float] = field(init=False)
+
+    @_floors.default
+    def _floors_of_cases(self) -> dict[str, float]:
+        return floors(self.source, [case.expected for case in self.cases])
+
+    def errors(self, outputs: Arrays, expected: Arrays) -> dict[str, float]:
+        return {n: difference(outputs[n], array, self._floors[n]) for n, array in expected.items()}
 
 
 @contextmanager
@@ -91,10 +100,14 @@ class Trial:
             # The reference took these inputs, so the build is at fault: a half has overflowed, say.
             self.run_errors[case] = str(error)
             return dict.fromkeys(case.expected, math.inf)
-        return {name: difference(outputs[name], wanted) for name, wanted in case.expected.items()}
+        return self.task.errors(outputs, case.expected)
 
     def passes_on(self, case: Case) -> bool:
-        return all(error <= self.task.tolerance for error in self.errors(case).values())
+        return self.worst_error(case) <= self.task.tolerance
+
+    def worst_error(self, case: Case) -> float:
+        worst = max(self.errors(case).values(), default=0.0)
+        return math.inf if case in self.run_errors else worst
 
     @property
     def failed(self) -> Case | None:

@@ -1,5 +1,6 @@
 """Finds the values whose rounding a later op would magnify, and everything that feeds them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -7,13 +8,15 @@ from enum import Enum, auto
 import numpy as np
 
 from clmlc.graph import Kind, Node
+from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Cast, Elementwise
+from clmlc.ops.matmul import MatMul
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import PeakPositions
 from clmlc.ops.quantization import Quantize
 from clmlc.ops.reduction import ArgReduce, Softmax
 from clmlc.passes.matching import scalar, split_scale
-from clmlc.passes.ranges import DEEP, ROUNDINGS, Ranges, quantised_steps
+from clmlc.passes.ranges import DEEP, ROUNDINGS, SMALLEST_MASK, Ranges, quantised_steps
 
 
 class Demand(Enum):
@@ -24,18 +27,20 @@ class Demand(Enum):
     EXACT = auto()
     """The error of any half before it shows: it is rounded to 16 bits, or is many turns."""
     MASK = auto()
-    """Scores must survive beside a mask."""
+    """Scores must survive beside a mask, which can be far beyond a half."""
 
 
 _POSITIONS = {
     **dict.fromkeys(("asin", "acos", "acosh", "atanh", "bitcast"), (0,)),
-    **dict.fromkeys(("floor_divide", "floor_mod", "fmod"), (0, 1)),
+    "floor_divide": (0, 1),
     **dict.fromkeys(("grid_sample", "roi_align", "rescale"), (1,)),
-    **dict.fromkeys(("suppress", "merge"), (0,)),
+    **dict.fromkeys(("suppress", "merge", "prod", "cumprod"), (0,)),
 }
-"""By op, the operands that are coordinates or sort keys, or where it is steep far from zero."""
-_PERIODIC = ("sin", "cos", "tan")
-_MANY_TURNS = 64
+"""By op, the operands that are coordinates, sort keys or factors, or where it is steep near 1."""
+_PERIODIC = ("sin", "cos", "tan", "floor_mod", "fmod")
+_MANY_TURNS = 10
+_SELECTING = ("softmax", "log_softmax", "max", "min", "argm", "cumm")
+"""How the names of the ops start that drop masked values."""
 _STEEP_AT_ZERO = {"log": 0, "log1p": 0, "sqrt": 0, "rsqrt": 0, "power": 0, "divide": 1}
 _EXPONENTIALS = ("exp", "expm1", "sinh", "cosh")
 _SATURATING = ("sigmoid", "softplus", "softmax")
@@ -58,9 +63,9 @@ def sensitive(nodes: Sequence[Node], ranges: Ranges) -> set[Node]:
             for arg in _feeding(node, demand, ranges)
         ]
         for arg, demand in (*passed, *_made_by(node, ranges, steps)):
-            if arg.type.is_float and (demand is not Demand.MASK or ranges[arg].may_mask):
-                # Near the inputs, small values are what is left when large terms cancel.
-                is_signal = ranges[arg].depth < DEEP and ranges[arg].low < 0
+            # Near the inputs, small values are what is left when large terms cancel.
+            is_signal = ranges[arg].depth < DEEP and ranges[arg].low < 0
+            if arg.type.is_float:
                 cancels = demand is Demand.NONZERO and is_signal
                 demands[arg].add(Demand.ABSOLUTE if cancels else demand)
     return set(demands)
@@ -68,40 +73,47 @@ def sensitive(nodes: Sequence[Node], ranges: Ranges) -> set[Node]:
 
 def _made_by(node: Node, ranges: Ranges, steps: float | None) -> Iterator[tuple[Node, Demand]]:
     """`steps` are those of the grid to which the node rounds, if it is bounded."""
-    op, name, args = node.op, node.op.name, node.args
-    is_raw = ranges[node].depth == 0
+    name, args = node.op.name, node.args
+    if (offset := ranges.offset_of(node)) and ranges[offset].peak < SMALLEST_MASK:
+        # Near the inputs, it may take away an offset that came in with them.
+        terms = args if ranges[node].depth < DEEP else [offset]
+        yield from ((term, Demand.ABSOLUTE) for term in terms)
     if name in _PERIODIC:
-        yield args[0], Demand.EXACT if ranges[args[0]].typical > _MANY_TURNS else Demand.ABSOLUTE
+        period = ranges[args[1]].typical if args[1:] else 2 * math.pi
+        is_long = ranges[args[0]].typical > _MANY_TURNS * period
+        yield from ((arg, Demand.EXACT if is_long else Demand.ABSOLUTE) for arg in args)
     elif name in _POSITIONS:
         yield from ((args[n], Demand.ABSOLUTE) for n in _POSITIONS[name] if n < len(args))
     elif _rounds(node):
         is_byte = node.dtype in ("int8", "uint8") or (steps is not None and steps <= _BYTE_STEPS)
         # A quantised network is made to bear one step of error in its features.
-        if is_raw or not is_byte:
+        if not (is_byte and ranges[node].depth):
             yield args[0], Demand.EXACT if steps and steps >= _WORD_STEPS else Demand.ABSOLUTE
     elif _magnifies_small_values(node, ranges):
         yield args[_STEEP_AT_ZERO[name]], Demand.NONZERO
     elif name == "atan2":
         yield from ((arg, Demand.NONZERO) for arg in args)
-    elif isinstance(op, Softmax):
-        yield args[0], Demand.MASK
     elif _cancels(node, ranges) or _reads_differences_of_inputs(node, ranges):
         yield from ((arg, Demand.ABSOLUTE) for arg in args)
+    elif name.startswith(_SELECTING) and ranges[args[0]].may_mask:
+        yield args[0], Demand.MASK
 
 
 def _feeding(node: Node, demand: Demand, ranges: Ranges) -> Sequence[Node]:
     """The operands to which a demand on the node passes."""
     if demand is Demand.EXACT:
         return () if node.op.name in ROUNDINGS else node.args
+    if demand is Demand.MASK:
+        variables = (arg for arg in node.args if not arg.is_constant)
+        return [arg for arg in variables if ranges[arg].may_mask or not ranges[arg].depth]
     if ranges[node].depth >= DEEP and (node in ranges.trained or isinstance(node.op, Normalize)):
         # What reaches a deep layer is as inexact as all the layers before it have made it.
         return ()
     if demand is Demand.NONZERO and node.op.name in (*_EXPONENTIALS, *_SATURATING):
         return ()
-    if demand is Demand.NONZERO and ranges[node].depth >= DEEP:
-        has_one_variable = sum(not arg.is_constant for arg in node.args) == 1
-        if node.op.kind is Kind.ANCHOR or not has_one_variable:
-            return [arg for arg in node.args if ranges[arg].low >= 0]
+    has_one_variable = sum(not arg.is_constant for arg in node.args) == 1
+    if demand is Demand.NONZERO and (node.op.kind is Kind.ANCHOR or not has_one_variable):
+        return [arg for arg in node.args if ranges[arg].low >= 0 or ranges[arg].depth < DEEP]
     return node.args
 
 
@@ -122,6 +134,8 @@ def _magnifies_small_values(node: Node, ranges: Ranges) -> bool:
 
 def _cancels(node: Node, ranges: Ranges) -> bool:
     """Features have no offset that two of them share, unless the model takes a difference."""
+    if node in ranges.weights:
+        return ranges.weights[node].is_fixed_difference
     if node.op.name not in ("add", "subtract"):
         return False
     smaller, larger = sorted(ranges[arg].typical for arg in node.args)
@@ -140,11 +154,13 @@ def _is_negated(node: Node) -> bool:
 
 def _reads_differences_of_inputs(node: Node, ranges: Ranges) -> bool:
     """An input can be a small signal on a large offset."""
-    op = node.op
-    if any(ranges[arg].depth for arg in node.args):
+    op, depth = node.op, max((ranges[arg].depth for arg in node.args), default=0)
+    # The first layer's result still carries it.
+    if depth > isinstance(op, Normalize):
         return False
     if node in ranges.weights:
         return ranges.weights[node].removes_offset
     if isinstance(op, Elementwise):
         return op.name in ("add", "subtract", *_EXPONENTIALS) or node.dtype == "bool"
-    return isinstance(op, Normalize | ArgReduce | PeakPositions)
+    is_sum = op.name in ("sum", "cumsum") or isinstance(op, Filter | MatMul)
+    return is_sum or isinstance(op, Normalize | Softmax | ArgReduce | PeakPositions)

@@ -47,8 +47,12 @@ _SMALLEST_TYPICAL = 2.0**-8
 """Flushing takes less than 1.6% from values of this size."""
 _LARGEST_PEAK = 2.0**15
 _UNBOUNDED = 1e38
+_SMALLEST_OFFSET = 32
+"""Halves of this size are 0.03 apart."""
+_OFFSET_RATIO = 8
 _SHORTEST_EMBEDDING = 32
-_TURNING_POINTS = (0, 1, math.pi / 2, math.pi)
+_TERMS = ("add", "subtract", "maximum", "minimum", "where")
+_TURNING_POINTS = (0, 1, math.pi / 2)
 
 
 @frozen
@@ -60,9 +64,9 @@ class Range:
     depth: int = 0
     """The most trained layers between an input and here."""
     is_fine: bool = False
-    """The values lie on more steps than a half has: wide integers, or running sums."""
+    """Their last bits count: wide integers, running sums, small values on a large offset."""
     may_mask: bool = False
-    """A mask can have been added, from an input or a constant."""
+    """An input has been added to them or put among them, and it may be a mask."""
 
     @property
     def peak(self) -> float:
@@ -79,7 +83,7 @@ def _around_zero(peak: float, typical: float, depth: int = 0) -> Range:
     return Range(-peak, peak, min(typical, peak), depth)
 
 
-_INPUT = evolve(_around_zero(_INPUT_PEAK, _ORDINARY), may_mask=True)
+_INPUT = _around_zero(_INPUT_PEAK, _ORDINARY)
 _FEATURES = _around_zero(_CREST * _ORDINARY, _ORDINARY, DEEP)
 
 
@@ -111,8 +115,20 @@ class Ranges:
             self.trained.add(node)
             return evolve(self[node.args[0]], depth=DEEP)
         found = self._of_formula(node)
-        may_mask = found.peak >= _INPUT_PEAK and any(self[arg].may_mask for arg in node.args)
+        if isinstance(node.op, Softmax | Normalize) and node.op.name != "log_softmax":
+            return evolve(found, depth=depth)
+        may_mask = found.peak > _OFFSET_RATIO and self._may_mask(node)
         return Range(found.low, found.high, found.typical, depth, self._is_fine(node), may_mask)
+
+    def offset_of(self, node: Node) -> Node | None:
+        """A term that the graph shows to dwarf the other."""
+        if node.op.name not in ("add", "subtract"):
+            return None
+        sizes = [self[arg].peak if arg.is_constant else self[arg].typical for arg in node.args]
+        for term, size, other in zip(node.args, sizes, reversed(sizes), strict=True):
+            if not self[term].depth and size >= max(_SMALLEST_OFFSET, _OFFSET_RATIO * other):
+                return term
+        return None
 
     def _of_integers(self, node: Node) -> Range:
         low, high = self._bounds.of(node) or (0, 0)
@@ -142,9 +158,16 @@ class Ranges:
             return _scaled(x, node.shape[op.axis])
         parts = [self[arg] for arg in _values_moved(node)]
         lows, highs, typicals = zip(*((p.low, p.high, p.typical) for p in parts), strict=True)
-        return Range(min(lows), max(highs), max(typicals))
+        hull = Range(min(lows), max(highs), max(typicals))
+        if isinstance(op, Scatter) and op.reduction == "add":
+            return evolve(_scaled(hull, 1 + node.args[1].shape[0]), typical=hull.typical)
+        return hull
 
     def _of_elementwise(self, node: Node) -> Range:
+        if node.op.name in ("sin", "cos", "floor_mod", "fmod"):
+            # A few points would miss the ends of a period.
+            peak = self[node.args[1]].peak if node.args[1:] else 1
+            return _around_zero(peak, min(peak / 2, max(self[node.args[0]].typical, peak / _CREST)))
         distinct = list(dict.fromkeys(node.args))
         operands = [self[arg] for arg in distinct]
         found = _evaluated(node.op, tuple(map(distinct.index, node.args)), *operands)
@@ -159,14 +182,22 @@ class Ranges:
     def _is_fine(self, node: Node) -> bool:
         if steps := quantised_steps(node):
             return steps > HALF_STEPS
-        if node.op.name in ("cumsum", "bitcast"):
+        if node.op.name in ("cumsum", "bitcast") or self.offset_of(node):
             return True
-        if isinstance(node.op, Elementwise | Dequantize):
-            # An ordinary term ends it, or one sum would claim a whole residual stream.
-            variables = [arg for arg in node.args if not arg.is_constant]
-            return bool(variables) and all(self[arg].is_fine for arg in variables)
-        only_moves = node.op.kind is not Kind.ANCHOR
-        return only_moves and any(self[arg].is_fine for arg in _values_moved(node))
+        if not isinstance(node.op, Elementwise | Dequantize):
+            return any(self[arg].is_fine for arg in _values_moved(node))
+        variables = [self[arg] for arg in node.args if not arg.is_constant]
+        fine = [x for x in variables if x.is_fine]
+        # A small term does not count, or the sine of a position would claim a residual stream.
+        is_offset = node.op.name in _TERMS and any(x.peak >= _SMALLEST_OFFSET for x in fine)
+        return is_offset or 0 < len(fine) == len(variables)
+
+    def _may_mask(self, node: Node) -> bool:
+        floats = [self[arg] for arg in node.args if arg.type.is_float and not arg.is_constant]
+        joins_input = (
+            node.op.name in _TERMS and len(floats) > 1 and any(not x.depth for x in floats)
+        )
+        return joins_input or any(x.may_mask for x in floats)
 
     def _of_layer(self, node: Node, depth: int) -> Range:
         weights = weights_of(node) if isinstance(node.op, Filter | MatMul) else None
@@ -231,7 +262,7 @@ def _of_constant(value: Array) -> Range:
         return Range(0, 0, 0)
     low, high = float(values.min()), float(values.max())
     typical = math.sqrt(np.einsum("i,i", values, values, dtype=np.float64) / values.size)
-    return Range(low, high, typical, may_mask=max(-low, high) >= SMALLEST_MASK)
+    return Range(low, high, typical)
 
 
 def _scaled(x: Range, gain: float) -> Range:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from attrs import evolve
 from numpy.typing import NDArray
 
 from clmlc.errors import DeviceError, RunError
+from clmlc.plan.records import KernelStep, Plan, Role, Step
 
 Array = NDArray[Any]
 
@@ -32,3 +34,26 @@ def conclude(
 
 def _garbled() -> DeviceError:
     return DeviceError("The device gave a run an impossible status. Try `clmlc verify`.")
+
+
+def never_failing(plan: Plan) -> Plan:
+    """For runs that are only timed or watched. The status becomes an output like any other."""
+    if (status := plan.status) is None:
+        return plan
+    tensors = [evolve(tensor, varying_axes=()) for tensor in plan.tensors]
+    tensors[status] = evolve(tensors[status], name=free_name(plan), role=Role.OUTPUT)
+
+    def declaring(step: Step) -> Step:
+        """Only the status may be an argument that its step does not list."""
+        launches = step.launches if isinstance(step, KernelStep) else ()
+        if status in step.writes or not any(status in each.arguments for each in launches):
+            return step
+        return evolve(step, writes=(*step.writes, status))
+
+    steps, outputs = tuple(map(declaring, plan.steps)), (*plan.outputs, status)
+    return evolve(plan, tensors=tuple(tensors), outputs=outputs, steps=steps, faults=())
+
+
+def free_name(plan: Plan) -> str:
+    """Longer than any output's."""
+    return "extra/" + max((plan.tensors[index].name for index in plan.outputs), key=len, default="")

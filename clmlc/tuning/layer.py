@@ -13,9 +13,11 @@ from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate
 from clmlc.ops.elementwise import Copy
 from clmlc.passes.memory import plan_memory
+from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.scopes import Stored
 from clmlc.placement import Placement
 from clmlc.plan import Plan
+from clmlc.plan.status import never_failing
 from clmlc.runtime.module import Module
 from clmlc.testing import relative_error
 
@@ -23,6 +25,7 @@ _REPEATS = {"cpu": 2}
 _GPU_REPEATS = 6
 _LAUNCH_MICROSECONDS = 4
 """What a further launch costs beyond its device time."""
+_SMALL_INPUTS = 2.0**-7
 _TOLERANCES = {"float32": 5e-5, "float16_acc32": 2e-3, "float16": 2e-2}
 
 
@@ -35,9 +38,10 @@ class Layer:
     """The first input in each scope that a schedule may ask for."""
 
     @classmethod
-    def cut_from(cls, site: Site, scopes: list[str]) -> "Layer":
+    def cut_from(cls, site: Site, scopes: list[str], size: float = 1) -> "Layer":
+        """`size` is that of the made-up inputs."""
         random, group = np.random.default_rng(0), site.group
-        copies = {node: _stand_in(node, site.stored[node], random) for node in group.inputs}
+        copies = {node: _stand_in(node, site.stored[node], random, size) for node in group.inputs}
         for node in group.nodes:
             copies[node] = node.with_args(*(copies.get(arg, arg) for arg in node.args))
         stored = {
@@ -53,6 +57,9 @@ class Layer:
             for node, other in rescoped(site, {"input_scope": scope}).items()
         }
         (expected,) = evaluate([alone.root], {})
+        peak = np.abs(expected[np.isfinite(expected)]).max(initial=0) if site.may_overflow else 0
+        if peak > LARGEST_HALF / 2 and size == 1:
+            return cls.cut_from(site, scopes, _SMALL_INPUTS)
         return cls(evolve(site, group=alone, stored=stored), expected, moved)
 
     def plan(self, schedule: Schedule) -> Plan:
@@ -71,9 +78,8 @@ class Layer:
             evolve(candidate, drafts=candidate.drafts * self._repeats),
             lower(reader, default_schedule(reader)),
         ]
-        return plan_memory(
-            assemble(Function([], output), lowered, site.target.text, site.precision)
-        )
+        plan = assemble(Function([], output), lowered, site.target.text, site.precision)
+        return never_failing(plan_memory(plan))
 
     def measure(self, plan: Plan, device: str | int | None) -> tuple[float, Array]:
         """The candidate's microseconds, and its result."""
@@ -95,11 +101,11 @@ class Layer:
         return _REPEATS.get(self.site.target.kind, _GPU_REPEATS)
 
 
-def _stand_in(node: Node, stored: Stored, random: np.random.Generator) -> Node:
+def _stand_in(node: Node, stored: Stored, random: np.random.Generator, size: float) -> Node:
     if node.is_constant:
         values = node.value
     elif node.type.is_float:
-        values = random.standard_normal(node.shape, np.float32)
+        values = size * random.standard_normal(node.shape, np.float32)
     else:
         values = random.integers(2, size=node.shape)
     return evolve(

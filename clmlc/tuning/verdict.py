@@ -11,6 +11,8 @@ from clmlc.backends.opencl.records import Record
 from clmlc.backends.opencl.scheduling import choose_schedules, workload_of
 from clmlc.compiler import Options, generate, partition_into_kernels
 from clmlc.graph import Array, Function
+from clmlc.plan.status import never_failing
+from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.module import Module
 
 _ROUNDS = 5
@@ -34,7 +36,7 @@ class Judge:
         self._function, self.sites = partition_into_kernels(function, options)
         self._workloads = {(s.group.origins, s.group.op_names): workload_of(s) for s in self.sites}
         self._untuned = self._build([])
-        self._inputs = self._untuned._sample_inputs()
+        self._inputs = seeded_inputs(self._untuned.inputs)
         self._before = self._time_by_workload(self._untuned)
         racing = 2 * _ROUNDS * max(_SECONDS_A_ROUND, 2e-3 * sum(self._before.values()))
         self.seconds_needed = 1.5 * (time.monotonic() - start) + racing
@@ -54,7 +56,7 @@ class Judge:
 
     def _build(self, records: list[Record]) -> Module:
         kernels = choose_schedules(self.sites, records or None, self._options.disabled_templates)
-        return Module(generate(self._function, kernels, self._options), self._device)
+        return Module(never_failing(generate(self._function, kernels, self._options)), self._device)
 
     def _time_by_workload(self, module: Module) -> dict[str, float]:
         rounds: dict[str, list[float]] = defaultdict(lambda: [0.0] * _ROUNDS)

@@ -48,7 +48,7 @@ typedef enum clmlc_status {
     CLMLC_ERROR_ARTIFACT = 2, /* The file is unreadable, damaged or too new. */
     CLMLC_ERROR_DEVICE = 3,   /* There is no usable device, or it refused the work. */
     CLMLC_ERROR_MEMORY = 4,   /* The host is out of memory. */
-    CLMLC_ERROR_RUN = 5       /* A node refused its values, such as an index out of range. */
+    CLMLC_ERROR_RUN = 5       /* A node met an index out of range, say, or overflowed a half. */
 } clmlc_status;
 
 /* The cause and the remedy of this thread's last failure. */

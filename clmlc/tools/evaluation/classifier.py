@@ -68,7 +68,7 @@ def compile_classifier(
     device: DeviceRequest = None,
     **settings: Any,
 ) -> Classifier:
-    """`batch` counts only if the model leaves it open. `samples` are the bare model's inputs."""
+    """`batch` counts only if the model leaves it open."""
     given = Pipeline() if preprocess is None else as_pipeline(preprocess)
     try:
         function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
@@ -78,9 +78,9 @@ def compile_classifier(
         function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
     names = [param.name for param in function.params]
     pipeline = settle(for_photos(preprocess, options.declared, names), function)
-    named = named_inputs(samples, "samples", function, options)
-    options = pinned_for(named, function, evolve(options, target=target), device)
-    function = prepend(pipeline, function)
+    function, options = prepend(pipeline, function), evolve(options, target=target)
+    named = named_inputs(samples, "samples", function, evolve(options, preprocess=pipeline))
+    options = pinned_for(named, function, options, device)
     classifier = Classifier(build_plan(function, options), None, pipeline)
     if options.precision == "float32":
         return classifier

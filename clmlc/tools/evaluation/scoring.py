@@ -1,5 +1,6 @@
 """Runs photos through a classifier on one device, while threads decode the next ones."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from attrs import frozen
 
 from clmlc.compiler import compile
-from clmlc.errors import InputError, OptionError
+from clmlc.errors import InputError, OptionError, RunError
 from clmlc.graph import Array
 from clmlc.runtime.module import Module
 from clmlc.tools.evaluation.classifier import Classifier
@@ -44,7 +45,8 @@ class Scorer:
             self._prepare = compile(alone, classifier.plan.target, device=device)
         # The first run builds the kernels, which is no part of the rate.
         first = self._prepare or self._module
-        self._scores({tensor.name: np.zeros(tensor.shape, tensor.dtype) for tensor in first.inputs})
+        with contextlib.suppress(RunError):
+            self._scores({t.name: np.zeros(t.shape, t.dtype) for t in first.inputs})
         self.device = self._module.device
 
     def score(self, photos: Iterable[Photo], workers: int) -> Iterator[Outcome]:
@@ -93,7 +95,15 @@ class Scorer:
     def _ranked(self, frames: list[Mapping[str, Array]], start: float) -> list[Outcome]:
         filled = frames + frames[-1:] * (self._classifier.batch - len(frames))
         inputs = {name: np.stack([frame[name] for frame in filled]) for name in frames[0]}
-        best = _best(self._scores(inputs), len(filled))
+        try:
+            best = _best(self._scores(inputs), len(filled))
+        except RunError:
+            if self._module.precision == "float32":
+                raise
+            # A half has overflowed, which counts against only the photos that cause it.
+            if len(frames) > 1:
+                return [self._ranked([frame], time.perf_counter())[0] for frame in frames]
+            best = [()]
         seconds = (time.perf_counter() - start) / len(frames)
         exact: Sequence[tuple[int, ...] | None] = [None] * len(filled)
         if self._reference:

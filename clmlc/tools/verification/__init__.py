@@ -22,7 +22,7 @@ from clmlc.ops.suppression import Suppress
 from clmlc.runtime.module import Module, load
 from clmlc.tools.opening import check_options, is_compiled, options_of, refuse_changes
 from clmlc.tools.verification.frameworks import onnx_intermediates
-from clmlc.tools.verification.made_up import NOISE, is_fair, made_up_inputs
+from clmlc.tools.verification.made_up import NOISE, fair_part, made_up_inputs
 from clmlc.tools.verification.reference import Reference, feeds_maker, run_reference
 from clmlc.tools.verification.report import Verification
 
@@ -85,19 +85,18 @@ def run_verification(
     )
     limit = default_tolerance(source, settings) if tolerance is None else tolerance
     tell("Compiling and running")
+    given_pins = settings.keep_float32
     settings = pinned_for(samples, source, settings, arguments.get("device"))
     task = Task(source, list(reference.cases), limit, arguments.get("device"))
     trial = Trial.of(task, settings, shipped._plan if shipped else None)
     if not trial.passes and optional:
         tell("Checking that the made-up inputs are fair")
-        task.cases[:] = [
-            case
-            for case in reference.cases
-            if case.name not in optional or is_fair(source, case, reference.cases[0], limit)
-        ]
+        task.cases[:] = [fair_part(task, c) if c.name in optional else c for c in reference.cases]
     tell("Checking each step")
     case = trial.failed or task.cases[0]
     result = _with_cause(_findings(trial, case, reference, sets), trial, case)
+    if settings.keep_float32 != given_pins:
+        result = evolve(result, keep_float32=settings.keep_float32)
     if result.cause == "import" and reference.name == "onnxruntime":
         misread = _misread_node(model, task, case.inputs, to_feeds(case.inputs))
         return evolve(result, misread_node=misread)
@@ -116,20 +115,28 @@ def _findings(
     trial: Trial, checked: Case, reference: Reference, sets: Iterable[str]
 ) -> Verification:
     task = trial.task
-    tried = [case for case in reference.cases if case in task.cases]
-    left_out = dict.fromkeys(sets, "the reference rejects it")
-    left_out |= {case.name: "rounding alone changes the answer" for case in reference.cases}
-    for case in tried:
-        del left_out[case.name]
+    cases = {case.name: case for case in task.cases}
+    tried, left_out = [], {}
+    for name in sets:
+        if not (case := cases.get(name)):
+            left_out[name] = "all outputs, since the reference rejects it"
+            continue
+        if case.expected or not trial.passes_on(case):
+            tried.append(case)
+        if unfair := [output for output in task.source.outputs if output not in case.expected]:
+            left_out[name] = f"{', '.join(map(repr, unfair))}, which rounding alone changes"
     return Verification(
         trial.passes,
         str(trial.module.device),
         reference.name,
         trial.options.precision,
         task.tolerance,
-        {name: max(trial.errors(case)[name] for case in tried) for name in task.source.outputs},
+        {
+            name: max(trial.errors(case).get(name, 0) for case in tried)
+            for name in task.source.outputs
+        },
         tuple(trial.steps(checked)),
-        inputs={case.name: max(trial.errors(case).values(), default=0.0) for case in tried},
+        inputs={case.name: trial.worst_error(case) for case in tried},
         failed_input="" if trial.passes else checked.name,
         left_out=left_out,
         run_error=trial.run_errors.get(checked, ""),
@@ -143,8 +150,8 @@ def _with_cause(result: Verification, trial: Trial, case: Case) -> Verification:
     if result.ok:
         return result
     for cause, function in (("import", task.source), ("passes", trial.stages.lowered[0][0])):
-        pairs = zip(interpret(function, case.inputs).values(), case.expected.values(), strict=True)
-        if any(difference(*pair) > task.tolerance for pair in pairs):
+        errors = task.errors(interpret(function, case.inputs), case.expected)
+        if any(error > task.tolerance for error in errors.values()):
             return evolve(result, cause=cause)
     drifted = (step for step in result.steps if step.accumulated_error > task.tolerance)
     last = result.steps[-1] if result.steps else None

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
-from clmlc.compiler.accuracy import difference
 from clmlc.compiler.inputs import Arrays, ports_of
-from clmlc.compiler.trial import Case
+from clmlc.compiler.trial import Case, Task
 from clmlc.errors import RunError
 from clmlc.graph import Array, Function, Kind, Node, Op, TensorType
 from clmlc.ir import interpret
@@ -67,38 +66,21 @@ def _as_input(values: Array, port: Tensor) -> Array:
     return np.broadcast_to(values, port.shape).astype(port.dtype, order="C")
 
 
-def is_fair(source: Function, case: Case, noise: Case, tolerance: float) -> bool:
-    """Whether two right implementations must agree: not so at a tie, or in a constant's norm.
+def fair_part(task: Task, case: Case) -> Case:
+    """Without the outputs on which right implementations may differ, as at a tie.
 
     The model runs in NumPy with its rounding disturbed, once each way, so that a tie breaks.
     """
-
-    def differ(one: Array, other: Array) -> bool:
-        # Both ways round, since the distance from an exact 0 is not relative.
-        error = max(difference(one, other), difference(other, one))
-        return error > _SHARE_OF_TOLERANCE * tolerance
-
     try:
-        plain = interpret(source, case.inputs)
-        for name, array in plain.items():
-            theirs = case.expected[name]
-            if differ(array, theirs) and _is_dust(array, theirs, noise.expected[name]):
-                return False
-        return not any(
-            differ(moved, plain[name])
-            for sign in (1, -1)
-            for name, moved in interpret(_disturbed(source, sign), case.inputs).items()
-        )
+        plain = interpret(task.source, case.inputs)
+        moved = [interpret(_disturbed(task.source, sign), case.inputs) for sign in (1, -1)]
     except RunError:
-        return False
-
-
-def _is_dust(ours: Array, theirs: Array, usual: Array) -> bool:
-    """A framework's sigmoid, say, is exact only beside its usual values, and not near 0."""
-    if ours.dtype.name not in _NUDGES or ours.shape != theirs.shape:
-        return False
-    scale = np.abs(usual[np.isfinite(usual)]).max(initial=0)
-    return bool(np.allclose(ours, theirs, rtol=0, atol=_NUDGES[ours.dtype.name] * scale))
+        return evolve(case, expected={})
+    # Both ways round, since the distance from an exact 0 is not relative.
+    errors = [task.errors(*pair) for other in moved for pair in ((plain, other), (other, plain))]
+    limit = _SHARE_OF_TOLERANCE * task.tolerance
+    fair = {n: array for n, array in case.expected.items() if all(e[n] <= limit for e in errors)}
+    return evolve(case, expected=fair)
 
 
 @frozen

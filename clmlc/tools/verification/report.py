@@ -46,7 +46,7 @@ class Verification:
     failed_input: str = ""
     """The first of them that missed the tolerance."""
     left_out: dict[str, str] = field(factory=dict)
-    """Made-up inputs on which no verdict would be fair, and why."""
+    """Made-up inputs on which a verdict on some or all outputs would not be fair, and why."""
     run_error: str = ""
     """The message with which the run on `failed_input` failed, if it did."""
 
@@ -63,7 +63,7 @@ class Verification:
             self._table("output", self.outputs),
             "",
             self._table("input", self.inputs),
-            *(f"Left out: {name}, since {why}." for name, why in self.left_out.items()),
+            *(f"Left out on {name}: {why}." for name, why in self.left_out.items()),
             "",
             *self._failure(),
             *self._findings(),
@@ -91,7 +91,8 @@ class Verification:
     def _failure(self) -> list[str]:
         name = printable(self.failed_input)
         if self.run_error:
-            return [wrap(f"On {name}, the run fails: {self.run_error}")]
+            # Its own advice is untried, and the remedy below is not.
+            return [wrap(f"On {name}, the run fails: {self.run_error.split(' Compile with ')[0]}")]
         return [f"On {name}:"] if name and len(self.inputs) > 1 else []
 
     def _findings(self) -> list[str]:
@@ -118,7 +119,7 @@ class Verification:
         lines = [
             "The outputs match, but other inputs may show a fault." if self.ok else "",
             f"First wrong step: {printable(step.name)} ({step.template or step.backend})",
-            wrap(f"nodes: {', '.join(nodes)}", "  "),
+            wrap(f"nodes: {', '.join(nodes)}", "  ") if nodes else "",
             f"  error: {_figure(step.error)} by itself, {_figure(step.accumulated_error)} in all",
             wrap(_CAUSES[self.cause]),
         ]
