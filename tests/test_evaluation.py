@@ -122,8 +122,8 @@ def test_only_the_photos_of_a_batch_that_overflow_a_half_count_as_wrong(tmp_path
     for name, grey in (("1/a.png", 255), ("0/b.png", 0), ("0/c.png", 9), ("0/d.png", 20)):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("L", (9, 9), grey).save(tmp_path / name)
-    flags = ("--precision", "float16_acc32", "--preprocess", "std=1")
-    assert evaluate(tmp_path / "m.onnx", tmp_path, *flags)["not_finite"] == 1
+    flags = ("--precision", "float16_acc32")
+    assert evaluate(tmp_path / "m.onnx", tmp_path, *flags, preprocess="std=1")["not_finite"] == 1
 
 
 def test_a_saved_module_without_a_pipeline(home, ranks, model, tmp_path):

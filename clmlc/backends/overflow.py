@@ -18,8 +18,8 @@ from clmlc.passes.scopes import ScopedGroup, Stored
 from clmlc.passes.weights import weights_of
 from clmlc.target import Target
 
-_REPORT_ARGUMENTS = 3
-"""What a kernel takes to report a fault: the status, the word in it, and the fault's number."""
+_REPORT_ARGUMENTS = 2
+"""What a kernel takes to report a fault: the status, and a pair of its word and the number."""
 
 _BOUNDED = {"sigmoid", "hard_sigmoid", "tanh", "erf", "sin", "cos", "softmax"}
 _NEVER_LARGER = {

@@ -172,8 +172,9 @@ class Ranges:
         operands = [self[arg] for arg in distinct]
         found = _evaluated(node.op, tuple(map(distinct.index, node.args)), *operands)
         depths = sorted(self[arg].depth for arg in distinct if not arg.is_constant)
-        if node.op.name == "multiply" and depths and depths[0] == 0 < depths[-1]:
-            # An input that scales features is a mask or a gate.
+        is_gated = node.op.name == "multiply" and depths and depths[0] == 0 < depths[-1]
+        if is_gated or (node.op.name == "prelu" and max(depths, default=0)):
+            # An input that scales features is a mask; steep slopes seldom meet in one channel.
             largest = max(operand.peak for operand in operands)
             typical = min(found.typical, max(operand.typical for operand in operands))
             return Range(max(found.low, -largest), min(found.high, largest), typical)
@@ -289,15 +290,16 @@ def _evaluated(op: Op, positions: tuple[int, ...], *operands: Range) -> Range:
     extremes, usual = results(map(_extremes, operands)), results(map(_usual, operands))
     if not extremes.size:
         return Range(0, 0, 0)
-    low, high = float(extremes.min()), float(extremes.max())
-    # The few usual points can cancel exactly, which real values do not.
-    spread = min((high - low) * _ORDINARY / (2 * _INPUT_PEAK), max(x.typical for x in operands))
-    return Range(low, high, max(math.sqrt((usual**2).sum() / max(usual.size, 1)), spread))
+    typical = math.sqrt((usual**2).sum() / max(usual.size, 1))
+    return Range(float(extremes.min()), float(extremes.max()), typical)
 
 
 def _usual(x: Range) -> set[float]:
-    inside = {point for point in (-x.typical, x.typical) if x.low <= point <= x.high}
-    return inside or {(x.low + x.high) / 2}
+    """Two points of the typical size, since one could cancel exactly, as real values do not."""
+    if x.low <= -x.typical and x.typical <= x.high:
+        return {-x.typical, x.typical}
+    size = math.copysign(x.typical, x.low + x.high)
+    return {min(max(share * size, x.low), x.high) for share in (0.6, 1.28)}
 
 
 def _extremes(x: Range) -> set[float]:

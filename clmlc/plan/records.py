@@ -104,7 +104,7 @@ class Launch:
     cooperative: bool = False
     """The items of a group work together, so a runtime may not change the local size."""
     numbers: tuple[int, ...] = ()
-    """The `int` arguments, which follow the tensors."""
+    """A vector of `int`, which follows the tensors as one more argument."""
 
 
 @frozen

@@ -36,8 +36,8 @@ class BoundKernel:
     def bind(self, memory: Sequence[cl.MemoryObject]) -> None:
         for position, tensor in enumerate(self.launch.arguments):
             self._kernel.set_arg(position, memory[tensor])
-        for position, number in enumerate(self.launch.numbers, len(self.launch.arguments)):
-            self._kernel.set_arg(position, np.uint32(number))
+        if numbers := self.launch.numbers:
+            self._kernel.set_arg(len(self.launch.arguments), np.array(numbers, np.uint32))
 
     def enqueue(self, queue: c_void_p) -> None:
         """Launches with no event. pyopencl always makes one, which costs a fifth of a launch."""

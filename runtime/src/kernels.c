@@ -76,10 +76,10 @@ static clmlc_status bind_arguments(const clmlc_module *module, const clm_kernel 
         TRY(clm_check(cl.SetKernelArg(kernel->handle, i, sizeof *object, object), "bind a tensor"));
     }
     clm_numbers numbers = kernel->launch->numbers;
-    for (cl_uint i = 0; i < numbers.count; i++)
-        TRY(clm_check(cl.SetKernelArg(kernel->handle, (cl_uint)arguments.count + i,
-                                      sizeof *numbers.at, &numbers.at[i]),
-                      "bind a number"));
+    if (numbers.count)
+        TRY(clm_check(cl.SetKernelArg(kernel->handle, (cl_uint)arguments.count,
+                                      numbers.count * sizeof *numbers.at, numbers.at),
+                      "bind numbers"));
     return CLMLC_OK;
 }
 

@@ -44,10 +44,8 @@ class Emitter(Statements):
         self.loaded: set[Memory] = set()
         self.written: set[Memory] = set()
         self.team: Team | None = None
-        self.watched: set[Memory] = set()
-        """A finite value that overflows as it is stored there, or any other that is read."""
-        self.peaks: dict[Memory, str] = {}
-        """For each of those that the kernel has touched, the variable that shows it."""
+        self.watched: list[Memory] = []
+        """Where a finite value must not overflow as it is stored, or another must not be read."""
 
     def use(self, name: str) -> None:
         """Puts the definition of a name before the kernel, unless OpenCL has the name built in."""
@@ -126,9 +124,7 @@ class Emitter(Statements):
                 return text
             name = self.define(value, spelling.type_name(value.dtype, value.lanes), text)
             if value.op == "load" and value.value in self.watched:
-                self.line(
-                    f"if (!all(isfinite((float4)({name})))) {self._peak(value.value)} = MAXFLOAT;"
-                )
+                self._report(value.value, f"!all(isfinite((float4)({name})))")
             return name
         self._names[value] = name
         return name
@@ -153,9 +149,8 @@ class Emitter(Statements):
             where = ", ".join(map(self.code, store.where))
             four = "4" if store.value.lanes == 4 else ""
             if memory in self.watched:
-                self.use("finite_peak")
-                peak = self._peak(memory)
-                self.line(f"{peak} = finite_peak({peak}, (float4)({value}));")
+                self.use("overflows_half")
+                self._report(memory, f"overflows_half((float4)({value}))")
             if memory.image_size:
                 function = "write_half_image" if memory.dtype == "float16" else "write_imagef"
                 self.use(function)
@@ -167,15 +162,10 @@ class Emitter(Statements):
             else:
                 self.line(f"{memory.name}[{where}] = {value};")
 
-    def report(self) -> None:
-        """Comes before every end of an item that has stored. The first fault of a run stays."""
-        for number, peak in enumerate(self.peaks.values()):
-            self.line(
-                f"if ({peak} >= 65520.0f) atomic_cmpxchg(status + word, 0, fault + {number});"
-            )
-
-    def _peak(self, memory: Memory) -> str:
-        return self.peaks.setdefault(memory, f"peak{len(self.peaks)}")
+    def _report(self, memory: Memory, condition: str) -> None:
+        """The first fault of a run stays."""
+        number = self.watched.index(memory)
+        self.line(f"if ({condition}) atomic_cmpxchg(status + report.x, 0, report.y + {number});")
 
     def _text(self, value: Expr) -> str:
         op, kind = value.op, spelling.type_name(value.dtype, value.lanes)

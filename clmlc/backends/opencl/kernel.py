@@ -159,21 +159,18 @@ class Kernel(Emitter):
         """A rare path, which ends the item."""
         with self.block(f"if ({condition})"):
             yield
-            self.report()
             self.line("return;")
 
     def finish(self) -> Generated:
-        self.report()
         nodes = {memory: node for node, memory in self._memories.items()}
-        watched = [self.site.stored[nodes[memory]] for memory in self.peaks]
+        watched = [self.site.stored[nodes[memory]] for memory in self.watched]
         reads = {node: m for node, m in self._memories.items() if m in self.loaded}
         writes = {node: m for node, m in self._memories.items() if m in self.written}
         parameters = [spelling.parameter(m, written=False) for m in reads.values()]
         parameters += [spelling.parameter(m, written=True) for m in writes.values()]
         # As arguments, so that equal layers still share one program.
-        parameters += ["__global int *status", "int word", "int fault"] if watched else []
-        variables = [*self.local_arrays, *(f"float {peak} = 0;" for peak in self.peaks.values())]
-        body = "\n".join([*(f"  {variable}" for variable in variables), *self.lines])
+        parameters += ["__global int *status", "int2 report"] if watched else []
+        body = "\n".join([*(f"  {array}" for array in self.local_arrays), *self.lines])
         signature = "(\n    " + ",\n    ".join(parameters) + f") {{\n{body}\n}}\n"
         name = f"{self._label}_{hashlib.sha256(signature.encode()).hexdigest()[:8]}"
         header = [text for word, text in spelling.DEFINITIONS.items() if word in self.definitions]
@@ -209,7 +206,7 @@ class Kernel(Emitter):
             )
             narrows = self.site.may_overflow and placement.dtype != node.dtype
             if narrows if is_root else may_have_overflowed(stored[node]):
-                self.watched.add(self._memories[node])
+                self.watched.append(self._memories[node])
         return self._memories[node]
 
     def _load(self, node: Node, index: Index, valid: Expr = ALWAYS) -> Expr:

@@ -60,11 +60,11 @@ float4 nearest_half(float4 x) {
 }
 #define write_half_image(image, at, x) write_imagef(image, at, nearest_half(x))
 #endif""",
-    # No branch, so that the loads for a later store can still move up. fmax skips the NaN.
-    "finite_peak": """\
-float finite_peak(float peak, float4 x) {
+    # An infinity becomes a NaN here, which fmax skips.
+    "overflows_half": """\
+bool overflows_half(float4 x) {
   const float4 size = fabs(x * 0.0f + x);
-  return fmax(peak, fmax(fmax(size.x, size.y), fmax(size.z, size.w)));
+  return fmax(fmax(size.x, size.y), fmax(size.z, size.w)) >= 65520.0f;
 }""",
     "round_to_half": """\
 float round_to_half(float x) {
