@@ -26,15 +26,9 @@ _COPIES, _ROUNDS, _ROUND_MS = 5, 5, 30
 _HERE = Path(__file__).parents[1]
 
 
-def _compiled(checkout: Path, model: Path, precision: str, target: str, output: Path) -> Path:
-    command = ["compile", model, "--precision", precision, "--target", target, "-o", output]
-    subprocess.run(
-        [sys.executable, "-m", "clmlc", *map(str, command)],
-        cwd=checkout,
-        check=True,
-        stdout=subprocess.DEVNULL,
-    )
-    return output
+def _clmlc(checkout: Path, *words: object) -> None:
+    command = [sys.executable, "-m", "clmlc", *map(str, words)]
+    subprocess.run(command, cwd=checkout, check=True, stdout=subprocess.DEVNULL)
 
 
 def _half_bytes(module: clmlc.Module, are_weights: bool) -> int:
@@ -78,11 +72,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def both(number: int) -> list[Path]:
-            name, *options = cases[number]
-            return [
-                _compiled(checkout, models[name], *options, Path(folder, f"{number}{side}.clmlc"))
-                for side, checkout in (("before", arguments.checkout), ("after", _HERE))
-            ]
+            name, precision, target = cases[number]
+            files = [Path(folder, f"{number}{side}.clmlc") for side in ("before", "after")]
+            for checkout, file in zip((arguments.checkout, _HERE), files, strict=True):
+                options = ("--precision", precision, "--target", target, "-o", file)
+                _clmlc(checkout, "compile", models[name], *options)
+                if not arguments.bytes_only:
+                    # Fills the program cache while the other cores do the same.
+                    _clmlc(_HERE, "run", file)
+            return files
 
         missed = 0
         for case, files in zip(cases, list(pool.map(both, range(len(cases)))), strict=True):

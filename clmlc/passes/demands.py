@@ -155,8 +155,8 @@ def _is_negated(node: Node) -> bool:
 def _reads_differences_of_inputs(node: Node, ranges: Ranges) -> bool:
     """An input can be a small signal on a large offset."""
     op, depth = node.op, max((ranges[arg].depth for arg in node.args), default=0)
-    # The first layer's result still carries it.
-    if depth > isinstance(op, Normalize):
+    # The first layer's result still carries it, and a norm takes it away.
+    if depth > (1 if isinstance(op, Normalize) else 0):
         return False
     if node in ranges.weights:
         return ranges.weights[node].removes_offset

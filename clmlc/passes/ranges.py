@@ -50,6 +50,8 @@ _UNBOUNDED = 1e38
 _SMALLEST_OFFSET = 32
 """Halves of this size are 0.03 apart."""
 _OFFSET_RATIO = 8
+_LARGEST_ACTIVATION = 8
+"""No mask outlasts a bounded activation."""
 _SHORTEST_EMBEDDING = 32
 _TERMS = ("add", "subtract", "maximum", "minimum", "where")
 _TURNING_POINTS = (0, 1, math.pi / 2)
@@ -117,7 +119,7 @@ class Ranges:
         found = self._of_formula(node)
         if isinstance(node.op, Softmax | Normalize) and node.op.name != "log_softmax":
             return evolve(found, depth=depth)
-        may_mask = found.peak > _OFFSET_RATIO and self._may_mask(node)
+        may_mask = found.peak > _LARGEST_ACTIVATION and self._may_mask(node)
         return Range(found.low, found.high, found.typical, depth, self._is_fine(node), may_mask)
 
     def offset_of(self, node: Node) -> Node | None:
@@ -132,7 +134,8 @@ class Ranges:
 
     def _of_integers(self, node: Node) -> Range:
         low, high = self._bounds.of(node) or (0, 0)
-        if high - low >= 2**31:
+        if high - low >= 2**30:
+            # Only the type bounds it.
             return evolve(_INPUT, is_fine=True)
         peak = max(-low, high)
         return Range(low, high, peak / 2, is_fine=peak > HALF_STEPS)
@@ -233,9 +236,9 @@ def quantised_steps(node: Node) -> float | None:
     """How many, if the node rounds to a bounded grid."""
     if isinstance(node.op, Quantize):
         return float(256 ** np.dtype(node.dtype).itemsize)
-    is_clip = isinstance(node.op, Elementwise) and node.op.name == "clip"
-    if is_clip and node.args[0].op.name in ROUNDINGS:
-        low, high = node.op.parameters  # type: ignore[attr-defined]
+    op = node.op
+    if isinstance(op, Elementwise) and op.name == "clip" and node.args[0].op.name in ROUNDINGS:
+        low, high = op.parameters
         return high - low + 1 if math.isfinite(high - low) else None
     return None
 

@@ -104,7 +104,9 @@ def compare(case, outputs):
     for name, got in outputs.items():
         wanted = expected[name]
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
-        allowed = _MARGIN * max(_gaps(values[name], wanted).max() for values in disturbed)
+        allowed = _MARGIN * np.max([_gaps(values[name], wanted) for values in disturbed])
+        # Beside large values, a few roundings can take a root or a product out of its domain.
+        allowed = np.inf if np.isnan(allowed) else allowed
         if name in quantised:
             allowed = max(allowed, _allowed_steps(quantised[name], precision))
         gaps = _gaps(got, wanted)

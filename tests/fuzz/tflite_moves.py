@@ -214,8 +214,6 @@ def reduce(g, x):
     axes = g.ints(any_axis(g, x) for _ in range(g.between(1, 3)))
     op = g.pick("MEAN", "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
     source = floats(g, x) if op == "REDUCE_PROD" else x
-    if op == "REDUCE_PROD" and abs(g.values[source]).max() > 100:
-        raise UnsuitableError  # It could pass through an infinity.
     return getattr(g, op)(source, axes, options="Reducer", keepDims=g.chance(0.5))
 
 
