@@ -33,6 +33,12 @@ def _finished(x: Node) -> Node:
     return nn.leaky_relu(nn.bias_add(x, _weights(x.shape[1])), 0.5)
 
 
+def _reduced(x: Node) -> Node:
+    """A softmax of an input would stay float32."""
+    y = nn.conv2d(x, _weights(22, 22, 1, 1))
+    return nn.softmax(y + nn.global_avg_pool2d(y), 1)
+
+
 def _suppressed(x: Node) -> Node:
     boxes = ir.reshape(x, (1, 693, 4))
     scores = ir.reshape(_weights(1386), (1, 2, 693))
@@ -51,7 +57,7 @@ LAYERS: dict[str, Callable[[Node], Node]] = {
     "conv_transpose": lambda x: _finished(nn.conv2d_transpose(x, _weights(22, 9, 3, 4), 2)),
     "matmul": lambda x: _finished(nn.dense(ir.reshape(x, (7, 396)), _weights(21, 396))),
     "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) * ir.tanh(nn.max_pool2d(x, 3, padding=1)),
-    "reduction": lambda x: nn.softmax(ir.tanh(x * ir.sigmoid(nn.global_avg_pool2d(x))), 1),
+    "reduction": _reduced,
     "suppression": _suppressed,
     "generic": lambda x: ir.tanh(ir.concatenate([nn.max_pool2d(x, 2), nn.avg_pool2d(x, 2)], 1)),
 }
