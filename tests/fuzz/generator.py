@@ -70,6 +70,8 @@ def _tflite_case(random):
                 g.pick(*tflite_moves.ON_ANYTHING)(g, g.earlier(lambda n: len(g.shape(n)) < 6) or x)
         if len(g.nodes) >= length:
             break
+    if not g.nodes:
+        return _tflite_case(random)
     case = _finished(g, sizes)
     signatures, subgraph = g.pick(*_SIGNATURES)
     case["settings"] |= {"signatures": signatures, "subgraph": subgraph, "open": g.chance(0.2)}
