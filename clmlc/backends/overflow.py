@@ -13,7 +13,7 @@ from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import Pool
-from clmlc.passes.ranges import LARGEST_HALF
+from clmlc.passes.ranges import LARGEST_HALF, finite_peak
 from clmlc.passes.scopes import ScopedGroup, Stored
 from clmlc.passes.weights import weights_of
 from clmlc.target import Target
@@ -44,15 +44,15 @@ def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
 
     def ceiling(node: Node) -> float:
         if node.is_constant and node not in ceilings:
-            sizes = np.abs(node.value.astype(np.float32, copy=False))
-            ceilings[node] = float(sizes.max(initial=0, where=np.isfinite(sizes)))
+            ceilings[node] = finite_peak(node.value)
         return ceilings.get(node, math.inf)
 
     found = set()
     for scoped in groups:
         root = scoped.group.root
         ceilings.update((node, _ceiling(node, ceiling)) for node in scoped.group.nodes)
-        if _is_narrowed(scoped.stored[root]) and not ceilings[root] <= LARGEST_HALF:
+        # A tensor that is float16 in the model overflows on the CPU too.
+        if scoped.stored[root].is_narrowed and not ceilings[root] <= LARGEST_HALF:
             found.add(root)
             ceilings[root] = LARGEST_HALF
     return found
@@ -83,7 +83,7 @@ def _ceiling(node: Node, of: Callable[[Node], float]) -> float:
 def may_have_overflowed(stored: Stored) -> bool:
     """A library reports nothing, so an infinity in its result counts, unless it is a mask's."""
     owner = stored.owner
-    if not (isinstance(owner.node.op, RegionResult) and _is_narrowed(owner)):
+    if not (isinstance(owner.node.op, RegionResult) and owner.is_narrowed):
         return False
 
     def terms(node: Node) -> Sequence[Node]:
@@ -117,8 +117,3 @@ def overflow_messages(groups: Iterable[Group]) -> dict[Node, str]:
                 "(--samples), which finds every such node."
             )
     return messages
-
-
-def _is_narrowed(stored: Stored) -> bool:
-    """A tensor that is float16 in the model overflows on the CPU too."""
-    return stored.placement.dtype != stored.node.dtype

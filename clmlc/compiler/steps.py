@@ -13,7 +13,7 @@ from clmlc.compiler.taps import Tap, read_taps
 from clmlc.graph import Array, Function, Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.graph.regions import RegionResult
-from clmlc.passes.ranges import LARGEST_HALF
+from clmlc.passes.ranges import LARGEST_HALF, finite_peak
 from clmlc.passes.scopes import Stored
 from clmlc.plan import KernelStep, Plan
 from clmlc.runtime.remote import DeviceRequest
@@ -68,7 +68,7 @@ def check_steps(
                     step.nodes,
                     0.0 if is_spoilt else difference(actual[root], expected),
                     difference(actual[root], ideal[root]),
-                    stored.placement.dtype != root.dtype and _exceeds_half(ideal[root]),
+                    stored.is_narrowed and finite_peak(ideal[root]) > LARGEST_HALF,
                 )
             )
         readers.subtract(operands)
@@ -102,7 +102,3 @@ def _logical(stored: Stored, elements: Array) -> Array:
 
 def _is_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
-
-
-def _exceeds_half(array: Array) -> bool:
-    return bool((np.abs(array[np.isfinite(array)]) > LARGEST_HALF).any())

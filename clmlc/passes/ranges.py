@@ -243,6 +243,10 @@ def quantised_steps(node: Node) -> float | None:
     return None
 
 
+def finite_peak(array: Array) -> float:
+    return float(np.abs(array[np.isfinite(array)], dtype=float).max(initial=0))
+
+
 def _is_embedding(node: Node) -> bool:
     table = node.args[0]
     if not (isinstance(node.op, Take) and table.is_constant and table.type.size):

@@ -32,6 +32,11 @@ class Stored:
         """The tensor whose memory this is."""
         return self.view_of or self
 
+    @property
+    def is_narrowed(self) -> bool:
+        """Stored as a half, which it is not in the model."""
+        return self.placement.dtype != self.node.dtype
+
 
 @frozen
 class ScopedGroup:

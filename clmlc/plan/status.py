@@ -1,4 +1,4 @@
-"""Reads the words with which a run says whether it failed, and how long its outputs are."""
+"""The words with which a run says whether it failed, and how long its outputs are."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -13,7 +13,7 @@ from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate
 from clmlc.ops.elementwise import Copy
 from clmlc.passes.memory import plan_memory
-from clmlc.passes.ranges import LARGEST_HALF
+from clmlc.passes.ranges import LARGEST_HALF, finite_peak
 from clmlc.passes.scopes import Stored
 from clmlc.placement import Placement
 from clmlc.plan import Plan
@@ -57,8 +57,7 @@ class Layer:
             for node, other in rescoped(site, {"input_scope": scope}).items()
         }
         (expected,) = evaluate([alone.root], {})
-        peak = np.abs(expected[np.isfinite(expected)]).max(initial=0) if site.may_overflow else 0
-        if peak > LARGEST_HALF / 2 and size == 1:
+        if size == 1 and site.may_overflow and finite_peak(expected) > LARGEST_HALF / 2:
             return cls.cut_from(site, scopes, _SMALL_INPUTS)
         return cls(evolve(site, group=alone, stored=stored), expected, moved)
 

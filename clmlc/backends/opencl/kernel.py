@@ -194,8 +194,8 @@ class Kernel(Emitter):
 
     def _memory(self, node: Node) -> Memory:
         if node not in self._memories:
-            stored, is_root = self.site.stored, node is self.site.group.root
-            placement = stored[node].placement
+            stored, is_root = self.site.stored[node], node is self.site.group.root
+            placement = stored.placement
             role = "constant" if node.is_constant else "tensor"
             self._memories[node] = Memory(
                 "result" if is_root else f"{role}{len(self._memories)}",
@@ -204,8 +204,8 @@ class Kernel(Emitter):
                 placement.image_size if placement.is_image else None,
                 node in self.in_constant_memory,
             )
-            narrows = self.site.may_overflow and placement.dtype != node.dtype
-            if narrows if is_root else may_have_overflowed(stored[node]):
+            narrows = self.site.may_overflow and stored.is_narrowed
+            if narrows if is_root else may_have_overflowed(stored):
                 self.watched.append(self._memories[node])
         return self._memories[node]
 
