@@ -126,6 +126,16 @@ def test_only_the_photos_of_a_batch_that_overflow_a_half_count_as_wrong(tmp_path
     assert evaluate(tmp_path / "m.onnx", tmp_path, *flags, preprocess="std=1")["not_finite"] == 1
 
 
+def test_another_failure_of_a_half_module_stops_the_evaluation(home, tmp_path):
+    m = Model()
+    rows = m.MatMul(m.Flatten(m.input(1, 3, 2, 2)), m.weight(12, 8))
+    far = m.Add(m.ArgMax(rows, axis=1, keepdims=0), m.Cast(m.ReduceL1(rows, keepdims=0), to=7))
+    model = m.proto(m.Add(rows, m.Gather(m.weight(1), m.Add(far, m.ints(1)), name="pick")))
+    clmlc.compile(model, precision="float16_acc32").save(tmp_path / "m.clmlc")
+    with pytest.raises(clmlc.RunError, match="'pick'"):
+        evaluate(tmp_path / "m.clmlc", home / "data")
+
+
 def test_a_saved_module_without_a_pipeline(home, ranks, model, tmp_path):
     clmlc.compile(model, precision="float16_acc32").save(tmp_path / "m.clmlc")
     result = evaluate(tmp_path / "m.clmlc", home / "data")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from clmlc.errors import RunError
 from clmlc.graph import Group, Kind, Node, post_order
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.convolution import Filter
@@ -20,6 +21,7 @@ from clmlc.target import Target
 
 _REPORT_ARGUMENTS = 2
 """What a kernel takes to report a fault: the status, and a pair of its word and the number."""
+_OVERFLOWS = "overflows a half"
 
 _BOUNDED = {"sigmoid", "hard_sigmoid", "tanh", "erf", "sin", "cos", "softmax"}
 _NEVER_LARGER = {
@@ -95,6 +97,11 @@ def may_have_overflowed(stored: Stored) -> bool:
     return all(np.isfinite(node.value).all() for node in sources if node.is_constant)
 
 
+def is_overflow(error: RunError) -> bool:
+    """Both runtimes give only a fault's message."""
+    return _OVERFLOWS in str(error)
+
+
 def overflow_messages(groups: Iterable[Group]) -> dict[Node, str]:
     """By the root of each group. They come in launch order."""
     messages: dict[Node, str] = {}
@@ -107,12 +114,12 @@ def overflow_messages(groups: Iterable[Group]) -> dict[Node, str]:
         if isinstance(root.op, RegionResult):
             messages[root] = (
                 f"Node {pin!r} is not finite. It or a node before it in {root.op.region.name} "
-                "overflows a half, unless an input was not finite. Compile with these inputs as "
+                f"{_OVERFLOWS}, unless an input was not finite. Compile with these inputs as "
                 "samples= (--samples), which finds the nodes to keep in float32."
             )
         else:
             messages[root] = (
-                f"Node {pin!r} overflows a half: {root.name!r} passes {LARGEST_HALF:.0f}. Compile "
+                f"Node {pin!r} {_OVERFLOWS}: {root.name!r} passes {LARGEST_HALF:.0f}. Compile "
                 f"with keep_float32=[{pin!r}] (--keep-float32), or with these inputs as samples= "
                 "(--samples), which finds every such node."
             )

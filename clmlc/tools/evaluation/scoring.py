@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from attrs import frozen
 
+from clmlc.backends.overflow import is_overflow
 from clmlc.compiler import compile
 from clmlc.errors import InputError, OptionError, RunError
 from clmlc.graph import Array
@@ -97,10 +98,10 @@ class Scorer:
         inputs = {name: np.stack([frame[name] for frame in filled]) for name in frames[0]}
         try:
             best = _best(self._scores(inputs), len(filled))
-        except RunError:
-            if self._module.precision == "float32":
+        except RunError as error:
+            if not is_overflow(error):
                 raise
-            # A half has overflowed, which counts against only the photos that cause it.
+            # It counts against only the photos that cause it.
             if len(frames) > 1:
                 return [self._ranked([frame], time.perf_counter())[0] for frame in frames]
             best = [()]
