@@ -8,7 +8,7 @@ from clmlc import expr
 from clmlc.expr import Expr
 from clmlc.graph import Array, Node, TensorType
 from clmlc.ops.checks import broadcast_shape, check, common_dtype
-from clmlc.ops.elementwise import Pointwise
+from clmlc.ops.elementwise import BitCast, Pointwise, elementwise, where
 
 _QUANTIZED = ("int8", "uint8", "int16", "uint16")
 
@@ -64,3 +64,11 @@ def quantize(x: Node, scale: Node, zero_point: Node) -> Node:
 def dequantize(x: Node, scale: Node, zero_point: Node) -> Node:
     """The result has the scale's dtype."""
     return Dequantize()(x, scale, zero_point)
+
+
+def to_bfloat16(x: Node) -> Node:
+    """The nearest value that it can hold, still as a float32."""
+    bits = BitCast("uint32")(x)
+    is_odd = elementwise("bitwise_and", elementwise("right_shift", bits, 16), 1)
+    rounded = elementwise("bitwise_and", bits + is_odd + 0x7FFF, 0xFFFF0000)
+    return where(elementwise("isnan", x), x, BitCast("float32")(rounded))

@@ -15,7 +15,6 @@ from clmlc.frontends.tflite.arithmetic import fused_activation
 from clmlc.frontends.tflite.quantization import (
     gives_ties,
     snap,
-    to_bfloat16,
     to_real,
     to_stored,
     working_dtype,
@@ -24,6 +23,7 @@ from clmlc.frontends.tflite.records import Operator, Subgraph, Tensor
 from clmlc.frontends.tflite.registry import CONVERTERS, PICKING_OPS, TfliteNode
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Function, Node, TensorType, constant
+from clmlc.ops.quantization import to_bfloat16
 
 _MOST_INLINED_OPS = 20_000
 _DEEPEST_NESTING = 32

@@ -7,7 +7,7 @@ import numpy as np
 
 from clmlc.frontends.tflite.records import Quantization, Tensor
 from clmlc.graph import Array, Node
-from clmlc.ops.elementwise import BitCast, cast, elementwise, where
+from clmlc.ops.elementwise import cast, elementwise
 
 _LARGEST_FLOAT_IN_INT32 = 2**31 - 128
 # Float rounding must not decide a tie, so a value this close to one counts as one.
@@ -43,14 +43,6 @@ def gives_ties(sources: Iterable[Quantization], grid: Quantization) -> bool:
     ratios = [Fraction(source.scales[0]) / Fraction(grid.scales[0]) for source in sources]
     gaps = (abs(ratio.limit_denominator(_GREATEST_DENOMINATOR) - ratio) for ratio in ratios)
     return bool(ratios) and max(gaps) < _TIE_IN_PROPORTION * max(ratios)
-
-
-def to_bfloat16(x: Node) -> Node:
-    """The nearest value that it can hold, still as a float32."""
-    bits = BitCast("uint32")(x)
-    is_odd = elementwise("bitwise_and", elementwise("right_shift", bits, 16), 1)
-    rounded = elementwise("bitwise_and", bits + is_odd + 0x7FFF, 0xFFFF0000)
-    return where(elementwise("isnan", x), x, BitCast("float32")(rounded))
 
 
 def averaged(average: Callable[[Node], Node], x: Node) -> Node:
