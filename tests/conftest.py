@@ -39,3 +39,11 @@ def device():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def m(tmp_path):
+    """A TFLite model to build."""
+    from tests.tflite_support import Model
+
+    return Model(tmp_path / "m.tflite")

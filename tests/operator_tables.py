@@ -8,8 +8,12 @@ import onnx
 
 from clmlc.frontends import pytorch, tflite
 from clmlc.frontends.onnx import registry, structure
+from clmlc.frontends.tflite.registry import REFUSALS
+from clmlc.frontends.tflite.schema import names, schema
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+NOT_OPS = {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
+NO_KERNEL = "LiteRT has no kernel for it either."
 
 
 def paragraph(names):
@@ -42,14 +46,33 @@ def onnx_sections():
     ]
 
 
+def tflite_sections():
+    builtin = set(names(schema.BuiltinOperator).values()) - NOT_OPS
+    converted, refusals = builtin & tflite.CONVERTERS.keys(), defaultdict(list)
+    for name in sorted(builtin - converted):
+        refusals[REFUSALS.get(name, NO_KERNEL)].append(f"`{name}`")
+    return [
+        "## TFLite",
+        f"{len(converted)} of LiteRT's {len(builtin)} built-in ops. See also "
+        "[TFLite](models.md#tflite), which has their limits.",
+        paragraph(converted),
+        "### Custom ops",
+        paragraph(tflite.CONVERTERS.keys() - builtin),
+        "### Refused",
+        "\n".join(
+            ["| Ops | Why |", "|---|---|"]
+            + [f"| {', '.join(ops)} | {reason} |" for reason, ops in refusals.items()]
+        ),
+    ]
+
+
 def page():
     sections = [
         "# Operators",
         "Every op here runs in kernels, or folds at compile time. For any other, compilation stops "
         "and lists\nthe nodes. `python -m tests.operator_tables` writes this page from the code.",
         *onnx_sections(),
-        "## TFLite",
-        paragraph(tflite.CONVERTERS),
+        *tflite_sections(),
         "## PyTorch",
         "ATen ops. Many more work, since PyTorch decomposes them into these.",
         paragraph(name.removeprefix("aten.") for name in pytorch.CONVERTERS),

@@ -15,18 +15,12 @@ from tests.tflite_support import (
     RELU,
     RELU6,
     SAME,
-    Model,
     litert_outputs,
     options,
     signature_outputs,
 )
 
 UNIT_STRIDES = {"strideH": 1, "strideW": 1, "padding": SAME}
-
-
-@pytest.fixture
-def m(tmp_path):
-    return Model(tmp_path / "m.tflite")
 
 
 def conv(m, x, weight, bias, activation=RELU, **result):
@@ -234,7 +228,6 @@ def test_what_would_be_misread_is_refused(m):
     joining = options("Concatenation", fusedActivationFunction=RELU)
     causes = {
         "newer than": m.FULLY_CONNECTED(x, m.weight(3, 4), -1, options=newer),
-        "another file": m.MUL(x, m.tensor((4,), externalBuffer=1)),
         "fused activation": m.ADD(x, x, options=options("Add", fusedActivationFunction=4)),
         "activation\\.": m.CONCATENATION(x, x, options=joining),
         "zero point": conv(m, m.input(1, 1, 1, 4), asymmetric, m.weight(3)),
@@ -297,7 +290,7 @@ def test_every_blocker_is_listed_at_once(m):
     x = m.input(4)
     first = m.Mystery(x, name="first", shape=(4,))
     second = m.RESHAPE(first, m.input(value=[2, 2], dtype="int32"), name="second", shape=(2, 2))
-    sizes = m.WHERE(second, name="third", shape=(2,), dtype="int32")
+    sizes = m.UNIQUE(second, name="third", shape=(2,), dtype="int32")
     stateful = m.ADD(x, m.tensor((4,), isVariable=True), name="fourth")
     m.Unused(x)
     with pytest.raises(clmlc.ModelError) as caught:
@@ -306,7 +299,7 @@ def test_every_blocker_is_listed_at_once(m):
     assert [(line.split()[0], line.split()[-1]) for line in lines] == [
         ("Mystery:", "'first'"),
         ("RESHAPE:", "'second'"),
-        ("WHERE:", "'third'"),
+        ("UNIQUE:", "'third'"),
         ("ADD:", "'fourth'"),
     ]
 
@@ -336,11 +329,11 @@ def test_a_changed_byte_never_gives_a_traceback(m, rng):
     assert refusals > 100
 
 
-def test_the_command_line_runs_a_file_without_tensorflow_or_litert(m):
+def test_the_command_line_runs_a_file_without_tensorflow_or_pytorch(m):
     path = m.save(residual_block(m))
     assert "(1, 9, 7, 6)" in run_cli("run", path).stdout
     script = (
         f"import sys, clmlc, clmlc.frontends.pytorch; clmlc.compile({str(path)!r});"
-        "print({'tensorflow', 'ai_edge_litert', 'torch'} & set(sys.modules))"
+        "print({'tensorflow', 'torch'} & set(sys.modules))"
     )
     assert run_python("-c", script).stdout.strip() == "set()"

@@ -4,16 +4,11 @@ import numpy as np
 import pytest
 
 import clmlc
-from tests.tflite_support import RELU, SAME, VALID, Model, litert_outputs, options
+from tests.tflite_support import RELU, SAME, VALID, litert_outputs, options
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*computed in float")
 UNIT_STRIDES = {"strideH": 1, "strideW": 1}
 ZERO_POINTS = {"int8": 21, "uint8": 131, "int16": 0}
-
-
-@pytest.fixture
-def m(tmp_path):
-    return Model(tmp_path / "m.tflite")
 
 
 def grid(dtype, scale=0.0371):

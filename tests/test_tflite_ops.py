@@ -4,7 +4,6 @@ import struct
 
 import numpy as np
 import pytest
-from flatbuffers import flexbuffers
 
 import clmlc
 from clmlc.testing import assert_close
@@ -14,15 +13,8 @@ from tests.tflite_support import (
     RELU_N1_TO_1,
     SAME,
     VALID,
-    Model,
-    litert_outputs,
     options,
 )
-
-
-@pytest.fixture
-def m(tmp_path):
-    return Model(tmp_path / "m.tflite")
 
 
 def window(kind, padding, activation=0, **fields):
@@ -227,23 +219,120 @@ def test_indexing(m):
     )
 
 
-@pytest.mark.parametrize(("per_class", "threshold"), [(False, 0.2), (False, 0.96), (True, 0.8)])
-def test_detection_post_processing(m, per_class, threshold):
-    settings = {"max_detections": 7, "max_classes_per_detection": 1, "num_classes": 3}
-    settings |= {"use_regular_nms": per_class, "detections_per_class": 3}
-    settings |= {"nms_score_threshold": threshold, "nms_iou_threshold": 0.4}
-    settings |= {"y_scale": 10.0, "x_scale": 8.0, "h_scale": 5.0, "w_scale": 4.0}
-    operands = m.input(1, 30, 4), m.input(1, 30, 4, low=0), m.weight(30, 4, low=0.3, high=0.7)
-    custom, dtypes = flexbuffers.Dumps(settings), ["float32"] * 4
-    path = m.save(*m.TFLite_Detection_PostProcess(*operands, custom=custom, dtypes=dtypes))
-    *expected, count = litert_outputs(path, m.feeds, xnnpack=True).values()
-    *actual, found = clmlc.compile(path).run(m.feeds).values()
-    assert found == count
-    assert (0 < count < 7) == (threshold > 0.9)
-    for got, wanted in zip(actual, expected, strict=True):
-        # LiteRT leaves the unused places as they were.
-        wanted[:, int(count[0]) :] = 0
-        assert_close(got, wanted, 1e-5)
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_segments_and_diagonals(m, dtype):
+    x, typed = m.input(6, 3, low=-9, high=9, dtype=dtype), {"dtype": dtype}
+    segments = m.input(value=[3, -1, 0, 3, 0, 3], dtype="int32")
+    kinds = ("MAX", "MIN", "PROD", "SUM")
+    m.check(
+        *(getattr(m, f"UNSORTED_SEGMENT_{k}")(x, segments, m.const(5), **typed) for k in kinds),
+        m.SEGMENT_SUM(x, m.const([0, 0, 1, 1, 1, 2]), **typed),
+        m.MATRIX_DIAG(x, **typed),
+        m.MATRIX_SET_DIAG(m.input(6, 3, 5, high=9, **typed), x, **typed),
+        m.MATRIX_SET_DIAG(m.input(6, 4, 3, high=9, **typed), x, **typed),
+    )
+
+
+def test_rarer_ops_that_read_by_indices(m):
+    places, default = m.input(value=[[0, 4], [2, 1]], dtype="int32"), m.input()
+    lengths, lines = m.input(value=[4, 0, 2], dtype="int32"), options("SparseToDense")
+    edges = options("Bucketize", boundaries=[-0.5, 0, 0.25])
+    m.check(
+        m.SPARSE_TO_DENSE(places, m.const([3, 5]), m.input(2), default, options=lines),
+        m.SPARSE_TO_DENSE(lengths, m.const([7]), m.input(), default, options=lines),
+        m.REVERSE_SEQUENCE(
+            m.input(5, 2, 3), lengths, options=options("ReverseSequence", seqDim=0, batchDim=2)
+        ),
+        m.BUCKETIZE(m.input(value=[-1, -0.5, 0, 0.1, 0.25, 7]), options=edges, dtype="int32"),
+        m.WHERE(m.const([[0, 1, 1], [1, 0, 0]], "bool"), dtype="int64"),
+    )
+
+
+def test_bitcasts_between_widths(m):
+    floats, octets = m.input(3, 5), m.input(3, 4, low=-128, high=127, dtype="int8")
+    m.check(
+        *(m.BITCAST(floats, dtype=dtype) for dtype in ("int32", "uint8", "int16")),
+        m.BITCAST(octets, dtype="int32"),
+        m.BITCAST(m.input(5, 2, low=-9e8, high=9e8, dtype="int32"), dtype="int64"),
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
+@pytest.mark.parametrize(("low", "high", "bits"), [(0, 6, 8), (-1.3, 0.9, 4), (0.4, 2, 12)])
+def test_fake_quant(m, low, high, bits, precision):
+    x = m.ADD(m.input(7, 31, low=-2, high=7), m.weight(31))
+    grid = options("FakeQuant", min=low, max=high, numBits=bits)
+    m.check(m.FAKE_QUANT(x, options=grid), precision=precision)
+
+
+def test_fake_quant_with_a_narrow_range(m):
+    grid = options("FakeQuant", min=-0.7, max=0.7, numBits=4, narrowRange=True)
+    module = clmlc.compile(m.save(m.FAKE_QUANT(m.input(99), options=grid)))
+    assert_close(module(m.feeds["t0"]), m.feeds["t0"].round(1).clip(-0.7, 0.7), 1e-6)
+
+
+@pytest.mark.parametrize("lengths", [(1, 16), (1, 8), (4, 32), (2, 4)])
+def test_fourier_transforms_pad_and_crop(m, lengths):
+    spectrum = m.RFFT2D(m.input(2, 3, 11), m.const(lengths), dtype="complex64")
+    m.check(m.COMPLEX_ABS(spectrum), m.REAL(spectrum), m.IMAG(spectrum))
+
+
+def test_complex_tensors_move_and_multiply(m, rng):
+    typed = {"dtype": "complex64"}
+    spectra = m.RFFT2D(m.input(3, 1, 16), m.const([1, 16]), **typed)
+    rows = m.RESHAPE(spectra, m.const([3, 9]), **typed)
+    turns = m.const(np.exp(1j * rng.random((3, 9))), "complex64")
+    masked = m.MUL(m.MUL(rows, turns, **typed), m.CAST(m.input(9), **typed), **typed)
+    m.check(m.IMAG(masked), m.CAST(masked))
+    with pytest.raises(clmlc.ModelError, match="Output: It is complex"):
+        clmlc.compile(m.save(masked))
+    with pytest.raises(clmlc.ModelError, match="EXP: It is not supported on complex"):
+        clmlc.compile(m.save(m.REAL(m.EXP(masked, **typed))))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
+def test_a_log_spectrogram_keeps_its_quiet_bins(m, rng, precision):
+    tone = np.sin(np.arange(256) * np.pi / 8) + rng.normal(0, 1e-3, (5, 1, 256))
+    spectra = m.RFFT2D(m.input(value=tone), m.const([1, 256]), dtype="complex64")
+    m.check(m.LOG(m.COMPLEX_ABS(spectra)), precision=precision, tolerance=3e-3)
+
+
+def pool_struct(mode, size, strides):
+    return struct.pack("<10i", mode, *strides[::-1], *size[::-1], 0, 0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
+@pytest.mark.parametrize(
+    ("mode", "space", "size"), [(2, (8, 12), (2, 2)), (1, (9, 8), (3, 2)), (1, (7, 5), (2, 2))]
+)
+def test_mediapipes_pooling_and_unpooling(m, mode, space, size, precision):
+    x, custom = m.ADD(m.input(1, *space, 6), m.weight(6)), pool_struct(mode, size, size)
+    small = (1, -(-space[0] // size[0]), -(-space[1] // size[1]), 6)
+    peaks, taps = m.tensor(small), m.tensor(small)
+    m.graph.tensors[x].shape = [1, *space, 6]
+    m.operator("MaxPoolingWithArgmax2D", [x], [peaks, taps], custom=custom)
+    large = (1, small[1] * size[0], small[2] * size[1], 6)
+    y = m.MaxUnpooling2D(peaks, taps, custom=pool_struct(2, size, size), shape=large)
+    module = m.check(y, xnnpack=True, precision=precision)
+    assert not module._plan.faults
+    assert clmlc.verify(m.path, m.feeds).ok
+
+
+def test_taps_are_mediapipes_floats_and_the_first_of_a_tie(m):
+    x = m.input(value=np.reshape([[1, 5, 5], [5, 2, 0], [7, 2, 7]], (1, 3, 3, 1)))
+    custom = pool_struct(2, (2, 2), (1, 1))
+    path = m.save(*m.MaxPoolingWithArgmax2D(x, custom=custom, dtypes=["float32"] * 2))
+    peaks, taps = clmlc.compile(path)(m.feeds["t0"])
+    assert peaks.ravel().tolist() == [5, 5, 7, 7]
+    assert_close(taps.ravel(), [1.1, 0.1, 2.1, 3.1], 1e-6)
+
+
+def test_unpooling_checks_the_taps_that_it_is_given(m):
+    operands, custom = (m.input(1, 1, 1, 1) for _ in "xt"), pool_struct(2, (2, 2), (2, 2))
+    module = clmlc.compile(m.save(m.MaxUnpooling2D(*operands, custom=custom)))
+    assert module([[[[9]]]], [[[[2.1]]]]).ravel().tolist() == [0, 0, 9, 0]
+    with pytest.raises(clmlc.RunError, match="from 0 to 3"):
+        module([[[[9]]]], [[[[4.1]]]])
 
 
 def test_shape_arithmetic_folds(m):

@@ -11,6 +11,7 @@ from clmlc.compiler.options import Options
 from clmlc.errors import InputError, RunError
 from clmlc.graph import Array, Function
 from clmlc.plan import Role, Tensor
+from clmlc.plan.names import aliases_of, by_own_names
 from clmlc.preprocess import Pipeline
 from clmlc.runtime.inputs import prepare_inputs
 
@@ -29,7 +30,8 @@ class InputSource(Protocol):
 
 
 def ports_of(function: Function) -> list[Tensor]:
-    return [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in function.params]
+    ports = [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in function.params]
+    return [evolve(port, aliases=function.aliases.get(port.name, ())) for port in ports]
 
 
 def named_inputs(
@@ -74,6 +76,7 @@ def _unstacked(name: str, inputs: object, ports: Sequence[Tensor]) -> dict[str, 
     names = [port.name for port in ports]
     if not isinstance(inputs, Mapping):
         raise InputError(f"Give a dict with the keys {names}, not {type(inputs).__name__}.")
+    inputs = by_own_names(inputs, aliases_of(ports))
     shapes = [_shape_of(inputs.get(port.name)) for port in ports]
     is_stack = all(s and s[1:] == port.shape for s, port in zip(shapes, ports, strict=True))
     if not (ports and is_stack and len(inputs) == len(ports)):

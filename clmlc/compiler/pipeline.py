@@ -49,7 +49,8 @@ def build_plan(source: Function, options: Options, stages: Stages | None = None)
         noted["preprocess"] = asdict(options.preprocess)
     declared = {"declared_preprocess": options.declared} if options.declared else {}
     by_name = {"needs_names": True} if needs_names(source) else {}
-    return evolve(plan, notes={**plan.notes, "options": noted, **declared, **by_name})
+    plan = evolve(plan, notes={**plan.notes, "options": noted, **declared, **by_name})
+    return plan.with_aliases(source.aliases)
 
 
 def offload(function: Function, options: Options) -> Offloaded:

@@ -282,6 +282,8 @@ class Function:
         self.params = tuple(params)
         self.status: Status | None = None
         """None until the function's checks have been worked out."""
+        self.aliases: Mapping[str, tuple[str, ...]] = {}
+        """Other names for some inputs and outputs, by their own."""
         if isinstance(body, Mapping):
             self.outputs = dict(body)
         elif isinstance(body, list | tuple):
@@ -299,7 +301,7 @@ class Function:
 
     def reporting(self, status: Status | None) -> Function:
         function = Function(self.params, self.outputs)
-        function.status = status
+        function.status, function.aliases = status, self.aliases
         return function
 
     def with_roots(self, roots: Iterable[Node], params: Iterable[Node] | None = None) -> Function:
@@ -307,6 +309,7 @@ class Function:
         given = iter(roots)
         outputs = {name: next(given) for name in self.outputs}
         function = Function(self.params if params is None else params, outputs)
+        function.aliases = self.aliases
         return function.reporting(self.status and evolve(self.status, words=next(given, None)))
 
     def rebuilt(self, new: Mapping[Node, Node], params: Iterable[Node] | None = None) -> Function:

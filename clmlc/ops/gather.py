@@ -115,6 +115,13 @@ def one_hot(indices: Node, depth: int, axis: int = -1) -> Node:
     return elementwise("equal", movement.unsqueeze(cast(indices, "int64"), [axis]), numbers)
 
 
+def reverse_sequences(x: Node, lengths: Node, batch_axis: int, time_axis: int) -> Node:
+    times = iota(x.shape, time_axis, lengths.dtype)
+    ends = movement.reshape(lengths, iota(x.shape, batch_axis).shape)
+    sources = where(elementwise("less", times, ends), ends - 1 - times, times)
+    return gather_elements(x, movement.broadcast_to(sources, x.shape), time_axis)
+
+
 def triangle(x: Node, diagonal: Node | int = 0, upper: bool = True) -> Node:
     """`triu` or `tril`, on the last two axes."""
     offsets = iota(x.shape, -1, "int64") - iota(x.shape, -2, "int64")

@@ -1,10 +1,10 @@
 """Tensors, steps and the plan that holds them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 ITEM_SIZES = {
     "float32": 4,
@@ -69,6 +69,8 @@ class Tensor:
     data: memoryview | None = field(default=None, repr=False)
     varying_axes: tuple[int, ...] = ()
     """The axes of an output whose length the data sets. `shape` has the most that they can be."""
+    aliases: tuple[str, ...] = ()
+    """Other names for an input or an output, such as those of a TFLite signature."""
 
     @property
     def is_image(self) -> bool:
@@ -173,6 +175,21 @@ class Plan:
     @property
     def arena_bytes(self) -> int:
         return max((t.offset + t.arena_bytes for t in self.tensors if t.is_temporary), default=0)
+
+    def with_aliases(self, aliases: Mapping[str, Sequence[str]]) -> "Plan":
+        """Given by the names of inputs and outputs. The notes take them into a file."""
+        if not aliases:
+            return self
+        tensors = list(self.tensors)
+        for index in (*self.inputs, *self.outputs):
+            others = tuple(aliases.get(tensors[index].name, ()))
+            tensors[index] = evolve(tensors[index], aliases=others)
+        return evolve(
+            self,
+            tensors=tuple(tensors),
+            notes={**self.notes, "aliases": {name: [*each] for name, each in aliases.items()}},
+            fallback=self.fallback and self.fallback.with_aliases(aliases),
+        )
 
     def slots(self) -> dict[int, Tensor]:
         """The largest tensor of each slot; the slot's other tensors fit inside it."""

@@ -12,6 +12,7 @@ from clmlc.ops import movement
 from clmlc.ops.frames import Rescale
 from clmlc.ops.gather import GatherElements
 from clmlc.plan import Tensor
+from clmlc.plan.names import own_name
 from clmlc.preprocess.fields import Size
 from clmlc.preprocess.geometry import Axis, natural_frame, place
 from clmlc.preprocess.pipeline import Pipeline
@@ -38,10 +39,12 @@ def alone(pipeline: Pipeline, batch: int, dtype: str) -> Function:
 def settle(pipeline: Pipeline, function: Function) -> Pipeline:
     """Fills in what the pipeline leaves to the model: input, size, layout and frame."""
     layouts = [pipeline.layout] if pipeline.layout else list(_CHANNEL_AXES)
+    aliases = {param.name: function.aliases.get(param.name, ()) for param in function.params}
+    wanted = pipeline.input and own_name(pipeline.input, aliases)
     found = {
         param: fitting[0]
         for param in function.params
-        if param.type.rank == 4 and pipeline.input in (None, param.name)
+        if param.type.rank == 4 and wanted in (None, param.name)
         if (fitting := [name for name in layouts if param.shape[_CHANNEL_AXES[name]] == 3])
     }
     if len(found) != 1:
@@ -68,7 +71,9 @@ def settle(pipeline: Pipeline, function: Function) -> Pipeline:
 def settle_for(pipeline: Pipeline, inputs: Sequence[Tensor]) -> Pipeline:
     """The same for a module that is compiled already."""
     params = [ir.var(tensor.name, tensor.shape, tensor.dtype) for tensor in inputs]
-    return settle(pipeline, Function(params, params))
+    function = Function(params, params)
+    function.aliases = {tensor.name: tensor.aliases for tensor in inputs}
+    return settle(pipeline, function)
 
 
 def model_shapes(pipeline: Pipeline, inputs: Sequence[Tensor]) -> dict[str, Shape]:

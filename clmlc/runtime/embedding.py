@@ -10,6 +10,7 @@ from attrs import evolve
 
 from clmlc.errors import InputError, RunError, unknown
 from clmlc.plan import Plan, Role, Tensor
+from clmlc.plan.names import aliases_of, all_names, by_name, by_own_names
 from clmlc.runtime.executor import Executor
 from clmlc.runtime.profile import profiling_requested
 from clmlc.runtime.qualcomm import Recordings
@@ -129,7 +130,7 @@ class EmbeddedExecutor(Executor):
             reads = reads or [self._fence_read()]
             events += [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in reads]
             workspace.queue.flush()
-        return PendingRun(lambda: _by_name(tensors, transfers.concluded(results)), events, self)
+        return PendingRun(lambda: by_name(tensors, transfers.concluded(results)), events, self)
 
     def _run_now(self, inputs: Sequence[Array]) -> Callable[[], dict[str, Array]]:
         """A fault waits for `result`, as it does in a run that is not timed."""
@@ -140,7 +141,7 @@ class EmbeddedExecutor(Executor):
                 print(profile, file=sys.stderr)
             else:
                 results = self.run(inputs)
-            outcome.set_result(_by_name(self.unbound()[1], results))
+            outcome.set_result(by_name(self.unbound()[1], results))
         except RunError as error:
             outcome.set_exception(error)
         return outcome.result
@@ -157,9 +158,10 @@ class EmbeddedExecutor(Executor):
         known = {self.plan.tensors[index].name: index for index in indices}
         if not isinstance(buffers, Mapping):
             raise InputError(f"The {role}s to bind must be a dict with keys among {list(known)}.")
-        for name in buffers:
-            if name not in known:
-                raise InputError(unknown(role, name, known))
+        aliases = aliases_of(self.plan.tensors[index] for index in indices)
+        buffers = by_own_names(buffers, aliases)
+        for name in buffers.keys() - known.keys():
+            raise InputError(unknown(role, name, all_names(aliases)))
         return {known[name]: buffer for name, buffer in buffers.items()}
 
     def _check_buffer(self, index: int, bound: Mapping[int, cl.Buffer]) -> None:
@@ -194,7 +196,3 @@ class EmbeddedExecutor(Executor):
         owners = [(bound[i].associated_memobject or bound[i]).int_ptr for i in (first, second)]
         gap, tensors = bound[second].offset - bound[first].offset, self.plan.tensors
         return owners[0] == owners[1] and -tensors[second].nbytes < gap < tensors[first].nbytes
-
-
-def _by_name(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> dict[str, Array]:
-    return {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from clmlc.errors import InputError, RunError, unknown
 from clmlc.plan import Tensor
+from clmlc.plan.names import aliases_of, all_names, by_own_names
 
 
 def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
@@ -17,9 +18,10 @@ def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) ->
             f"Inputs must be a dict with the keys {names}, not {type(given).__name__}. "
             "To pass arrays by position, call the module: module(array)."
         )
-    for name in given:
-        if name not in names:
-            raise InputError(unknown("input", name, names))
+    if any(name not in names for name in given):
+        given = by_own_names(given, aliases := aliases_of(tensors))
+        for name in given.keys() - names:
+            raise InputError(unknown("input", name, all_names(aliases)))
     for tensor in tensors:
         if tensor.name not in given:
             raise InputError(

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from clmlc.errors import DeviceError, InputError, OptionError, UnreachableError, escape_controls
 from clmlc.files import PathLike
 from clmlc.plan import Plan, Role, Step, Tensor, artifact
+from clmlc.plan.names import by_name
 from clmlc.runtime import forks
 from clmlc.runtime.inputs import accepted_inputs, prepare_inputs, seeded_inputs
 from clmlc.runtime.profile import Profile, profiling_requested
@@ -104,10 +105,7 @@ class Module:
             print(profile, file=sys.stderr)
         else:
             results = executor.run(arrays)
-        return {
-            tensor.name: result
-            for tensor, result in zip(self._unbound_outputs, results, strict=True)
-        }
+        return by_name(self._unbound_outputs, results)
 
     def __call__(self, *inputs: ArrayLike) -> NDArray[Any] | tuple[NDArray[Any], ...]:
         names = [tensor.name for tensor in self._unbound_inputs]

@@ -15,6 +15,7 @@ from clmlc.files import PathLike, as_path, replacing
 from clmlc.frontends.shapes import check_shapes
 from clmlc.plan import Plan
 from clmlc.plan.artifact import is_artifact
+from clmlc.plan.names import aliases_of, by_own_names
 from clmlc.preprocess.graphs import model_shapes
 from clmlc.preprocess.text import as_pipeline, from_notes
 from clmlc.runtime.module import Module, load
@@ -62,6 +63,9 @@ def options_of(plan: Plan) -> dict[str, Any]:
 def refuse_changes(name: str, options: Mapping[str, Any], plan: Plan) -> None:
     """An option of something compiled can only repeat what it was compiled with."""
     own = {**(compile.__kwdefaults__ or {}), **options_of(plan)}
+    aliases = aliases_of(plan.tensors[index] for index in plan.inputs)
+    if options.get("shapes"):
+        options = {**options, "shapes": by_own_names(check_shapes(options["shapes"]), aliases)}
     changed = [o for o, v in options.items() if o != "device" and not _repeats(o, v, own[o])]
     if changed:
         raise OptionError(

@@ -99,18 +99,11 @@ def _tensor_scatter(node: OnnxNode) -> Node:
     return where(elementwise("logical_and", *bounds), written, cache)
 
 
-def reverse_sequences(x: Node, lengths: Node, batch_axis: int, time_axis: int) -> Node:
-    times = gather.iota(x.shape, time_axis, lengths.dtype)
-    ends = _per_batch(lengths, x, batch_axis)
-    sources = where(elementwise("less", times, ends), ends - 1 - times, times)
-    return gather.gather_elements(x, movement.broadcast_to(sources, x.shape), time_axis)
-
-
 @converts("ReverseSequence")
 def _reverse_sequence(node: OnnxNode) -> Node:
     axes = node.attribute("batch_axis", 1), node.attribute("time_axis", 0)
     node.guards.between(node[1], 0, node[0].shape[axes[1]], "A sequence's length")
-    return reverse_sequences(node[0], node[1], *axes)
+    return gather.reverse_sequences(node[0], node[1], *axes)
 
 
 @converts("OneHot")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from attrs import frozen
 
 from clmlc.errors import ModelError, unknown
-from clmlc.frontends.onnx.indexing import reverse_sequences
 from clmlc.frontends.onnx.registry import OnnxNode, converts
 from clmlc.graph import Node, constant
 from clmlc.ops import gather, movement
 from clmlc.ops.elementwise import elementwise, where
+from clmlc.ops.gather import reverse_sequences
 from clmlc.ops.matmul import matmul
 
 Activation = Callable[[Node], Node]

@@ -1,17 +1,18 @@
 """Converters for elementwise ops, activations, reductions and matrix products."""
 
 import functools
+import math
 import operator
 
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.records import INT4_LIMITS
+from clmlc.frontends.tflite.records import limits_of
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant
 from clmlc.ops import matmul, movement, reduction
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import BitCast, cast, elementwise, where
 from clmlc.ops.sorting import top_k
 
 _FUNCTIONS = {
@@ -112,17 +113,48 @@ def _select(node: TfliteNode) -> Node:
     return where(condition, node[1], node[2])
 
 
-@converts("CAST")
+@converts("CAST", "STABLEHLO_CONVERT")
 def _cast(node: TfliteNode) -> Node:
     """Floats saturate, and NaN counts as too great. Integers wrap."""
     x, dtype = node[0], node.result_dtype
     if "int" not in dtype or not x.type.is_float:
         return cast(x, dtype)
-    is_int4 = node.operator.outputs[0].stored_type == "int4"
-    least, greatest = INT4_LIMITS if is_int4 else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    least, greatest = limits_of(node.operator.outputs[0].stored_type)
     x = cast(x, "float32")
     inside = cast(elementwise("maximum", x, float(least)), dtype)
     return where(elementwise("less", x, float(greatest)), inside, constant(greatest, dtype))
+
+
+@converts("BITCAST")
+def _bitcast(node: TfliteNode) -> Node:
+    """Between two widths, the narrow type has one more axis, with the low part first."""
+    x, dtype = node[0], node.result_dtype
+    have, want = (8 * np.dtype(each).itemsize for each in (x.dtype, dtype))
+    if have == want:
+        return BitCast(dtype)(x)
+    bits, wide = BitCast(f"uint{have}")(x), f"uint{max(have, want)}"
+    shifts = constant(np.arange(0, max(have, want), min(have, want)), wide)
+    if have > want:
+        bits = elementwise("right_shift", movement.unsqueeze(bits, [-1]), shifts)
+    elif x.shape[-1:] == shifts.shape:
+        bits = reduction.reduce("sum", elementwise("left_shift", cast(bits, wide), shifts), [-1])
+    else:
+        raise ModelError(f"Its last axis must have {shifts.shape[0]} elements.")
+    return BitCast(dtype)(cast(bits, f"uint{want}"))
+
+
+@converts("FAKE_QUANT")
+def _fake_quant(node: TfliteNode) -> Node:
+    """Its range first moves so that zero is a step. All in float32, as in LiteRT."""
+    low, high = np.float32(node.option("Min")), np.float32(node.option("Max"))
+    first, last = int(node.option("NarrowRange")), 2 ** min(node.option("NumBits"), 32) - 1
+    if not (low < high and first < last < 2**24):
+        raise ModelError("Its range is empty, or it has too few or too many bits.")
+    scale = (high - low) / np.float32(last - first)
+    zero = math.floor(float(np.clip(first - low / scale, first, last)) + 0.5)
+    low, high = np.float32(first - zero) * scale, np.float32(last - zero) * scale
+    above = elementwise("clip", node[0], parameters=(float(low), float(high))) - low
+    return elementwise("floor", above * (1 / scale) + 0.5) * scale + low
 
 
 @converts("QUANTIZE", "DEQUANTIZE")

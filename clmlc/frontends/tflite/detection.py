@@ -12,8 +12,10 @@ from clmlc.graph import Node, constant
 from clmlc.ops.elementwise import cast, elementwise, where
 from clmlc.ops.gather import take
 from clmlc.ops.movement import (
+    broadcast_to,
     concatenate,
     pad,
+    pad_axis,
     pick,
     reshape,
     slice_axes,
@@ -22,7 +24,7 @@ from clmlc.ops.movement import (
     unsqueeze,
 )
 from clmlc.ops.reduction import arg_reduce, reduce
-from clmlc.ops.sorting import argsort
+from clmlc.ops.sorting import argsort, top_k
 from clmlc.ops.suppression import non_max_suppression
 
 _DEFAULTS = {"detections_per_class": 100, "max_classes_per_detection": 1, "use_regular_nms": False}
@@ -33,8 +35,8 @@ def _detect(node: TfliteNode) -> list[Node]:
     """Boxes, classes, scores and their count. Unused places hold zeros."""
     options = _options(node)
     per_class, most = options["use_regular_nms"], options["max_detections"]
-    if not per_class and options["max_classes_per_detection"] != 1:
-        raise ModelError("More than one class for each detection is not supported.")
+    if (width := options["max_classes_per_detection"]) < 1:
+        raise ModelError("It needs a class for each detection.")
     if node[0].shape[0] != 1:
         raise ModelError("It takes a batch of one.")
     boxes = _decode(pick(node[0], 0, 0), node[2], options)
@@ -56,13 +58,24 @@ def _detect(node: TfliteNode) -> list[Node]:
     if per_class:
         best = argsort(kept, 0, descending=True, keep=most)
         classes, anchors, found, kept = (take(x, best, 0) for x in (classes, anchors, found, kept))
-    else:
+    elif width == 1:
         classes = take(arg_reduce("max", scores, 0, keepdims=False), anchors, 0)
-    return [
-        unsqueeze(where(unsqueeze(found, [1]), take(boxes, anchors, 0), 0), [0]),
-        *(unsqueeze(where(found, x, 0), [0]) for x in (cast(classes, "float32"), kept)),
-        reduce("sum", cast(found, "float32"), [0], keepdims=True),
-    ]
+    else:
+        kept, classes = top_k(transpose(take(scores, anchors, 1)), min(width, scores.shape[0]))
+
+    def placed(x: Node, *sides: int) -> Node:
+        """Each detection has `width` places; or, class by class, the unused ones all come last."""
+        x = where(reshape(found, (most, 1, 1)), reshape(x, (most, -1, *(sides or [1]))), 0)
+        x = (
+            pad_axis(x, 0, (0, most * (width - 1)))
+            if per_class
+            else pad_axis(x, 1, (0, width - x.shape[1]))
+        )
+        return reshape(x, (1, most * width, *sides))
+
+    corners = take(boxes, broadcast_to(unsqueeze(anchors, [1]), (most, kept.type.size // most)), 0)
+    count = reduce("sum", cast(found, "float32"), [0], keepdims=True)
+    return [placed(corners, 4), placed(cast(classes, "float32")), placed(kept), count]
 
 
 def _options(node: TfliteNode) -> dict[str, Any]:

@@ -19,19 +19,23 @@ from clmlc.frontends.tflite.quantization import (
     to_stored,
     working_dtype,
 )
-from clmlc.frontends.tflite.records import Operator, Subgraph, Tensor
-from clmlc.frontends.tflite.registry import CONVERTERS, PICKING_OPS, TfliteNode
+from clmlc.frontends.tflite.records import COMPLEX, Operator, Subgraph, Tensor
+from clmlc.frontends.tflite.registry import CONVERTERS, PICKING_OPS, REFUSALS, Converter, TfliteNode
+from clmlc.frontends.tflite.signal import complex_converter
+from clmlc.frontends.tflite.sums import Sums
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Function, Node, TensorType, constant
 from clmlc.ops.quantization import to_bfloat16
+from clmlc.plan.names import by_own_names
 
 _MOST_INLINED_OPS = 20_000
 _DEEPEST_NESTING = 32
 _CONVERTING_OPS = ("QUANTIZE", "DEQUANTIZE")
-_CALLING_OPS = ("IF", "WHILE", "STABLEHLO_COMPOSITE")
+_CALLING_OPS = ("IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE")
 _OPS_WITHOUT_SCALES = (
-    "AVERAGE_POOL_2D", "BITWISE_XOR", "CAST", "FLOOR_DIV", "FLOOR_MOD", "NEG", "ONE_HOT",
-    "RESIZE_BILINEAR", "RIGHT_SHIFT", "SCATTER_ND",
+    "AVERAGE_POOL_2D", "BITCAST", "BITWISE_XOR", "CAST", "FLOOR_DIV", "FLOOR_MOD", "MATRIX_DIAG",
+    "NEG", "ONE_HOT", "REDUCE_WINDOW", "RESIZE_BILINEAR", "RIGHT_SHIFT", "SCATTER_ND",
+    "SPARSE_TO_DENSE",
 )  # fmt: skip
 _OPS_THAT_MAKE_ZEROS = ("SPACE_TO_BATCH_ND", "ZEROS_LIKE")
 # On integers, LiteRT's fixed point rounds these ops' ties up, where its kernels agree at all.
@@ -39,6 +43,7 @@ _OPS_WITH_TIES_UP = (
     "ADD", "LEAKY_RELU", "MEAN", "QUANTIZE", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "SUB",
     "SUM",
 )  # fmt: skip
+_COMPLEX_PORT = "It is complex. Make its real and imaginary parts two tensors."
 _Values = dict[Tensor, Node | None]
 """None for the result of a blocked operator whose shape is unknown."""
 
@@ -48,14 +53,16 @@ def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> 
 
     subgraphs = read_tflite(path)
     main = main_subgraph(subgraphs)
+    aliases = main.aliases(main.inputs)
+    shapes, params = by_own_names(shapes, aliases), by_own_names(params, aliases)
     declared = {t.name: _declared(t, t.name in shapes or t.name in params) for t in main.inputs}
     sizes = input_shapes(declared, shapes, params)
     importer = _Importer(subgraphs, resized=any(sizes[t.name] != t.shape for t in main.inputs))
     tracker, inputs, outputs = importer.tracker, [], {}
     values: _Values = {}
     for tensor in main.inputs:
-        if tensor.problem:
-            importer.blockers.add("Input", tensor.name, tensor.problem)
+        if problem := tensor.problem or (tensor.dtype == COMPLEX and _COMPLEX_PORT):
+            importer.blockers.add("Input", tensor.name, problem)
             values[tensor] = None
             continue
         stored = tracker.input(tensor.name, TensorType(sizes[tensor.name], tensor.dtype), params)
@@ -64,6 +71,8 @@ def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> 
     importer.convert(main, values)
     for tensor in main.outputs:
         with importer.blockers.recording("Output", tensor.name):
+            if tensor.dtype == COMPLEX:
+                raise ModelError(_COMPLEX_PORT)
             stored = to_stored(importer.value(tensor, values), tensor.quantization)
             outputs[tensor.name] = tracker.define(stored, tensor.name, (tensor.name,))
     importer.blockers.raise_any("Convert the model again without these ops, or export it to ONNX.")
@@ -71,7 +80,9 @@ def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> 
         warnings.warn(
             _float_statement(path, importer.computed_in_float), ClmlcWarning, stacklevel=2
         )
-    return Function(inputs, outputs).reporting(tracker.guards.status({}))
+    function = Function(inputs, outputs).reporting(tracker.guards.status({}))
+    function.aliases = {n: a for n, a in main.aliases(main.inputs + main.outputs).items() if a}
+    return function
 
 
 def _declared(tensor: Tensor, is_given: bool) -> Declared:
@@ -94,6 +105,7 @@ class _Importer:
         self.tracker = Tracker()
         self.blockers = Blockers()
         self.computed_in_float: Counter[str] = Counter()
+        self._sums = Sums(self.tracker.evaluate)
         self._subgraphs = subgraphs
         self._resized = resized
         self._calling: list[Subgraph] = []
@@ -107,7 +119,8 @@ class _Importer:
                 values.update(zip(operator.outputs, self._apply(operator, values), strict=True))
                 continue
             for tensor in operator.outputs:
-                type = TensorType(tensor.shape, working_dtype(tensor))
+                parts = (2,) * (tensor.dtype == COMPLEX)
+                type = TensorType(tensor.shape + parts, working_dtype(tensor))
                 is_known = not (self._resized or tensor.problem or tensor.open_axes[1:])
                 values[tensor] = self.tracker.stand_in(type) if is_known else None
         self._calling.pop()
@@ -120,7 +133,8 @@ class _Importer:
         if tensor.value is None:
             raise ModelError(tensor.problem or f"Nothing in the model produces {tensor.name!r}.")
         if tensor not in self._weights:
-            real = to_real(constant(tensor.value), tensor.quantization)
+            array = tensor.value[..., None].view("f") if tensor.dtype == COMPLEX else tensor.value
+            real = to_real(constant(array), tensor.quantization)
             self._weights[tensor] = self.tracker.define(real, tensor.name)
         return self._weights[tensor]
 
@@ -141,15 +155,15 @@ class _Importer:
 
     def _apply(self, operator: Operator, values: _Values) -> list[Node]:
         if operator.op_type not in CONVERTERS:
-            raise ModelError("This op is not supported.")
+            raise ModelError(REFUSALS.get(operator.op_type, "This op is not supported."))
         if operator.has_unknown_options:
-            raise ModelError("It has options that are newer than clmlc's reader.")
+            raise ModelError("It has options that are newer than clmlc.")
         inputs = [self.value(tensor, values) if tensor else None for tensor in operator.inputs]
-        node = TfliteNode(operator, inputs, self.tracker, self._call)
+        node = TfliteNode(operator, inputs, self.tracker, self._sums, self._call)
         if on_integers := _ignores_scales(operator):
             node = evolve(node, inputs=[x and node.stored(n) for n, x in enumerate(inputs)])
         with node.guards.at(operator.name, operator.op_type):
-            converted = CONVERTERS[operator.op_type](node)
+            converted = _converter(operator)(node)
         results = [converted] if isinstance(converted, Node) else converted
         grids = {t.quantization for t in operator.inputs if t and t.quantization}
         activation = node.option("FusedActivationFunction")
@@ -171,6 +185,13 @@ class _Importer:
                 result = to_bfloat16(result)
             finished.append(self.tracker.define(result, tensor.name, (operator.name,)))
         return finished
+
+
+def _converter(operator: Operator) -> Converter:
+    is_complex = any(t and t.dtype == COMPLEX for t in (*operator.inputs, *operator.outputs))
+    if is_complex and operator.op_type not in _CALLING_OPS:
+        return complex_converter(operator.op_type)
+    return CONVERTERS[operator.op_type]
 
 
 def _ignores_scales(operator: Operator) -> bool:

@@ -1,12 +1,10 @@
 """Converters for convolution, pooling and resizing. All of them stay channels-last."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from clmlc.errors import ModelError
 from clmlc.frontends.tflite.quantization import averaged
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, Shape, constant
@@ -21,7 +19,6 @@ from clmlc.ops.resize import Resample, Resize, scales_between
 from clmlc.ops.window import same_padding
 
 _SAME = 0
-_SAME_IN_CUSTOM_OPTIONS = 1
 _PARTS_OF_A_PIXEL = 1024
 _WIDEST_UNROLLED_RADIUS = 16
 
@@ -56,7 +53,7 @@ def _conv(node: TfliteNode) -> Node:
     return node.with_bias(op(x, cast(weight, x.dtype)), 2)
 
 
-def _spread(
+def spread(
     x: Node, weight: Node, strides: Shape, dilation: Shape, before: Shape, space: Sequence[int]
 ) -> Node:
     """A transposed convolution, cut to `space`."""
@@ -73,26 +70,7 @@ def _conv_transpose(node: TfliteNode) -> Node:
     strides, dilation = _strides(node, len(kernel)), _dilation(node, len(kernel))
     padding = same_padding(space, kernel, strides, dilation)
     before = tuple(first if node.option("Padding") == _SAME else 0 for first, _ in padding)
-    return node.with_bias(_spread(node[2], weight, strides, dilation, before, space), 3, data=2)
-
-
-@converts("Convolution2DTransposeBias")
-def _mediapipe_conv_transpose(node: TfliteNode) -> Node:
-    """Its options are a C struct: the padding, then the strides across and down."""
-    if len(node.operator.custom_options) < struct.calcsize("<3i"):
-        raise ModelError("Its padding and strides are missing.")
-    mode, across, down = struct.unpack_from("<3i", node.operator.custom_options)
-    x, weight, strides = node[0], transpose(node[1], (0, 3, 1, 2)), (down, across)
-    before, space = [], []
-    for axis, (stride, size) in enumerate(zip(strides, weight.shape[2:], strict=True), 1):
-        full = (x.shape[axis] - 1) * stride + size
-        extent = x.shape[axis] * stride if mode == _SAME_IN_CUSTOM_OPTIONS else full
-        # As in LiteRT, the result's shape in the file decides.
-        if (source := node.operator.inputs[0]) and source.shape[axis] == x.shape[axis]:
-            extent = node.operator.outputs[0].shape[axis]
-        before.append(max(full - extent, 0) // 2)
-        space.append(extent)
-    return node.with_bias(_spread(x, weight, strides, (1, 1), tuple(before), space), 2)
+    return node.with_bias(spread(node[2], weight, strides, dilation, before, space), 3, data=2)
 
 
 def _pool(node: TfliteNode, function: str, x: Node) -> Node:

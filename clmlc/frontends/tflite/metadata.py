@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tflite
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from clmlc.frontends.tflite.reading import main_subgraph, read_tflite
 from clmlc.frontends.tflite.records import Tensor
+from clmlc.frontends.tflite.schema import schema
 
-# Places of fields in their tables, in metadata_schema.fbs. The tflite package lacks it.
+# Places of fields in their tables, in metadata_schema.fbs. LiteRT's reader lacks it.
 _SUBGRAPHS, _INPUTS, _PROCESS_UNITS = 3, 2, 4
 _OPTIONS_TYPE, _OPTIONS, _MEAN, _STD = 0, 1, 0, 1
 _NORMALIZATION = 1
@@ -30,7 +30,7 @@ def declared_fields(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _inputs(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    model = tflite.Model.GetRootAs(path.read_bytes(), 0)
+    model = schema.Model.GetRootAs(path.read_bytes(), 0)
     entries = map(model.Metadata, range(model.MetadataLength()))
     buffers = {entry.Name(): entry.Buffer() for entry in entries}
     content = model.Buffers(buffers[b"TFLITE_METADATA"]).DataAsNumpy().tobytes()

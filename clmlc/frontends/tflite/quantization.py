@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from clmlc.frontends.tflite.records import Quantization, Tensor
+from clmlc.frontends.tflite.records import COMPLEX, Quantization, Tensor
 from clmlc.graph import Array, Node
 from clmlc.ops.elementwise import cast, elementwise
 
@@ -17,7 +17,7 @@ _GREATEST_DENOMINATOR = 64
 
 
 def working_dtype(tensor: Tensor) -> str:
-    return "float32" if tensor.quantization else tensor.dtype
+    return "float32" if tensor.quantization or tensor.dtype == COMPLEX else tensor.dtype
 
 
 def to_real(stored: Node, grid: Quantization | None) -> Node:

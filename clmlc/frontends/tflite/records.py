@@ -1,13 +1,21 @@
 """What a TFLite file holds, as plain records."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import ml_dtypes
 from attrs import frozen
 
 from clmlc.graph import Array, Shape
 
-INT4_LIMITS = (-8, 7)
+COMPLEX = "complex64"
+DEFAULT_SIGNATURE = "serving_default"
+
+
+def limits_of(stored_type: str) -> tuple[int, int]:
+    """The least and the greatest value of an integer type."""
+    limits = ml_dtypes.iinfo(stored_type)  # type: ignore[no-untyped-call]
+    return int(limits.min), int(limits.max)
 
 
 @frozen
@@ -67,3 +75,17 @@ class Subgraph:
     outputs: tuple[Tensor, ...]
     operators: tuple[Operator, ...]
     signatures: tuple[Signature, ...]
+
+    @property
+    def signature(self) -> Signature | None:
+        """The default one, or else the first."""
+        return min(self.signatures, key=lambda s: s.key != DEFAULT_SIGNATURE, default=None)
+
+    def aliases(self, tensors: Iterable[Tensor]) -> dict[str, tuple[str, ...]]:
+        """By each tensor's own name, the other names that the signature has for it."""
+        signature = self.signature
+        pairs = [*signature.inputs.items(), *signature.outputs.items()] if signature else []
+        return {
+            tensor.name: tuple(name for name, own in pairs if own is tensor and name != own.name)
+            for tensor in tensors
+        }

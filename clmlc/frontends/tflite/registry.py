@@ -9,6 +9,7 @@ from attrs import evolve, frozen
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.quantization import to_real, to_stored
 from clmlc.frontends.tflite.records import Operator, Quantization
+from clmlc.frontends.tflite.sums import LONGEST, Sum, Sums
 from clmlc.frontends.tracking import Tracker
 from clmlc.graph import Array, Node, constant
 from clmlc.ops.elementwise import BitCast, cast
@@ -24,6 +25,7 @@ class TfliteNode:
     operator: Operator
     inputs: Sequence[Node | None]
     tracker: Tracker
+    known_sums: Sums
     call: Callable[[int, Sequence[Node]], list[Node]]
     """Inlines another subgraph of the file."""
 
@@ -106,11 +108,33 @@ class TfliteNode:
     def ints(self, position: int) -> list[int]:
         return [int(value) for value in self.constant(position).flat]
 
+    def sums(self, position: int) -> list[Sum]:
+        """An entry for each axis, of which some may be known only at run time."""
+        vector = self[position]
+        self.tracker.require_unblocked(vector)
+        if "int" not in vector.dtype or vector.type.size > LONGEST:
+            raise ModelError(f"Its input {position} must hold an integer for each axis.")
+        return self.known_sums.of(vector)
+
 
 Converter = Callable[[TfliteNode], Node | Sequence[Node]]
 CONVERTERS: dict[str, Converter] = {}
 PICKING_OPS: set[str] = set()
 """Ops whose results are elements of their operands, or zero, and so stay on their grid."""
+_REFUSED = {
+    "It keeps state between runs. Make the state an input and an output.": """
+        ASSIGN_VARIABLE BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN CALL_ONCE LSTM
+        READ_VARIABLE RNN SVDF UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN
+        VAR_HANDLE""",
+    "Text and hash tables are not supported. Look the values up before the model.": """
+        EMBEDDING_LOOKUP_SPARSE HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_LOOKUP
+        HASHTABLE_SIZE LSH_PROJECTION SKIP_GRAM""",
+    "It is random. Pass the random numbers as an input.": """
+        MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM STABLEHLO_RNG_BIT_GENERATOR""",
+    "The data sets its length.": "UNIQUE",
+}
+REFUSALS = {op: reason for reason, op_types in _REFUSED.items() for op in op_types.split()}
+"""Why each of LiteRT's other kernels has no converter."""
 
 
 def converts(*op_types: str, picks: bool = False) -> Callable[[Converter], Converter]:

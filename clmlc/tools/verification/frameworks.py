@@ -66,7 +66,7 @@ def _framework_of(model: Any) -> tuple[str, str, Callable[[Any, Any], Run]]:
     is_onnx = type(model).__name__ == "ModelProto"
     if isinstance(model, str | os.PathLike):
         if (kind := format_of(Path(model))) == "tflite":
-            return "LiteRT", "ai_edge_litert", lambda path, _: functools.partial(_litert, path)
+            return "LiteRT", "ai_edge_litert", _litert
         is_onnx = kind == "onnx"
     return ("onnxruntime",) * 2 + (_onnxruntime,) if is_onnx else ("PyTorch", "torch", _pytorch)
 
@@ -97,33 +97,10 @@ def _onnx_content(model: Any) -> str | bytes:
     return bytes(with_like_signs(model).SerializeToString())
 
 
-def _litert(model: Any, feeds: Arrays) -> Arrays:
-    """Each run gets a new interpreter, since one keeps the state of its LSTMs."""
-    litert = importlib.import_module("ai_edge_litert.interpreter")
-    interpreter = litert.Interpreter(
-        os.fspath(model),
-        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    )
-    from clmlc.frontends.tflite.reading import main_subgraph, read_tflite
+def _litert(model: Any, example_inputs: object) -> Run:
+    from clmlc.tools.verification.litert import open_in_litert
 
-    main = main_subgraph(subgraphs := read_tflite(Path(model)))
-    if main is not subgraphs[0]:
-        # Only a signature reaches another subgraph.
-        signature = main.signatures[0]
-        named = interpreter.get_signature_runner(signature.key)(
-            **{alias: feeds[t.name].astype(t.dtype) for alias, t in signature.inputs.items()}
-        )
-        return {tensor.name: named[alias] for alias, tensor in signature.outputs.items()}
-    arrays = [feeds[tensor.name] for tensor in main.inputs]
-    for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
-        if tuple(details["shape"]) != array.shape:
-            interpreter.resize_tensor_input(details["index"], array.shape)
-    interpreter.allocate_tensors()
-    for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
-        interpreter.set_tensor(details["index"], array.astype(details["dtype"]))
-    interpreter.invoke()
-    results = (interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details())
-    return dict(zip((tensor.name for tensor in main.outputs), results, strict=True))
+    return open_in_litert(Path(model))
 
 
 def _pytorch(model: Any, example_inputs: object) -> Run:

@@ -1,0 +1,140 @@
+"""Reads a file's tensors: their types, their scales, and their elements wherever those lie."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from clmlc.errors import ModelError
+from clmlc.frontends.tflite.records import COMPLEX, Quantization, Tensor, limits_of
+from clmlc.frontends.tflite.schema import member, names, numbers, pick, schema, tables, text
+from clmlc.frontends.tflite.sparsity import Level, densify
+from clmlc.frontends.weight_files import read_weights
+from clmlc.graph import Array, Shape
+from clmlc.graph.interpreter import MOST_FOLDED_ELEMENTS
+
+_DTYPES = {code: name.lower() for code, name in names(schema.TensorType).items()}
+_NUMERIC = {"bool", "float16", "float32", "float64", COMPLEX} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_WIDENED = {"int2": "int8", "int4": "int8", "uint4": "uint8", "bfloat16": "float32"}
+_IN_A_BYTE = {"int2": 4, "int4": 2, "uint4": 2}
+
+
+class Tensors:
+    def __init__(self, model: Any, content: bytes, path: Path) -> None:
+        self._path = path
+        self._buffers = [_buffer(buffer, content) for buffer in tables(model, "Buffers")]
+        self._files = [text(group.Name()) for group in tables(model, "ExternalBufferGroups")]
+        self._external = {entry.Id(): entry for entry in tables(model, "ExternalBuffers")}
+        # Any number of tensors can share a buffer.
+        self._decoded: dict[tuple[int, int, str], Array] = {}
+
+    def read(self, table: Any, name: str) -> Tensor:
+        shape, stored = numbers(table, "Shape"), _DTYPES.get(table.Type(), f"type {table.Type()}")
+        if min(shape, default=0) < 0:
+            raise ValueError(f"{name!r} has the shape {shape}")
+        dtype = _WIDENED.get(stored, stored)
+        open_axes = tuple(a for a, n in enumerate(numbers(table, "ShapeSignature")) if n < 0)
+        if problem := _problem(table, shape, stored):
+            return Tensor(name, shape, dtype, stored, open_axes, None, None, problem)
+        value = None
+        if (elements := self._elements(table, stored)).size:
+            value = _value(elements, table.Sparsity(), shape, stored, name)
+        elif 0 in shape:
+            value = np.zeros(shape, dtype)
+        quantization = _quantization(table.Quantization(), shape, stored, name)
+        return Tensor(name, shape, dtype, stored, open_axes, quantization, value, None)
+
+    def external_bytes(self, number: int) -> bytes:
+        if number not in self._external:
+            raise ValueError(f"it has no external buffer {number}")
+        entry = self._external[number]
+        file = pick(self._files, entry.Group(), "file of weights")
+        if (packing := text(entry.Packing())) not in ("", "unpacked"):
+            raise ModelError(
+                f"{self._path} keeps weights in {file!r} with the packing {packing!r}, which is "
+                "not supported. Convert the model with its weights unpacked."
+            )
+        return read_weights(self._path, file, entry.Offset(), entry.Length())
+
+    def _elements(self, table: Any, stored: str) -> Array:
+        inside, outside = table.Buffer(), table.ExternalBuffer()
+        if (key := (inside, outside, stored)) not in self._decoded:
+            content = np.frombuffer(self.external_bytes(outside) if outside else b"", np.uint8)
+            if inside and not outside:
+                content = pick(self._buffers, inside, "buffer")
+            self._decoded[key] = _decode(content, stored)
+        return self._decoded[key]
+
+
+def _buffer(buffer: Any, content: bytes) -> Array:
+    # A file over 2 GB keeps its weights after the flatbuffer.
+    if buffer.Offset() > 1:
+        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+    return buffer.DataAsNumpy() if buffer.DataLength() else np.zeros(0, np.uint8)
+
+
+def _problem(table: Any, shape: Shape, stored: str) -> str | None:
+    if _WIDENED.get(stored, stored) not in _NUMERIC:
+        return f"Tensors of {stored} are not supported."
+    if table.IsVariable():
+        return "It keeps state between runs. Make the state an input and an output."
+    if table.Quantization() and table.Quantization().DetailsType():
+        return "Only quantisation per tensor and per channel is supported."
+    if table.Sparsity() and math.prod(shape) > MOST_FOLDED_ELEMENTS:
+        return f"A sparse tensor expands to over the limit of {MOST_FOLDED_ELEMENTS:,} elements."
+    return None
+
+
+def _decode(content: Array, stored: str) -> Array:
+    if stored in _IN_A_BYTE:
+        # The lowest bits come first. Each field goes to the top, and comes down with its sign.
+        rest = 8 - 8 // _IN_A_BYTE[stored]
+        tops = content[:, None] << np.linspace(rest, 0, _IN_A_BYTE[stored], dtype=np.uint8)
+        return tops.view(_WIDENED[stored]).reshape(-1) >> rest
+    if stored == "bfloat16":
+        return content.view(ml_dtypes.bfloat16).astype(np.float32)
+    return content != 0 if stored == "bool" else content.copy().view(stored)
+
+
+def _value(elements: Array, sparsity: Any, shape: Shape, stored: str, name: str) -> Array:
+    count = math.prod(shape)
+    if sparsity is not None:
+        levels = [_level(level) for level in tables(sparsity, "DimMetadata")]
+        order, block_map = numbers(sparsity, "TraversalOrder"), numbers(sparsity, "BlockMap")
+        return densify(elements, shape, order, block_map, levels)
+    if elements.size != count + -count % _IN_A_BYTE.get(stored, 1):
+        raise ValueError(f"{name!r} has {elements.size} values for the shape {shape}")
+    return elements[:count].reshape(shape)
+
+
+def _level(level: Any) -> Level:
+    if level.Format() == schema.DimensionType.DENSE:
+        return int(level.DenseSize())
+
+    def vector(field: str) -> Array:
+        kind = names(schema.SparseIndexVector)[getattr(level, f"{field}Type")()]
+        table = getattr(level, field)()
+        if table is None or kind == "NONE":
+            raise ValueError("a sparse tensor has no indices")
+        return np.array(numbers(member(table, kind), "Values"), np.int64)
+
+    return vector("ArraySegments"), vector("ArrayIndices")
+
+
+def _quantization(table: Any, shape: Shape, stored: str, name: str) -> Quantization | None:
+    dtype = _WIDENED.get(stored, stored)
+    scales = numbers(table, "Scale") if table and "int" in dtype else ()
+    if not any(scales):
+        return None
+    zero_points = numbers(table, "ZeroPoint") or (0,)
+    zero_points *= len(scales) if len(zero_points) == 1 else 1
+    # Old converters give a bias the axis of its filter.
+    axis = table.QuantizedDimension() if len(scales) > 1 and len(shape) > 1 else 0
+    fits = len(scales) == 1 or len(scales) == pick(shape, axis, f"axis of {name!r} numbered")
+    if not fits or len(zero_points) != len(scales) or not all(0 <= s < math.inf for s in scales):
+        raise ValueError(f"the scales of {name!r} do not fit it")
+    return Quantization(dtype, limits_of(stored), scales, zero_points, axis)

@@ -1,0 +1,60 @@
+"""Inputs and outputs have one name of their own, and answer to their aliases too."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from clmlc.errors import InputError
+from clmlc.plan.records import Tensor
+
+T = TypeVar("T")
+Aliases = Mapping[str, Sequence[str]]
+"""By the own name of every input, or of every output."""
+
+
+def aliases_of(tensors: Iterable[Tensor]) -> Aliases:
+    return {tensor.name: tensor.aliases for tensor in tensors}
+
+
+def own_name(name: str, aliases: Aliases) -> str:
+    """An own name goes before an alias. An unknown one stays as it is."""
+    if name in aliases:
+        return name
+    return next((own for own, others in aliases.items() if name in others), name)
+
+
+def by_own_names(given: Mapping[str, T], aliases: Aliases) -> dict[str, T]:
+    sources: dict[str, str] = {}
+    for name in given:
+        if (first := sources.setdefault(own_name(name, aliases), name)) != name:
+            raise InputError(f"{first!r} and {name!r} name the same tensor. Give only one.")
+    return {own: given[name] for own, name in sources.items()}
+
+
+def all_names(aliases: Aliases) -> list[str]:
+    return [name for own, others in aliases.items() for name in (own, *others)]
+
+
+class _Outputs(dict[str, NDArray[Any]]):
+    """Lists its own names, and finds an alias too."""
+
+    aliases: Aliases
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return super().__getitem__(own_name(name, self.aliases))
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(own_name(name, self.aliases))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(own_name(name, self.aliases), default)
+
+
+def by_name(tensors: Sequence[Tensor], arrays: Iterable[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    named = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
+    if not any(tensor.aliases for tensor in tensors):
+        return named
+    outputs = _Outputs(named)
+    outputs.aliases = aliases_of(tensors)
+    return outputs
