@@ -23,10 +23,6 @@ else()
   add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wshadow
                       $<$<BOOL:${CLMLC_WERROR}>:-Werror>)
 endif()
-if(ANDROID)
-  # Android 15 runs on 16 KB pages too.
-  add_link_options(LINKER:-z,max-page-size=16384)
-endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.c)
 add_library(clmlc_objects OBJECT ${sources})
@@ -41,6 +37,13 @@ else()
 endif()
 target_link_libraries(clmlc PRIVATE clmlc_objects)
 target_include_directories(clmlc INTERFACE include)
+if(ANDROID)
+  # For phones with 16 KB pages. As link items, the flags reach whatever links clmlc, however
+  # indirectly, and come after the toolchain's own.
+  foreach(target clmlc_objects clmlc)
+    target_link_libraries(${target} PUBLIC -Wl,-z,max-page-size=16384,-z,common-page-size=16384)
+  endforeach()
+endif()
 install(TARGETS clmlc)
 install(FILES include/clmlc.h TYPE INCLUDE)
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from clmlc.errors import DeviceError, OptionError, unknown
 from clmlc.files import c_sources, cache_directory, replacing
 from clmlc.runtime import cache
+from clmlc.runtime.c_compiler import compile_and_link
 
 SHIM_NAME = "libclmlc_clml.so"
 _HEADER = "cl_qcom_ml_ops.h"
@@ -66,8 +66,11 @@ def build_shim(sdk: Path, output: Path, compiler: str | Sequence[str] = ()) -> N
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, SHIM_NAME)
         flags = [*_FLAGS, *(f"-Werror={name}" for name in _ERRORS), f"-I{header.parent.parent}"]
-        command = [*(compiler or _host_compiler()), *flags, *map(str, sources), "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        arguments = [*flags, *map(str, sources), "-o", str(built)]
+        try:
+            result = compile_and_link(compiler or _host_compiler(), arguments)
+        except OSError as error:
+            raise DeviceError(f"Cannot build the shim: {error}. Check the compiler.") from error
         if result.returncode or not built.exists():
             raise DeviceError(
                 f"The CLML shim does not compile against {header}. Check the compiler and the SDK, "

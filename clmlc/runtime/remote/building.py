@@ -6,17 +6,17 @@ import platform
 import re
 import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from clmlc.errors import UnreachableError
 from clmlc.files import c_sources
 from clmlc.runtime import cache
+from clmlc.runtime.c_compiler import compile_and_link, page_flags
 from clmlc.runtime.clml.build import SHIM_NAME, build_shim, choose_shim, wants_simulator
 
 _FLAGS = ("-std=c11", "-O2", "-pthread")
-# Android 7 is the first whose `adb shell` carries binary data and exit statuses.
+# Android 7 is the first with `base64`, and with an `adb shell` that needs no terminal.
 _ANDROID_API = 24
 _ANDROID_TARGETS = {
     "arm64-v8a": "aarch64-linux-android",
@@ -77,7 +77,8 @@ def _ndk() -> Path | None:
 
 
 def _build_folder(compiler: Sequence[str]) -> str:
-    digest = hashlib.sha256(repr((compiler, _FLAGS, platform.machine())).encode())
+    recipe = (compiler, _FLAGS, page_flags(compiler), platform.machine())
+    digest = hashlib.sha256(repr(recipe).encode())
     for part in ("include", "src", "runner", "clml"):
         for path in sorted((c_sources() / part).rglob("*.[ch]")):
             digest.update(path.read_bytes())
@@ -100,15 +101,9 @@ def build_runner(compiler: Sequence[str]) -> Path:
 def _compile_runner(compiler: Sequence[str], output: Path) -> None:
     root = c_sources()
     sources = sorted([*root.glob("src/*.c"), *root.glob("runner/*.c")])
-    command = [*compiler, *_FLAGS, f"-I{root / 'include'}", *map(str, sources)]
+    arguments = [*_FLAGS, f"-I{root / 'include'}", *map(str, sources), "-o", str(output), "-ldl"]
     try:
-        result = subprocess.run(
-            [*command, "-o", str(output), "-ldl"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        result = compile_and_link(compiler, arguments)
     except OSError as error:
         raise UnreachableError(f"Cannot build the runner: {error}. Check the compiler.") from error
     if result.returncode or not output.exists():
