@@ -16,8 +16,8 @@ from attrs import evolve
 import clmlc
 from clmlc.files import c_sources
 from clmlc.plan import artifact
-from clmlc.runtime.clml.build import choose_shim
-from clmlc.runtime.devices import opencl_environment
+from clmlc.runtime.clml.build import build_shim, choose_shim
+from clmlc.runtime.devices import choose_device, opencl_environment
 from clmlc.runtime.remote.executor import RemoteExecutor
 from clmlc.runtime.remote.links import Link
 from clmlc.runtime.remote.session import Session
@@ -34,7 +34,8 @@ from tests.native import (
     succeed,
     with_clml,
 )
-from tests.support import residual_block
+from tests.support import residual_block, run_cli
+from tests.test_remote import SMALL_PAGES, desk, no_session_outlives_its_test, script  # noqa: F401
 
 pytestmark = pytest.mark.needs("cc")
 EXTREMES = [0, 1, 2, 3, 5, 64, 1024, 2**16, 2**31 - 1, 2**31, 2**32 - 1024, 2**32 - 1]
@@ -43,6 +44,12 @@ EXTREMES = [0, 1, 2, 3, 5, 64, 1024, 2**16, 2**31 - 1, 2**31, 2**32 - 1024, 2**3
 @pytest.fixture
 def case(tmp_path):
     return save_case(tmp_path)
+
+
+def page_size(binary):
+    """The largest with which it loads."""
+    loads = re.findall(r"^ *LOAD .* (0x\w+)$", succeed("readelf", "-lW", binary).stdout, re.M)
+    return min(int(alignment, 16) for alignment in loads)
 
 
 def cmake(folder, *settings):
@@ -71,7 +78,10 @@ def test_the_library_is_small_and_exports_only_its_header(case, tmp_path):
 @pytest.mark.needs("cmake", "make", "aarch64-linux-gnu-gcc", "qemu-aarch64")
 def test_loads_an_artifact_on_aarch64(case, tmp_path):
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc"]
-    folder = cmake(tmp_path / "build", *cross, "-DCMAKE_C_FLAGS=-D__ANDROID__")
+    android = ["-DANDROID=ON", f"-DCMAKE_C_FLAGS=-D__ANDROID__ {SMALL_PAGES}"]
+    folder = cmake(tmp_path / "build", *cross, *android)
+    for name in ("libclmlc.so", "clmlc-runner", "classify"):
+        assert page_size(folder / name) == 16384
     emulated = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "clmlc-runner")
     plan, model = case._plan, tmp_path / "m.clmlc"
     assert succeed(*emulated, "check", model).stdout.splitlines() == [
@@ -86,18 +96,43 @@ def test_loads_an_artifact_on_aarch64(case, tmp_path):
     assert "<uses-native-library>" in error
 
 
-@pytest.mark.slow
 @pytest.mark.needs("cmake", "make")
-def test_links_statically_as_a_subdirectory(tmp_path):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_an_android_app_links_it_as_a_subdirectory_for_16_kb_pages(tmp_path, is_shared):
+    (tmp_path / "other.c").write_text("int other(void) { return 0; }")
     (tmp_path / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.18)\nproject(app C)\n"
+        "cmake_minimum_required(VERSION 3.10)\nproject(app C)\n"
         f'add_subdirectory("{c_sources()}" c)\n'
         f'add_library(app SHARED "{c_sources()}/examples/classify.c")\n'
         "target_link_libraries(app PRIVATE clmlc -Wl,--no-undefined)\n"
+        "add_library(middle STATIC other.c)\ntarget_link_libraries(middle PRIVATE clmlc)\n"
+        "add_library(indirect SHARED other.c)\ntarget_link_libraries(indirect PRIVATE middle)\n"
+        "add_library(unrelated SHARED other.c)\n"
     )
-    succeed("cmake", "-S", tmp_path, "-B", tmp_path / "build")
-    succeed("cmake", "--build", tmp_path / "build")
-    assert "clmlc" not in succeed("readelf", "-d", tmp_path / "build" / "libapp.so").stdout
+    folder, settings = tmp_path / "build", ["-DCLMLC_SHARED=ON"] if is_shared else []
+    settings += ["-DANDROID=ON", f"-DCMAKE_SHARED_LINKER_FLAGS={SMALL_PAGES}"]
+    succeed("cmake", "-S", tmp_path, "-B", folder, *settings)
+    succeed("cmake", "--build", folder)
+    assert ("libclmlc" in succeed("readelf", "-d", folder / "libapp.so").stdout) == is_shared
+    sizes = [page_size(folder / f"lib{name}.so") for name in ("app", "indirect", "unrelated")]
+    assert sizes == [16384, 16384, 4096]
+
+
+def test_what_is_pushed_to_a_phone_suits_16_kb_pages(desk, monkeypatch):  # noqa: F811
+    programs = desk.plug() / "tmp" / "clmlc" / "bin"
+    monkeypatch.setenv("CLMLC_CLML", "simulator")
+    choose_device("adb")
+    assert [page_size(program) for program in programs.iterdir()] == [16384, 16384]
+
+
+def test_a_shim_for_android_suits_16_kb_pages(desk, tmp_path):  # noqa: F811
+    sdk, shim = c_sources() / "clml" / "simulator", tmp_path / "shim.so"
+    assert run_cli("clml", "build", "--sdk", sdk, "--android", "-o", shim).returncode == 0
+    assert page_size(shim) == 16384
+    for name, expected in (("aarch64-linux-android24-clang", 16384), ("linux-gcc", 4096)):
+        script(tmp_path / name, f'exec cc {SMALL_PAGES} "$@" -O0')
+        build_shim(sdk, shim, [str(tmp_path / name)])
+        assert page_size(shim) == expected
 
 
 @pytest.mark.slow

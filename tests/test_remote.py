@@ -1,4 +1,4 @@
-"""`--device adb`, against a stand-in, and `--device ssh://`, against a real sshd on loopback."""
+"""`--device adb`, against a stand-in for Windows' adb, and `--device ssh://`, against sshd."""
 
 import contextlib
 import getpass
@@ -31,6 +31,10 @@ from tests.support import Model, residual_block, run_cli
 
 pytestmark = pytest.mark.needs("cc")
 AWKWARD = "a b'; touch pwned; \"$(touch pwned)`touch pwned`"
+# What the NDK does by default before r28. GNU's linker for aarch64 would take 64 KB.
+SMALL_PAGES = "-Wl,-z,max-page-size=4096"
+AS_ON_WINDOWS = (sys.executable, "-IS", str(Path(__file__).with_name("text_mode.py")))
+ADB_STAND_IN = (sys.executable, "-S", str(Path(__file__).with_name("adb_stand_in.py")))
 
 
 def script(path, body):
@@ -87,27 +91,38 @@ def tanh_module():
     return clmlc.compile(ir.Function([x], ir.tanh(x)))
 
 
+def check_every_byte_crosses(device):
+    """Each pair of bytes, and runs of those that a text link treats specially, there and back."""
+    pairs = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)
+    runs = np.random.default_rng(0).choice(np.uint8(list(b"\n\r\x1a\x1bJMZ[")), 200_001)
+    sent = np.concatenate([pairs, runs, np.uint8([13])])
+    x = ir.var("x", sent.shape, "uint8")
+    module = clmlc.compile(ir.Function([x], ir.reshape(x, (2, -1))), device=device)
+    np.testing.assert_array_equal(module(sent).ravel(), sent)
+
+
 class Desk:
     """Phones, the stand-in for adb, and an NDK whose clang is this machine's compiler."""
 
     def __init__(self, folder, monkeypatch):
         self.phones = folder / "phones"
         self.phones.mkdir()
-        stand_in = Path(__file__).with_name("adb_stand_in.py")
-        script(
-            folder / "bin" / "adb", f'exec {shlex.join([sys.executable, "-S", str(stand_in)])} "$@"'
-        )
+        self._adb = folder / "bin" / "adb"
+        self.use_adb(*AS_ON_WINDOWS, *ADB_STAND_IN)
         # In one place for all tests, so that the runner is built once.
-        self.ndk = cache_directory() / "tests" / "sdk" / "ndk" / "27.0.1"
+        self.ndk = cache_directory() / "tests" / "sdk" / "ndk" / "27.0.2"
         clang = self.ndk / "toolchains/llvm/prebuilt/linux-x86_64/bin/clang"
         if not clang.exists():
             wanted = '[ "$1" = --target=aarch64-linux-android24 ] && shift'
-            script(clang, f'{wanted} && exec cc -D__ANDROID__ "$@"')
+            script(clang, f'{wanted} && exec cc -D__ANDROID__ {SMALL_PAGES} "$@"')
         monkeypatch.setenv("PATH", f"{folder / 'bin'}:{os.environ['PATH']}")
         monkeypatch.setenv("PHONES", str(self.phones))
         monkeypatch.setenv("ANDROID_NDK_HOME", str(self.ndk))
         for name in ("ANDROID_SERIAL", "ANDROID_HOME", "ANDROID_NDK_ROOT"):
             monkeypatch.delenv(name, raising=False)
+
+    def use_adb(self, *command):
+        script(self._adb, f'exec {shlex.join(command)} "$@"')
 
     def plug(self, serial="R5CT", state="device", **environment):
         phone = self.phones / serial
@@ -136,6 +151,21 @@ class TestAdb:
         before = sessions.session("adb").sent_bytes
         assert remote.benchmark(feeds, 20).runs == 20
         assert sessions.session("adb").sent_bytes - before < 100
+
+    def test_every_byte_survives_windows_text_mode(self, desk):
+        desk.plug()
+        echoed = subprocess.run(
+            ["adb", "shell", "-T", "tr x '\\r'"], input=b"a\r\nbx\n\x1ac", capture_output=True
+        )
+        assert echoed.stdout == b"a\r\nb\r\r\n"
+        check_every_byte_crosses("adb")
+
+    def test_a_file_that_arrives_damaged_is_not_kept(self, desk):
+        phone = desk.plug()
+        script(phone / "bin" / "base64", 'tr a b | /usr/bin/base64 "$@"')
+        with pytest.raises(UnreachableError, match="did not arrive whole"):
+            choose_device("adb")
+        assert not any((phone / "tmp" / "clmlc" / "bin").iterdir())
 
     def test_pushes_only_what_changed(self, desk):
         phone, (module, feeds) = desk.plug(), heavy()

@@ -51,6 +51,7 @@ clmlc_status job_get_outputs(job *self) {
 clmlc_status job_run(job *self) {
     TRY(job_set_inputs(self));
     TRY(clmlc_run(self->module));
+    link_note_run();
     return job_get_outputs(self);
 }
 

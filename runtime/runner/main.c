@@ -15,7 +15,7 @@ static const char usage[] =
     "  run MODEL [INPUT]...      run once\n"
     "  bench MODEL [INPUT]...    time from input on the host to output on the host\n"
     "  profile MODEL [INPUT]...  device time of each step\n"
-    "  serve                     answer `clmlc --device` on stdin and stdout\n"
+    "  serve [--text]            answer `clmlc --device` on stdin and stdout\n"
     "Each INPUT holds the raw bytes of one input, in order. Without any, inputs are zeros.\n"
     "  --output PREFIX           write output N to PREFIX followed by N.bin\n"
     "  --runs N                  default: as many as fit in 1 s\n"
@@ -30,7 +30,7 @@ typedef struct arguments {
     size_t file_count;
     clmlc_options options;
     uint32_t runs, flush_interval;
-    bool sets_flush, record;
+    bool sets_flush, record, as_text;
 } arguments;
 
 static bool parse_number(const char *text, uint32_t *number) {
@@ -64,6 +64,8 @@ static bool parse(int count, char **words, arguments *given) {
             given->files[given->file_count++] = words[i];
         else if (!strcmp(words[i], "--record"))
             given->record = true;
+        else if (!strcmp(words[i], "--text"))
+            given->as_text = true;
         else if (++i == count || !parse_option(given, words[i - 1], words[i]))
             return false;
     }
@@ -208,7 +210,7 @@ int main(int count, char **words) {
     bool runs = !strcmp(command, "run") || !strcmp(command, "bench") || !strcmp(command, "profile");
     if ((runs && given.file_count) || (!strcmp(command, "describe") && !given.file_count))
         return report(use_device(&given));
-    if (!strcmp(command, "serve") && !given.file_count) return serve(&given.options);
+    if (!strcmp(command, "serve") && !given.file_count) return serve(&given.options, given.as_text);
     if (!strcmp(command, "check") && given.file_count) {
         int failed = EXIT_SUCCESS;
         for (size_t i = 0; i < given.file_count; i++) failed |= report(check(given.files[i]));

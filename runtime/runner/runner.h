@@ -52,7 +52,15 @@ clmlc_status job_timeline(job *self, timeline *result);
 bool store_read(const char *name, uint32_t checksum, unsigned char *piece, size_t size);
 void store_write(const char *name, clm_bytes piece);
 
+/* link.c. Each returns false if the link is broken. */
+bool link_open(bool as_text);
+/* The caller frees the request, and replies to it. Its data is NULL once the input has ended. */
+bool link_receive(clm_bytes *request);
+bool link_reply(clmlc_status status, clm_bytes body);
+/* Tells the client that a long request is getting somewhere. */
+void link_note_run(void);
+
 /* serve.c. Returns the exit status. */
-int serve(const clmlc_options *options);
+int serve(const clmlc_options *options, bool as_text);
 
 #endif

@@ -1,22 +1,15 @@
 /* Answers clmlc/runtime/remote/session.py over stdin and stdout, until stdin ends.
  *
- * A message is a u64 size and that many bytes, in the primitives of the file format. A request
- * starts with a u32 command. A reply starts with a u32 status, and a text if that is not 0. The
- * runner is built from the client's own sources, so the protocol has no versions.
+ * link.c carries the messages, which are in the primitives of the file format. A request starts
+ * with a u32 command. A reply starts with a u32 status, and a text if that is not 0. The runner is
+ * built from the client's own sources, so the protocol has no versions.
  */
 #define _GNU_SOURCE
-#include <poll.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "runner.h"
-
-#ifndef POLLRDHUP
-#define POLLRDHUP POLLHUP
-#endif
 
 enum { DESCRIBE, LOAD, RUN, PROFILE, BENCHMARK, TIMELINES, PLAIN_TIMELINES };
 
@@ -33,16 +26,15 @@ static struct {
     /* The last bytes sent for each position, which serve any module until they change. */
     clm_bytes *inputs;
     size_t input_count;
-    FILE *link, *reply;
-    atomic_bool is_busy;
+    FILE *reply;
 } server;
 
-static void put_number(FILE *stream, uint64_t value, int bytes) {
-    for (int i = 0; i < bytes; i++) fputc((int)(value >> 8 * i & 255), stream);
+static void put_number(uint64_t value, int bytes) {
+    for (int i = 0; i < bytes; i++) fputc((int)(value >> 8 * i & 255), server.reply);
 }
 
-static void put_u32(uint64_t value) { put_number(server.reply, value, 4); }
-static void put_u64(uint64_t value) { put_number(server.reply, value, 8); }
+static void put_u32(uint64_t value) { put_number(value, 4); }
+static void put_u64(uint64_t value) { put_number(value, 8); }
 static void put_time(double milliseconds) { put_u64((uint64_t)(milliseconds * 1e6 + 0.5)); }
 
 static void put_text(const char *text) {
@@ -197,6 +189,7 @@ static clmlc_status timelines(job *self, uint32_t runs, bool with_events) {
     timeline run = {.count = count, .spans = calloc(count + 1, sizeof(span))};
     clmlc_status status = run.spans ? CLMLC_OK : clm_out_of_memory();
     while (!status && runs-- && !(status = job_timeline(self, &run))) {
+        link_note_run();
         put_time(run.wall_ms);
         put_time(run.launching_ms);
         put_u32(count);
@@ -236,49 +229,25 @@ static bool send_reply(clm_reader *request) {
     char *reply = NULL;
     size_t size = 0;
     if (!(server.reply = open_memstream(&reply, &size))) return false;
-    server.is_busy = true;
     clmlc_status status = answer(request);
-    server.is_busy = false;
-    bool failed = ferror(server.reply);
-    if ((fclose(server.reply) || failed) && !status) status = clm_out_of_memory();
-    server.reply = server.link;
-    put_u64(4 + (status ? 5 + strlen(clmlc_last_error()) : size));
-    put_u32(status);
-    if (status)
+    if ((fflush(server.reply) || ferror(server.reply)) && !status) status = clm_out_of_memory();
+    if (status) {
+        /* The message replaces what was written. */
+        rewind(server.reply);
         put_text(clmlc_last_error());
-    else
-        fwrite(reply, 1, size, server.link);
+    }
+    bool sent = !fclose(server.reply) && link_reply(status, (clm_bytes){(void *)reply, size});
     free(reply);
-    return !fflush(server.link);
+    return sent;
 }
 
-/* A kernel that hangs must not keep the device busy after the client has gone. */
-static void *exit_when_abandoned(void *unused) {
-    enum { PAUSE_MS = 50 };
-    struct pollfd requests = {.fd = STDIN_FILENO, .events = POLLRDHUP};
-    while (poll(&requests, 1, -1) < 0) continue;
-    while (!server.is_busy) poll(NULL, 0, PAUSE_MS);
-    _exit(EXIT_FAILURE);
-    return unused;
-}
-
-int serve(const clmlc_options *options) {
-    /* Drivers print to stdout, so the link moves to a descriptor of its own. */
+int serve(const clmlc_options *options, bool as_text) {
     server.options = options;
-    server.link = fdopen(dup(STDOUT_FILENO), "wb");
-    if (!server.link || dup2(STDERR_FILENO, STDOUT_FILENO) < 0) return EXIT_FAILURE;
     unsetenv("CLML_PROFILING"); /* The client prints the table. */
-    pthread_t watchdog;
-    if (!pthread_create(&watchdog, NULL, exit_when_abandoned, NULL)) pthread_detach(watchdog);
-    /* A login script may have printed something first. */
-    fputs("\nclmlc-runner is ready\n", server.link);
-    bool is_open = !fflush(server.link);
-    for (unsigned char head[8]; is_open && fread(head, sizeof head, 1, stdin) == 1;) {
-        size_t size = (size_t)clm_u64(&(clm_reader){{head, sizeof head}, NULL});
-        unsigned char *body = malloc(MAX(size, 1));
-        is_open = body && fread(body, 1, size, stdin) == size &&
-                  send_reply(&(clm_reader){{body, size}, NULL});
-        free(body);
+    bool is_open = link_open(as_text);
+    for (clm_bytes request; is_open && (is_open = link_receive(&request)) && request.data;) {
+        is_open = send_reply(&(clm_reader){request, NULL});
+        free((void *)request.data);
     }
     while (server.modules) release(server.modules->id);
     clmlc_workspace_release(server.workspace);

@@ -18,12 +18,12 @@ from clmlc.plan import Plan, artifact
 from clmlc.plan.clml import ClmlStep
 from clmlc.plan.wire import Reader, Writer
 from clmlc.runtime.profile import Profile
+from clmlc.runtime.remote.channel import Piece
 from clmlc.runtime.remote.session import Command, Session, read_text, session
 from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.timing import Timing
 
 Array = NDArray[Any]
-Piece = bytes | bytearray | memoryview
 _SMALLEST_STORED_BYTES = 1 << 15
 _identifiers = itertools.count()
 
@@ -33,7 +33,7 @@ class RemoteExecutor:
 
     def __init__(self, plan: Plan, address: str) -> None:
         self._whole_plan, self._address = plan, address
-        self._identifier = next(_identifiers)
+        self._identifier, self._kernels = next(_identifiers), _count_kernels(plan)
         self._load(session(address))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -71,8 +71,9 @@ class RemoteExecutor:
         }
         withheld = set(names)
         while True:
+            listing = self._listing(pieces, names, withheld)
             with runner.lock:
-                reply = runner.request(Command.LOAD, *self._listing(pieces, names, withheld))
+                reply = runner.request(Command.LOAD, *listing, kernels=self._kernels)
             missing = {index for index in range(len(pieces)) if reply.u32()}
             if not missing:
                 break
@@ -108,7 +109,7 @@ class RemoteExecutor:
             with runner.lock:
                 if runner.is_open:
                     head = struct.pack("<II", self._identifier, argument)
-                    return _exchange(runner, command, head, inputs)
+                    return _exchange(runner, command, head, inputs, self._kernels)
                 if runner is self._session:
                     self._load(session(self._address))
 
@@ -131,7 +132,14 @@ class RemoteExecutor:
         return Timeline.of(*times, spans[:first], spans[first:end], spans[end:])
 
 
-def _exchange(runner: Session, command: Command, head: bytes, inputs: Sequence[Array]) -> Reader:
+def _count_kernels(plan: Plan) -> int:
+    own = sum(len(step.labels) if isinstance(step, ClmlStep) else 1 for step in plan.steps)
+    return own + (_count_kernels(plan.fallback) if plan.fallback else 0)
+
+
+def _exchange(
+    runner: Session, command: Command, head: bytes, inputs: Sequence[Array], kernels: int
+) -> Reader:
     # After any failure, nothing is known about the inputs that the runner holds.
     held, runner.inputs = runner.inputs, {}
     parts = [head]
@@ -142,6 +150,6 @@ def _exchange(runner: Session, command: Command, head: bytes, inputs: Sequence[A
         else:
             held[position] = content
             parts += (struct.pack("<IQ", True, len(content)), content)
-    reply = runner.request(command, *parts)
+    reply = runner.request(command, *parts, kernels=kernels)
     runner.inputs = held
     return reply

@@ -1,11 +1,13 @@
 """How to start the runner: here, through `adb shell` or through `ssh`."""
 
+import base64
 import hashlib
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,7 +18,7 @@ from clmlc.errors import OptionError, UnreachableError
 from clmlc.files import cache_directory
 from clmlc.runtime import cache, devices
 from clmlc.runtime.clml.build import choose_shim
-from clmlc.runtime.remote import building, remote_address
+from clmlc.runtime.remote import building, limits, remote_address
 from clmlc.runtime.remote.folder import ANSWER, survey
 
 EXIT_NOTICE = "clmlc-runner exited with "
@@ -31,7 +33,6 @@ _FORWARDED = (
     "CLML_TUNING_CACHE",
     "CLML_IS_TUNING_RUN",
 )
-_PATIENCE_SECONDS = 120
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=10")
 _PHONE_FOLDER = "/data/local/tmp"
 _PHONE_ADVICE = {
@@ -47,6 +48,8 @@ class Link:
     """Ways to start the runner. The next is tried if one finds no OpenCL."""
     environment: Mapping[str, str] | None = None
     """Of a runner on this machine; None for one elsewhere."""
+    is_text: bool = False
+    """Whether line ends and 0x1A may not cross unchanged."""
 
 
 def open_link(address: str) -> Link:
@@ -76,7 +79,8 @@ def _adb(serial: str) -> Link:
     client = (adb, "-s", serial, "shell", "-T")
     advice = "Check the cable, and that `adb shell` works; Android 7 or later is needed."
     folders = (f"{_PHONE_FOLDER}/clmlc", f"{_PHONE_FOLDER}/clmlc-$(id -u)")
-    return _Shell(f"adb:{serial}", client, folders, advice, _PHONE_FOLDER).link()
+    # It is text wherever it runs: under WSL, or behind a script, `adb` may still be Windows'.
+    return _Shell(f"adb:{serial}", client, folders, advice, _PHONE_FOLDER, is_text=True).link()
 
 
 def _choose_phone(phones: Mapping[str, str], serial: str) -> str:
@@ -130,6 +134,7 @@ class _Shell:
     """For our files; the best first."""
     advice: str
     vouched: str = ""
+    is_text: bool = False
 
     def link(self) -> Link:
         system, machine, abi, index, *present = self._ask(survey(self.folders, self.vouched), 4)
@@ -154,8 +159,10 @@ class _Shell:
             settings.append(f"CLMLC_CLML_SHIM={self._install(shim, present)}")
         # Some phones resolve the driver's own libraries only with its folder on the path.
         paths = ["", f"LD_LIBRARY_PATH=/vendor/lib{'64' if '64' in abi else ''}"] if abi else [""]
-        serve = f'{" ".join(settings)} {runner} serve; echo "{EXIT_NOTICE}$?" >&2'
-        return Link(self.name, tuple(self._command(f"{path} {serve}") for path in paths))
+        words = [*settings, runner, "serve", *(["--text"] if self.is_text else [])]
+        serve = f'{" ".join(words)}; echo "{EXIT_NOTICE}$?" >&2'
+        commands = tuple(self._command(f"{path} {serve}") for path in paths)
+        return Link(self.name, commands, is_text=self.is_text)
 
     def _install(self, file: Path, present: set[str]) -> str:
         """Pushes the file unless it is there. Returns the shell's word for it."""
@@ -167,14 +174,17 @@ class _Shell:
             ) from error
         name = hashlib.sha256(content).hexdigest()[:32]
         path = f'"$folder"/bin/{name}'
-        if f"{hashlib.md5(content, usedforsecurity=False).hexdigest()}  {name}" not in present:
-            # A broken connection looks like the end of the input, hence the count.
+        checksum = hashlib.md5(content, usedforsecurity=False).hexdigest()
+        if f"{checksum}  {name}" not in present:
+            decoder = "base64 -d | " if self.is_text else ""
+            # With the hang-up ignored, a broken connection only ends the input, which MD5 shows.
             self._ask(
-                f'umask 077 && part={path}.$$ && rm -rf "$part" && cat >"$part" && '
-                f'[ $(wc -c <"$part") -eq {len(content)} ] && chmod 700 "$part" && '
-                f'mv -f "$part" {path} && echo {ANSWER} || {{ rm -f "$part"; exit 1; }}',
+                f'trap "" HUP; umask 077 && part={path}.$$ && rm -rf "$part" && '
+                f'{decoder}cat >"$part" && set -- $(md5sum <"$part") && [ "$1" = {checksum} ] && '
+                f'chmod 700 "$part" && mv -f "$part" {path} && echo {ANSWER} || '
+                f'{{ rm -f "$part"; echo "the file did not arrive whole" >&2; exit 1; }}',
                 least=1,
-                content=content,
+                content=base64.b64encode(content) if self.is_text else content,
             )
         return path
 
@@ -192,18 +202,29 @@ class _Shell:
 
 
 def _call(command: Sequence[str], failure: str, advice: str, content: bytes = b"") -> str:
+    seconds, scratch = limits.LINK.seconds, tempfile.TemporaryFile
     try:
-        done = subprocess.run(
-            command, input=content, capture_output=True, timeout=_PATIENCE_SECONDS
-        )
+        # A server that the client starts could hold pipes open, and outlast the limit.
+        with scratch() as stdin, scratch() as stdout, scratch() as stderr:
+            stdin.write(content)
+            stdin.seek(0)
+            done = subprocess.run(
+                command, stdin=stdin, stdout=stdout, stderr=stderr, timeout=seconds
+            )
+            stdout.seek(0)
+            stderr.seek(0)
+            output, errors = stdout.read(), stderr.read()
     except subprocess.TimeoutExpired as error:
-        raise UnreachableError(f"{failure}: it does not answer. {advice}") from error
+        raise UnreachableError(
+            f"{failure}: it did not answer in {seconds:g} s. {advice} If it is only slow, raise "
+            f"{limits.LINK.variable}."
+        ) from error
     except OSError as error:
         raise UnreachableError(f"{failure}: {error}. {advice}") from error
     if done.returncode:
-        cause = printable_tail(done.stderr) or f"exit status {done.returncode}"
+        cause = printable_tail(errors) or f"exit status {done.returncode}"
         raise UnreachableError(f"{failure}: {cause}\n{advice}")
-    return done.stdout.decode(errors="replace")
+    return output.decode(errors="replace")
 
 
 def printable_tail(output: bytes) -> str:

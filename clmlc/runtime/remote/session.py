@@ -9,7 +9,7 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import IO
 
@@ -17,9 +17,10 @@ from clmlc.errors import ArtifactError, DeviceError, Error, RunError, Unreachabl
 from clmlc.plan.wire import Reader, Writer
 from clmlc.runtime import forks
 from clmlc.runtime.devices import Device
+from clmlc.runtime.remote import limits
+from clmlc.runtime.remote.channel import Channel, NoiseError, Piece, SilenceError, StallError
 from clmlc.runtime.remote.links import EXIT_NOTICE, Link, open_link, printable_tail
 
-_GREETING = b"clmlc-runner is ready\n"
 _ERRORS = {2: ArtifactError, 5: RunError}
 """By `clmlc_status`."""
 _SETTINGS = ("CLML", "OCL_", "OPENCL_", "ANDROID_")
@@ -42,7 +43,8 @@ class Command(IntEnum):
 def session(address: str) -> "Session":
     """The shared session; a new one if that has ended, or if the runner's settings changed."""
     settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
-    settings.pop("CLML_PROFILING", None)
+    for name in ("CLML_PROFILING", limits.LINK.variable, limits.WORK.variable):
+        settings.pop(name, None)
     with _sessions_lock:
         known = _sessions.get(address)
         if known is None or known[0] != settings or not known[1].is_open:
@@ -60,8 +62,11 @@ forks.in_child(session, _renew_lock)
 
 def _connect(link: Link) -> "Session":
     for command in link.commands[:-1]:
-        with contextlib.suppress(DeviceError):
+        try:
             return Session(link, command)
+        except DeviceError as error:
+            if isinstance(error.__cause__, TimeoutError):
+                raise
     return Session(link, link.commands[-1])
 
 
@@ -93,12 +98,13 @@ class Session:
             self._log.close()
             raise UnreachableError(f"Cannot start {command[0]}: {error.strerror}.") from error
         assert self._process.stdin and self._process.stdout
-        self._requests, self._replies = self._process.stdin, self._process.stdout
-        self.close = weakref.finalize(self, _stop, self._process, self._log, os.getpid())
+        self._channel = Channel(self._process.stdin, self._process.stdout, link.is_text)
+        self.close = weakref.finalize(
+            self, _stop, self._process, self._channel, self._log, os.getpid()
+        )
         forks.in_child(self, Session._leave_to_parent)
         try:
-            if not any(line == _GREETING for line in self._replies):
-                raise self._ended()
+            self._wait(lambda: self._channel.await_greeting(limits.LINK.seconds))
             self.device = self._describe()
         except BaseException:
             self.close()
@@ -109,20 +115,19 @@ class Session:
     def is_open(self) -> bool:
         return self.close.alive and not self._is_spoilt
 
-    def request(self, command: Command, *parts: bytes | bytearray | memoryview) -> Reader:
+    def request(self, command: Command, *parts: Piece, kernels: int = 0) -> Reader:
+        """A model with more `kernels` is given more time."""
+        link_seconds = limits.LINK.seconds
+        work_seconds = limits.WORK.seconds * (1 + kernels / limits.KERNELS_PER_WORK_LIMIT)
         if not self.is_open:
             raise UnreachableError(f"The connection to {self.link.name} ended. Repeat the command.")
         head = Writer()
         head.u32(command)
         head.each([self.dropped.popleft() for _ in range(len(self.dropped))], head.u32)
-        try:
-            reply = Reader(memoryview(self._exchange([head.content, *parts])))
-        except BaseException:
-            # Half a message has crossed, as after Ctrl-C.
-            self._is_spoilt = True
-            self._process.kill()
-            self.close()
-            raise
+        parts = (head.content, *parts)
+        self.sent_bytes += sum(memoryview(part).nbytes for part in parts)
+        content = self._wait(lambda: self._channel.exchange(parts, link_seconds, work_seconds))
+        reply = Reader(memoryview(content))
         if status := reply.u32():
             raise _ERRORS.get(status, DeviceError)(read_text(reply))
         return reply
@@ -135,28 +140,52 @@ class Session:
             # The buffers may hold half a message, and be locked. An open copy of the pipe would
             # keep the runner from seeing its input end.
             with open(os.devnull, "r+b") as nothing:
-                for pipe in (self._requests, self._replies):
+                for pipe in self._channel.pipes:
                     os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
 
-    def _exchange(self, parts: Sequence[bytes | bytearray | memoryview]) -> bytes:
-        size = sum(memoryview(part).nbytes for part in parts)
-        self.sent_bytes += size
-        with contextlib.suppress(OSError):
-            self._requests.writelines([size.to_bytes(8, "little"), *parts])
-            self._requests.flush()
-        return self._receive(int.from_bytes(self._receive(8), "little"))
+    def _wait(self, answer: Callable[[], Piece]) -> Piece:
+        try:
+            try:
+                return answer()
+            except EOFError:
+                raise self._ended() from None
+            except (SilenceError, StallError, NoiseError) as error:
+                raise self._gave_up(error) from error
+        except BaseException:
+            # Half a message has crossed, as after Ctrl-C.
+            self._is_spoilt = True
+            self._process.kill()
+            self.close()
+            raise
 
-    def _receive(self, size: int) -> bytes:
-        content = self._replies.read(size)
-        if len(content) < size:
-            raise self._ended()
-        return content
+    def _gave_up(self, error: SilenceError | StallError | NoiseError) -> Error:
+        name, log = self.link.name, self._read_log()
+        if isinstance(error, NoiseError):
+            return UnreachableError(
+                f"Something on {name} wrote into the runner's replies. Check for programs that its "
+                "login scripts leave running."
+            )
+        if isinstance(error, StallError):
+            return DeviceError(
+                f"The runner on {name} finished nothing in {error.args[0]:g} s, so its OpenCL "
+                "driver has probably hung. If the work does take longer, raise "
+                f"{limits.WORK.variable}.\n{log}".strip()
+            )
+        return UnreachableError(
+            f"The runner on {name} did not answer for {error.args[0]:g} s. Check that the device "
+            "is awake and connected. If it is only slow, raise "
+            f"{limits.LINK.variable}.\n{log}".strip()
+        )
+
+    def _read_log(self) -> str:
+        if self._log.closed:
+            return ""
+        self._log.seek(0)
+        return printable_tail(self._log.read())
 
     def _ended(self) -> Error:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        self._log.seek(0)
-        log, name = printable_tail(self._log.read()), self.link.name
+        _exits(self._process)
+        log, name = self._read_log(), self.link.name
         status = self._process.returncode
         if self.link.environment is None:
             notice = re.search(rf"{EXIT_NOTICE}(\d+)", log)
@@ -198,17 +227,18 @@ def _fate(status: int | None) -> str:
     return f"exit status {status}"
 
 
-def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes], owner: int) -> None:
+def _stop(process: "subprocess.Popen[bytes]", channel: Channel, log: IO[bytes], owner: int) -> None:
     if os.getpid() != owner:
         return
-    assert process.stdin and process.stdout
     # The end of its input lets the runner release its modules, which saves CLML's tuning.
-    with contextlib.suppress(OSError):
-        process.stdin.close()
-    try:
-        process.wait(_EXIT_SECONDS)
-    except subprocess.TimeoutExpired:
+    channel.close()
+    if not _exits(process):
         process.kill()
-        process.wait()
-    process.stdout.close()
+        _exits(process)  # Inside a driver, even that can take for ever.
     log.close()
+
+
+def _exits(process: "subprocess.Popen[bytes]") -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_SECONDS)
+    return process.returncode is not None
