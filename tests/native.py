@@ -45,8 +45,8 @@ def sanitized(*sources):
 
 
 @functools.cache
-def layer():
-    return compiled("-shared", "-fPIC", C_TESTS / "qualcomm_layer.c")
+def layer(name="qualcomm"):
+    return compiled("-shared", "-fPIC", C_TESTS / f"{name}_layer.c")
 
 
 def call(*command, **environment):

@@ -9,7 +9,7 @@ from attrs import evolve
 
 import clmlc
 from clmlc import ir
-from clmlc.runtime import kernels, programs
+from clmlc.runtime import kernels
 from clmlc.runtime.programs import ProgramCache
 from clmlc.testing import assert_close
 from tests.support import Model, onnxruntime_outputs, residual_block, run_python
@@ -247,13 +247,3 @@ class TestProgramCache:
         assert [result.stdout[:5] for result in results] == ["[-2.]"] * 3
         assert run_python("-c", script).stdout == "[-2.] 0\n"
         assert len(list((tmp_path / "programs").iterdir())) == 1
-
-
-def test_only_intels_runtime_builds_one_program_at_a_time(monkeypatch):
-    workspace, was_locked = clmlc.workspace(), []
-    cache = programs.ProgramCache(workspace.context, workspace.device)
-    monkeypatch.setattr(
-        cache, "_compile", lambda source: was_locked.append(programs._INTEL_BUILD_LOCK.locked())
-    )
-    cache.get("// in no cache")
-    assert was_locked == ["(Intel(R) OpenCL)" in str(workspace.device)]

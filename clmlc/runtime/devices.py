@@ -5,6 +5,7 @@ import os
 import re
 import site
 import sys
+from ctypes import byref, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
 import pyopencl as cl
@@ -12,6 +13,7 @@ from attrs import field, frozen
 
 from clmlc.errors import DeviceError
 from clmlc.runtime import forks
+from clmlc.runtime.libraries import driver_faults, opencl_library
 from clmlc.runtime.remote import DeviceRequest, remote_address
 
 INSTALL_ADVICE = (
@@ -21,6 +23,7 @@ INSTALL_ADVICE = (
 )
 _KINDS_BY_PREFERENCE = ("adreno", "gpu", "cpu")
 _PLATFORM_NICKNAMES = {"pocl": "portable computing language"}
+_IMAGE_PITCH_ALIGNMENT, _IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104A, 0x104B
 
 
 @frozen
@@ -43,6 +46,9 @@ class Device:
     handle: cl.Device = field(repr=False)
     link: str = ""
     """How the C runtime is reached, such as `native` or `adb:SERIAL`. Then there is no handle."""
+    pitch_alignment: int = 0
+    image_base_alignment: int = 0
+    """Both are in texels, for an image on a buffer. Any alignment is 0 if it is not known."""
 
     def __str__(self) -> str:
         runtime = f"; C runtime, {self.link}" if self.link else ""
@@ -74,7 +80,7 @@ def choose_device(request: DeviceRequest = None) -> Device:
         return session(address).device
     devices = list_devices()
     if not devices:
-        raise DeviceError(f"No OpenCL device was found. {INSTALL_ADVICE}")
+        raise DeviceError(f"No OpenCL device was found. {INSTALL_ADVICE}{_listed_faults()}")
     wanted = str(os.environ.get("CLMLC_DEVICE", "") if request is None else request).strip()
     if wanted.isdecimal() and int(wanted) < len(devices):
         return devices[int(wanted)]
@@ -85,7 +91,17 @@ def choose_device(request: DeviceRequest = None) -> Device:
     raise DeviceError(
         f"No OpenCL device matches {wanted!r}. Set device= or CLMLC_DEVICE to adreno, gpu, cpu, "
         f"native, adb, ssh://HOST, an index, or part of one of these names:{listing}"
+        f"{_listed_faults()}"
     )
+
+
+def broken_drivers() -> list[str]:
+    """Why each driver that is installed, but cannot be loaded, cannot be."""
+    return driver_faults(str(_intel_cpu_library() or ""))
+
+
+def _listed_faults() -> str:
+    return "".join(f"\n  {fault}" for fault in broken_drivers())
 
 
 def _matches(device: Device, wanted: str) -> bool:
@@ -161,7 +177,16 @@ def describe(handle: cl.Device) -> Device:
         max_image_side=min(handle.image2d_max_width, handle.image2d_max_height) if images else 0,
         max_allocation=handle.max_mem_alloc_size,
         memory_bytes=handle.global_mem_size,
-        base_alignment_bits=handle.mem_base_addr_align,
+        base_alignment_bits=query_number(handle, cl.device_info.MEM_BASE_ADDR_ALIGN),
         extensions=frozenset(handle.extensions.split()),
         handle=handle,
+        pitch_alignment=query_number(handle, _IMAGE_PITCH_ALIGNMENT),
+        image_base_alignment=query_number(handle, _IMAGE_BASE_ADDRESS_ALIGNMENT),
     )
+
+
+def query_number(handle: cl.Device, name: int) -> int:
+    """A `cl_uint`, or 0 if the driver refuses. pyopencl itself refuses some that drivers answer."""
+    value, query = c_uint32(), opencl_library().clGetDeviceInfo
+    failed = query(c_void_p(handle.int_ptr), name, c_size_t(4), byref(value), None)
+    return 0 if failed else value.value

@@ -9,7 +9,6 @@ from ctypes import c_void_p
 
 import pyopencl as cl
 
-from clmlc.errors import DeviceError
 from clmlc.plan import KernelStep, Plan
 from clmlc.plan.clml import ClmlStep
 from clmlc.runtime.clml.binding import BoundRegion, load_or_fall_back
@@ -36,9 +35,7 @@ class Executor:
         with device_errors("load the model"):
             self.memory = DeviceMemory(plan, workspace)
             self.transfers = Transfers(plan, workspace, self.memory.results)
-            # Builds in parallel. Binding reports a failure, unless it has a variant to turn to.
-            with contextlib.suppress(DeviceError):
-                workspace.programs.get_all(step.source for step in steps)
+            workspace.programs.prebuild(step.source for step in steps)
             self.kernels = [BoundKernel(step, workspace, self.memory.objects) for step in steps]
         self._bound = self._in_launch_order()
 
@@ -52,6 +49,10 @@ class Executor:
             outputs, events = self._execute(inputs)
             times = [(e.profile.end - e.profile.start) / 1e6 if e else 0.0 for e in events]
         return outputs, Profile.of(self.plan, self.description, times)
+
+    @property
+    def uses_arena(self) -> bool:
+        return self.memory.uses_arena
 
     @property
     def description(self) -> str:

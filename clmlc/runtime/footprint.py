@@ -1,24 +1,27 @@
 """How much device memory a plan will take, before it is loaded."""
 
-import os
-
-from clmlc.plan import ARENA_ALIGNMENT, Plan
+from clmlc.plan import Plan
 from clmlc.plan.clml import ClmlStep, decode_program
 from clmlc.runtime.devices import Device
+from clmlc.runtime.quirks import why_no_arena
 
 
 def arena_is_usable(plan: Plan, device: Device) -> bool:
-    return (
-        "cl_khr_image2d_from_buffer" in device.extensions
-        and 0 < plan.arena_bytes <= device.max_allocation
-        and ARENA_ALIGNMENT * 8 % device.base_alignment_bits == 0
-        and os.environ.get("CLMLC_ARENA") != "0"
-    )
+    """Whether to try one. The driver may yet refuse it."""
+    has_images = any(tensor.is_image and tensor.is_temporary for tensor in plan.tensors)
+    if why_no_arena(device, has_images) or not 0 < plan.arena_bytes <= device.max_allocation:
+        return False
+    # Padding can make the arena the larger of the two.
+    return device_bytes(plan, True) <= max(device.memory_bytes, device_bytes(plan, False))
+
+
+def device_bytes(plan: Plan, on_arena: bool) -> int:
+    return plan.device_bytes(on_arena) + _clml_bytes(plan)
 
 
 def peak_bytes(plan: Plan, device: Device) -> int:
     """Whether the plan or its fallback runs is known only at load, so this covers both."""
-    own = plan.device_bytes(arena_is_usable(plan, device)) + _clml_bytes(plan)
+    own = device_bytes(plan, arena_is_usable(plan, device))
     return max(own, peak_bytes(plan.fallback, device) if plan.fallback else 0)
 
 

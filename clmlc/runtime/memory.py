@@ -7,7 +7,7 @@ from attrs import frozen
 from clmlc.errors import DeviceError
 from clmlc.plan import Plan, Role, Tensor
 from clmlc.runtime.devices import Device
-from clmlc.runtime.footprint import arena_is_usable
+from clmlc.runtime.footprint import arena_is_usable, device_bytes
 from clmlc.runtime.workspace import Workspace
 
 _CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
@@ -31,15 +31,15 @@ class DeviceMemory:
         self._plan = plan
         self._workspace = workspace
         self._context = workspace.context
-        self.uses_arena = arena_is_usable(plan, workspace.device)
-        _check_fit(plan, workspace.device, self.uses_arena)
+        on_arena = arena_is_usable(plan, workspace.device)
+        _check_fit(plan, workspace.device, on_arena)
         self._owners: list[cl.MemoryObject] = []
-        shared = self._arena_views() if self.uses_arena else self._pooled()
-        self.results = self._results()
-        if self.results:
-            for index, offset in self.results.offsets.items():
-                size = max(plan.tensors[index].nbytes, 1)
-                shared[index] = self.results.buffer.get_sub_region(offset, size)
+        shared = self._arena_views() if on_arena else {}
+        self.uses_arena = bool(shared)
+        if on_arena and not self.uses_arena:
+            _check_fit(plan, workspace.device, False)
+        shared = shared or self._pooled()
+        self.results = self._results(shared)
         self.objects = [
             shared[index] if index in shared else self._allocate(tensor)
             for index, tensor in enumerate(plan.tensors)
@@ -67,30 +67,48 @@ class DeviceMemory:
             return cl.create_image(self._context, flags, _format(tensor), sides, hostbuf=data)
         return cl.Buffer(self._context, flags, max(tensor.nbytes, 1), hostbuf=data)
 
-    def _results(self) -> Results | None:
+    def _results(self, shared: dict[int, cl.MemoryObject]) -> Results | None:
+        """Adds its views to `shared`."""
         device, fetched = self._workspace.device, self._plan.fetched
         alignment, offsets, end = device.base_alignment_bits // 8, {}, 0
+        if device.kind != "gpu" or len(fetched) < 2 or not alignment:
+            return None
+        sizes = {index: max(self._plan.tensors[index].nbytes, 1) for index in fetched}
         for index in fetched:
             offsets[index] = end + -end % alignment
-            end = offsets[index] + max(self._plan.tensors[index].nbytes, 1)
-        if device.kind != "gpu" or len(fetched) < 2 or end > LARGEST_STAGED_BYTES:
+            end = offsets[index] + sizes[index]
+        if end > LARGEST_STAGED_BYTES:
             return None
-        return Results(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, end), offsets)
+        try:
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, end)
+            shared |= {i: buffer.get_sub_region(offsets[i], sizes[i]) for i in fetched}
+        except cl.Error:
+            return None
+        return Results(buffer, offsets)
 
     def _pooled(self) -> dict[int, cl.MemoryObject]:
         slots = {slot: self._allocate(tensor) for slot, tensor in self._plan.slots().items()}
         return {i: slots[t.slot] for i, t in enumerate(self._plan.tensors) if t.is_temporary}
 
     def _arena_views(self) -> dict[int, cl.MemoryObject]:
-        arena = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self._plan.arena_bytes)
-        self._owners.append(arena)
-        views: dict[int, cl.MemoryObject] = {}
-        for index, tensor in enumerate(self._plan.tensors):
-            if tensor.is_temporary:
-                region = arena.get_sub_region(tensor.offset, tensor.arena_bytes)
-                self._owners.append(region)
-                views[index] = self._image_on(region, tensor) if tensor.is_image else region
-        return views
+        """A view for each temporary tensor, or nothing if the driver refuses any."""
+        temporaries = {i: t for i, t in enumerate(self._plan.tensors) if t.is_temporary}
+        try:
+            arena = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, self._plan.arena_bytes)
+            regions = {
+                index: arena.get_sub_region(tensor.offset, tensor.arena_bytes)
+                for index, tensor in temporaries.items()
+                if tensor.nbytes
+            }
+            images = {
+                index: self._image_on(regions[index], tensor)
+                for index, tensor in temporaries.items()
+                if tensor.is_image
+            }
+        except cl.Error:
+            return {}
+        self._owners = [arena, *regions.values()]
+        return regions | images
 
     def _image_on(self, region: cl.Buffer, tensor: Tensor) -> cl.Image:
         # pyopencl's create_image refuses a buffer for 2-D images, although drivers accept one.
@@ -124,8 +142,7 @@ def _check_fit(plan: Plan, device: Device, arena: bool) -> None:
                 f"Tensor {tensor.name!r} needs {tensor.nbytes:,} bytes, and {device} allocates at "
                 f"most {device.max_allocation:,} at once. {smaller}"
             )
-    if plan.device_bytes(arena) > device.memory_bytes:
+    if (needed := device_bytes(plan, arena)) > device.memory_bytes:
         raise DeviceError(
-            f"The model needs {plan.device_bytes(arena):,} bytes, and {device} has "
-            f"{device.memory_bytes:,}. {smaller}"
+            f"The model needs {needed:,} bytes, and {device} has {device.memory_bytes:,}. {smaller}"
         )

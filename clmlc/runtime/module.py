@@ -167,11 +167,13 @@ class Module:
 
     @property
     def peak_memory(self) -> int:
-        """The bytes of tensors on the device, without loading them. An estimate with CLML."""
+        """The bytes of tensors on the device, foretold until it loads. An estimate with CLML."""
         with forks.importing():
             from clmlc.runtime.devices import choose_device
-            from clmlc.runtime.footprint import peak_bytes
+            from clmlc.runtime.footprint import device_bytes, peak_bytes
 
+        if loaded := self._loaded:
+            return device_bytes(loaded.plan, loaded.uses_arena)
         return peak_bytes(self._plan, choose_device(self._device))
 
     def save(self, path: PathLike) -> None:

@@ -15,12 +15,13 @@ from pyopencl._cl import _Program as Program
 from clmlc.errors import DeviceError
 from clmlc.runtime import cache
 from clmlc.runtime.devices import INSTALL_ADVICE, Device
+from clmlc.runtime.quirks import build_threads
 
 BUILD_OPTIONS = b"-cl-mad-enable"
 _PROGRAMS_IN_MEMORY = 512
 _DIGEST_BYTES = hashlib.sha256().digest_size
-# Intel's CPU runtime can spin for ever in its compiler when two threads build at once.
-_INTEL_BUILD_LOCK = threading.Lock()
+# Workspaces share the driver's compiler, so the process builds one batch or program at a time.
+_building = threading.Lock()
 
 
 class ProgramCache:
@@ -31,19 +32,28 @@ class ProgramCache:
         self._device = device
         self._recent: OrderedDict[str, Program] = OrderedDict()
         self._lock = threading.Lock()
-        is_intel = device.kind == "cpu" and "Intel" in device.handle.platform.name
-        self._building = _INTEL_BUILD_LOCK if is_intel else contextlib.nullcontext()
         self.source_builds = 0
         """How many programs the driver had to compile from source."""
 
-    def get_all(self, sources: Iterable[str]) -> dict[str, Program]:
-        distinct = list(dict.fromkeys(sources))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            return dict(zip(distinct, pool.map(self.get, distinct), strict=True))
+    def prebuild(self, sources: Iterable[str]) -> None:
+        """Warms the cache, on as many threads as the driver bears. Failures are left to `get`."""
+        if (threads := build_threads(self._device)) > 1:
+            with _building, ThreadPoolExecutor(threads) as pool:
+                list(pool.map(self._attempt, dict.fromkeys(sources)))
 
     def get(self, source: str) -> Program:
-        with self._building:
-            program = self._recent.get(source) or self._load(source) or self._compile(source)
+        with _building:
+            # A compiler that ran out of memory may find enough the next time.
+            return self._attempt(source) or self._obtain(source)
+
+    def _attempt(self, source: str) -> Program | None:
+        try:
+            return self._obtain(source)
+        except (DeviceError, cl.Error):
+            return None
+
+    def _obtain(self, source: str) -> Program:
+        program = self._recent.get(source) or self._load(source) or self._compile(source)
         with self._lock:
             self._recent[source] = program
             self._recent.move_to_end(source)

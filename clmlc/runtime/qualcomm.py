@@ -4,8 +4,6 @@ The numbers are those that the open-source engines MNN and MACE use.
 """
 
 import ctypes
-import functools
-import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_int32, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p
@@ -15,7 +13,8 @@ import pyopencl as cl
 
 from clmlc.errors import DeviceError, OptionError, unknown
 from clmlc.runtime import forks
-from clmlc.runtime.devices import Device
+from clmlc.runtime.devices import Device, query_number
+from clmlc.runtime.libraries import opencl_library
 
 # The values of a hint follow its property, in this order.
 _LEVELS = ("high", "normal", "low")
@@ -23,13 +22,8 @@ _PERFORMANCE, _PRIORITY = 0x40C2, 0x40C9
 _RECORDABLE_QUEUE, _RECORDABLE_QUEUE_MAX_SIZE = 0x40000000, 0x41DE
 
 
-@functools.cache
-def _loader() -> ctypes.CDLL:
-    return ctypes.CDLL("OpenCL.dll" if os.name == "nt" else cl._cl.__file__)
-
-
 def _function(name: str, result: Any = c_int32) -> Any:
-    function = _loader()[name]
+    function = opencl_library()[name]
     function.restype = result
     return function
 
@@ -38,8 +32,8 @@ def _extension(device: Device, name: str, result: Any, *arguments: Any) -> Any:
     """None if the driver does not have it."""
     find = _function("clGetExtensionFunctionAddressForPlatform", c_void_p)
     address = find(c_void_p(device.handle.platform.int_ptr), name.encode())
-    if not address and hasattr(_loader(), name):
-        address = ctypes.cast(_loader()[name], c_void_p).value
+    if not address and hasattr(opencl_library(), name):
+        address = ctypes.cast(opencl_library()[name], c_void_p).value
     return ctypes.CFUNCTYPE(result, *arguments)(address) if address else None
 
 
@@ -93,10 +87,9 @@ class Recordings:
         begin = _extension(device, "clNewRecordingQCOM", c_void_p, c_void_p, c_void_p)
         end = _extension(device, "clEndRecordingQCOM", c_int32, c_void_p)
         release = _extension(device, "clReleaseRecordingQCOM", c_int32, c_void_p)
-        handle, most = c_void_p(device.handle.int_ptr), c_uint32()
-        query = _function("clGetDeviceInfo")
-        query(handle, _RECORDABLE_QUEUE_MAX_SIZE, c_size_t(4), byref(most), None)
-        if not (self._replay and begin and end and release and most.value):
+        handle = c_void_p(device.handle.int_ptr)
+        most = query_number(device.handle, _RECORDABLE_QUEUE_MAX_SIZE)
+        if not (self._replay and begin and end and release and most):
             return
         create = _function("clCreateCommandQueue", c_void_p)
         queue = c_void_p(
@@ -106,7 +99,7 @@ class Recordings:
             return
         close = weakref.finalize(self, _release, release, self.parts, queue)
         forks.in_child(self, lambda _: close.detach())
-        size, launch = min(most.value, interval or most.value), _function("clEnqueueNDRangeKernel")
+        size, launch = min(most, interval or most), _function("clEnqueueNDRangeKernel")
         for start in range(0, len(launches), size):
             if part := begin(queue, byref(c_int32())):
                 self.parts.append(part)

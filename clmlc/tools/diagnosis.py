@@ -15,18 +15,15 @@ import clmlc
 from clmlc import ir
 from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, compile
 from clmlc.errors import Error
-from clmlc.runtime.devices import Device, choose_device, list_devices
+from clmlc.runtime.devices import Device, broken_drivers, choose_device, list_devices
 from clmlc.runtime.profile import text_table
+from clmlc.runtime.quirks import why_no_arena
 from clmlc.tools.clml_check import TOLERANCES, check_forms
 from clmlc.tools.opening import finite_or_none, printable, wrap
 from clmlc.tools.self_test import Check, check_templates
 
 _PACKAGES = ("numpy", "pyopencl", "onnx", "onnxruntime", "ai-edge-litert", "torch")
 _SETTINGS = ("CLML", "OCL_ICD_")
-_MISSING = {
-    "cl_khr_fp16": "half precisions save memory there, but compute in float32",
-    "cl_khr_image2d_from_buffer": "images are pooled, which takes more memory than an arena",
-}
 
 
 @frozen
@@ -77,7 +74,7 @@ def doctor(device: str | int | None = None, *, self_test: bool = False) -> Diagn
 
 
 def diagnose(request: str | int | None, self_test: bool, tell: Callable[[str], None]) -> Diagnosis:
-    devices, chosen, clml = list(list_devices()), None, ""
+    devices, chosen, clml, why_pooled = list(list_devices()), None, "", ""
     problems: list[str] = []
     checks: list[Check] = []
     try:
@@ -85,6 +82,7 @@ def diagnose(request: str | int | None, self_test: bool, tell: Callable[[str], N
         devices += [chosen] * (chosen not in devices)
         tell("Running a kernel")
         problems += _smoke_test(request)
+        why_pooled = why_no_arena(chosen, with_images=True) or _refusal_of_arena(request)
         clml, has_clml = _clml_state(request)
         for check in _self_test(request, chosen, has_clml) if self_test else ():
             checks.append(check)
@@ -100,7 +98,7 @@ def diagnose(request: str | int | None, self_test: bool, tell: Callable[[str], N
         devices.index(chosen) if chosen else None,
         _why(request, chosen) if chosen else "",
         clml,
-        tuple(_notes(chosen)) if chosen else (),
+        tuple(_notes(chosen, why_pooled)) if chosen else (),
         tuple(problems),
         tuple(checks),
     )
@@ -114,6 +112,17 @@ def _smoke_test(request: str | int | None) -> list[str]:
     return [
         "The simplest kernel gives a wrong answer. Update the driver, or choose another device."
     ]
+
+
+def _refusal_of_arena(request: str | int | None) -> str:
+    x = ir.var("x", shape=(1, 4, 5, 5))
+    pooled_twice = ir.nn.avg_pool2d(ir.nn.max_pool2d(x, 2), 2)
+    module = compile(
+        ir.Function([x], pooled_twice), f"{DEFAULT_TARGET} -textures=1", device=request
+    )
+    foretold = module.peak_memory
+    module(np.zeros(x.shape, np.float32))
+    return "" if module.peak_memory == foretold else "its driver refused one"
 
 
 def _clml_state(request: str | int | None) -> tuple[str, bool]:
@@ -155,14 +164,16 @@ def _why(request: str | int | None, device: Device) -> str:
     return f"{kind[device.kind]}; {ties}"
 
 
-def _notes(device: Device) -> Iterator[str]:
+def _notes(device: Device, why_pooled: str) -> Iterator[str]:
     if device.kind != "adreno":
         yield "It is no Adreno, so times say little about a phone. --device adb runs on one."
     if not device.max_image_side:
         yield "It has no images. Compile with --target opencl."
-    for extension, consequence in _MISSING.items():
-        if extension not in device.extensions:
-            yield f"It lacks {extension}: {consequence}."
+    if "cl_khr_fp16" not in device.extensions:
+        yield "It lacks cl_khr_fp16: half precisions save memory there, but compute in float32."
+    if why_pooled:
+        yield f"Images are pooled, which takes more memory than an arena: {why_pooled}."
+    yield from (f"{printable(fault)}." for fault in broken_drivers())
 
 
 def _versions() -> dict[str, str]:

@@ -41,7 +41,9 @@ static int choose_version(driver *d, char *message) {
   __typeof__(clQueryMLInterfaceVersionsQCOM) *query =
       driver_extension_function(d, "clQueryMLInterfaceVersionsQCOM");
   __typeof__(clGetMLInterfaceQCOM) *get = driver_extension_function(d, "clGetMLInterfaceQCOM");
-  if (!query || !get) return say(message, "the driver lists CLML but lacks its entry points");
+  if (!query || !get)
+    return say(message, "the driver lists CLML but lacks its entry points: %s is missing",
+               query ? "clGetMLInterfaceQCOM" : "clQueryMLInterfaceVersionsQCOM");
 
   cl_int majors[MOST_VERSIONS] = {0}, minors[MOST_VERSIONS] = {0}, minor = 0;
   cl_uint count = 0;

@@ -117,11 +117,13 @@ CLMLC_API const clmlc_tensor *clmlc_model_input(const clmlc_model *model, size_t
 CLMLC_API const clmlc_tensor *clmlc_model_output(const clmlc_model *model, size_t index);
 
 /* The bytes of tensors that a module will hold on this workspace, or with NULL, the most on any.
- * An estimate where the model uses CLML, whose layouts are the driver's. */
+ * It changes if a load finds that the driver refuses the arena. An estimate where the model uses
+ * CLML, whose layouts are the driver's. */
 CLMLC_API uint64_t clmlc_model_peak_memory(const clmlc_model *model,
                                            const clmlc_workspace *workspace);
 
-/* A module is a model on a device. Loading allocates, builds and binds; running only enqueues. */
+/* A module is a model on a device. Loading allocates, builds and binds; running only enqueues.
+ * Loads on several threads take turns at building. */
 typedef struct clmlc_module clmlc_module;
 
 CLMLC_API clmlc_status clmlc_module_load(clmlc_workspace *workspace, const clmlc_model *model,

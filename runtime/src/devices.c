@@ -76,6 +76,8 @@ static void describe_limits(clm_device *device) {
     QUERY(device->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, facts->max_allocation);
     QUERY(device->id, CL_DEVICE_GLOBAL_MEM_SIZE, facts->memory_bytes);
     QUERY(device->id, CL_DEVICE_MEM_BASE_ADDR_ALIGN, device->base_alignment_bits);
+    QUERY(device->id, CL_DEVICE_IMAGE_PITCH_ALIGNMENT, device->pitch_alignment);
+    QUERY(device->id, CL_DEVICE_IMAGE_BASE_ADDRESS_ALIGNMENT, device->image_base_alignment);
     QUERY(device->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, group);
     QUERY(device->id, CL_DEVICE_MAX_WORK_ITEM_SIZES, sides);
     QUERY(device->id, CL_DEVICE_IMAGE_SUPPORT, has_images);
@@ -184,6 +186,7 @@ clmlc_status clm_choose_device(const char *request, cl_device_id *id) {
         usable ? pick(ranked, usable, request, id)
                : clm_fail(CLMLC_ERROR_DEVICE,
                           "No OpenCL device was found. Install the GPU's OpenCL driver.");
+    if (status) clm_explain_drivers();
     for (size_t i = 0; i < count; i++) free(devices[i].extensions);
     free(devices);
     return status;

@@ -8,7 +8,8 @@
 #define _Thread_local __declspec(thread)
 #endif
 
-static _Thread_local char message[4096];
+/* Has room for the reason of each library that Android may have. */
+static _Thread_local char message[8192];
 
 const char *clmlc_last_error(void) { return message; }
 
@@ -21,7 +22,7 @@ static void append(const char *format, va_list arguments) {
 clmlc_status clm_fail(clmlc_status status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    message[0] = '\0';
+    clm_clear_error();
     append(format, arguments);
     va_end(arguments);
     return status;
@@ -33,6 +34,8 @@ void clm_explain(const char *format, ...) {
     append(format, arguments);
     va_end(arguments);
 }
+
+void clm_clear_error(void) { message[0] = '\0'; }
 
 clmlc_status clm_out_of_memory(void) {
     return clm_fail(CLMLC_ERROR_MEMORY, "Out of memory. Free some, or use a smaller model.");

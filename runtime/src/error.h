@@ -29,6 +29,7 @@
 /* Sets the message, and returns `status`. */
 clmlc_status clm_fail(clmlc_status status, const char *format, ...) CLM_PRINTF(2, 3);
 void clm_explain(const char *format, ...) CLM_PRINTF(1, 2);
+void clm_clear_error(void);
 clmlc_status clm_out_of_memory(void);
 
 /* Control characters in a model's names must not reach a terminal. Keeps line breaks. */

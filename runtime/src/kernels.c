@@ -83,24 +83,28 @@ static clmlc_status bind_arguments(const clmlc_module *module, const clm_kernel 
     return CLMLC_OK;
 }
 
-/* Warms the cache. A failure shows again when the step's kernel is made. */
-static void prebuild(void *context, size_t index) {
-    clmlc_module *module = context;
-    const clm_step *steps = module->plan->steps;
-    if (steps[index].is_clml) return;
-    clm_bytes source = steps[index].launches->source;
-    /* A file holds equal sources once. */
-    for (size_t i = 0; i < index; i++)
-        if (!steps[i].is_clml && steps[i].launches->source.data == source.data) return;
-    cl_program program;
-    if (!clm_get_program(module->workspace, source, &program)) cl.ReleaseProgram(program);
+static clmlc_status prebuild(clmlc_module *module) {
+    const clm_plan *plan = module->plan;
+    clm_bytes *sources = calloc(plan->step_count + 1, sizeof *sources);
+    if (!sources) return clm_out_of_memory();
+    size_t count = 0;
+    for (const clm_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        if (step->is_clml) continue;
+        /* A file holds equal sources once. */
+        size_t known = 0;
+        while (known < count && sources[known].data != step->launches->source.data) known++;
+        if (known == count) sources[count++] = step->launches->source;
+    }
+    clmlc_status status = clm_prebuild(module->workspace, sources, count);
+    free(sources);
+    return status;
 }
 
 clmlc_status clm_build_kernels(clmlc_module *module) {
     const clm_plan *plan = module->plan;
     if (!(module->kernels = calloc(plan->step_count + 1, sizeof *module->kernels)))
         return clm_out_of_memory();
-    if (plan->step_count > 1) clm_parallel_for(plan->step_count, prebuild, module);
+    TRY(prebuild(module));
     for (size_t i = 0; i < plan->step_count; i++) {
         if (plan->steps[i].is_clml) continue;
         TRY(first_that_fits(module, &plan->steps[i], &module->kernels[i]));

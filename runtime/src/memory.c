@@ -7,28 +7,35 @@
 
 #define SMALLER "Use a half precision, a smaller input or a larger device."
 
-static bool arena_is_usable(const clm_plan *plan, const clm_device *device) {
-    return clm_has_extension(device, "cl_khr_image2d_from_buffer") && plan->arena_bytes &&
-           plan->arena_bytes <= MIN(device->facts.max_allocation, SIZE_MAX) &&
-           device->base_alignment_bits &&
-           CLM_ARENA_ALIGNMENT * 8 % device->base_alignment_bits == 0 &&
-           strcmp(clm_environment("CLMLC_ARENA"), "0");
+static uint64_t device_bytes(const clm_plan *plan, bool on_arena) {
+    return plan->fixed_bytes + (on_arena ? plan->arena_bytes : plan->pool_bytes) + plan->clml_bytes;
 }
 
-static uint64_t device_bytes(const clm_plan *plan, const clm_device *device) {
-    uint64_t temporary = MAX(plan->arena_bytes, plan->pool_bytes);
-    if (device) temporary = arena_is_usable(plan, device) ? plan->arena_bytes : plan->pool_bytes;
-    return plan->fixed_bytes + temporary + plan->clml_bytes;
+static long count_refusals(const clm_plan *plan, long more) {
+    return clm_add(&((clm_plan *)plan)->refused_arenas, more);
+}
+
+static bool arena_is_usable(const clm_plan *plan, const clm_device *device) {
+    /* Padding can make the arena the larger of the two. */
+    uint64_t room = MAX(device->facts.memory_bytes, device_bytes(plan, false));
+    return plan->arena_bytes && plan->arena_bytes <= MIN(device->facts.max_allocation, SIZE_MAX) &&
+           device_bytes(plan, true) <= room &&
+           clm_allows_arena(device, plan->has_temporary_images) && !count_refusals(plan, 0);
+}
+
+static uint64_t peak_bytes(const clm_plan *plan, const clm_device *device) {
+    return device ? device_bytes(plan, arena_is_usable(plan, device))
+                  : MAX(device_bytes(plan, true), device_bytes(plan, false));
 }
 
 uint64_t clmlc_model_peak_memory(const clmlc_model *model, const clmlc_workspace *workspace) {
     if (!model) return 0;
     const clm_device *device = workspace ? &workspace->device : NULL;
-    uint64_t fallback = model->plan.fallback ? device_bytes(model->plan.fallback, device) : 0;
-    return MAX(device_bytes(&model->plan, device), fallback);
+    uint64_t fallback = model->plan.fallback ? peak_bytes(model->plan.fallback, device) : 0;
+    return MAX(peak_bytes(&model->plan, device), fallback);
 }
 
-static clmlc_status check_fit(const clm_plan *plan, const clm_device *device) {
+static clmlc_status check_fit(const clm_plan *plan, const clm_device *device, bool on_arena) {
     const clmlc_device *facts = &device->facts;
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const clm_tensor *tensor = &plan->tensors[i];
@@ -46,16 +53,16 @@ static clmlc_status check_fit(const clm_plan *plan, const clm_device *device) {
                             tensor->facts.name, tensor->bytes, device->label,
                             facts->max_allocation);
     }
-    if (device_bytes(plan, device) > facts->memory_bytes)
+    if (device_bytes(plan, on_arena) > facts->memory_bytes)
         return clm_fail(CLMLC_ERROR_DEVICE,
                         "The model needs %" PRIu64 " bytes, and %s has %" PRIu64 ". " SMALLER,
-                        device_bytes(plan, device), device->label, facts->memory_bytes);
+                        device_bytes(plan, on_arena), device->label, facts->memory_bytes);
     return CLMLC_OK;
 }
 
 /* On `region` if there is one, else with memory of its own. */
-static clmlc_status allocate(cl_context context, const clm_tensor *tensor, cl_mem region,
-                             cl_mem *object) {
+static cl_int allocate(cl_context context, const clm_tensor *tensor, cl_mem region,
+                       cl_mem *object) {
     void *data = tensor->data.size ? (void *)tensor->data.data : NULL;
     cl_ulong flags = data ? CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR : CL_MEM_READ_WRITE;
     cl_int code;
@@ -73,7 +80,40 @@ static clmlc_status allocate(cl_context context, const clm_tensor *tensor, cl_me
     } else {
         *object = cl.CreateBuffer(context, flags, MAX(tensor->facts.bytes, 1), data, &code);
     }
-    return clm_check(code, "allocate a tensor");
+    return code;
+}
+
+static void release(cl_mem *objects, size_t count) {
+    for (size_t i = 0; objects && i < count; i++) {
+        if (objects[i]) cl.ReleaseMemObject(objects[i]);
+        objects[i] = NULL;
+    }
+}
+
+static void release_objects(clmlc_module *module) {
+    release(module->objects, module->plan->tensor_count);
+    release(module->regions, module->plan->tensor_count);
+    release(&module->arena, 1);
+}
+
+/* Makes the arena and a view for each temporary tensor, or nothing if the driver refuses any. */
+static void try_arena(clmlc_module *module) {
+    const clm_plan *plan = module->plan;
+    cl_context context = module->workspace->context;
+    cl_int code;
+    module->arena =
+        cl.CreateBuffer(context, CL_MEM_READ_WRITE, (size_t)plan->arena_bytes, NULL, &code);
+    for (size_t i = 0; i < plan->tensor_count && !code; i++) {
+        const clm_tensor *tensor = &plan->tensors[i];
+        if (!clm_is_temporary(tensor) || !tensor->bytes) continue;
+        size_t region[] = {(size_t)tensor->offset, (size_t)tensor->arena_bytes};
+        module->regions[i] = cl.CreateSubBuffer(module->arena, CL_MEM_READ_WRITE,
+                                                CL_BUFFER_CREATE_TYPE_REGION, region, &code);
+        if (!code) code = allocate(context, tensor, module->regions[i], &module->objects[i]);
+    }
+    if (!code) return;
+    release_objects(module);
+    count_refusals(plan, 1);
 }
 
 static bool borrows_a_slot(const clmlc_module *module, size_t index) {
@@ -83,28 +123,20 @@ static bool borrows_a_slot(const clmlc_module *module, size_t index) {
 
 clmlc_status clm_allocate_tensors(clmlc_module *module) {
     const clm_plan *plan = module->plan;
-    cl_context context = module->workspace->context;
-    TRY(check_fit(plan, &module->workspace->device));
+    const clm_device *device = &module->workspace->device;
+    bool on_arena = arena_is_usable(plan, device);
+    TRY(check_fit(plan, device, on_arena));
     module->objects = calloc(plan->tensor_count + 1, sizeof(cl_mem));
     module->regions = calloc(plan->tensor_count + 1, sizeof(cl_mem));
     if (!module->objects || !module->regions) return clm_out_of_memory();
-    cl_int code = 0;
-    if (arena_is_usable(plan, &module->workspace->device))
-        module->arena =
-            cl.CreateBuffer(context, CL_MEM_READ_WRITE, (size_t)plan->arena_bytes, NULL, &code);
-    TRY(clm_check(code, "allocate the arena"));
+    if (on_arena) try_arena(module);
+    if (on_arena && !module->arena) TRY(check_fit(plan, device, false));
 
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        const clm_tensor *tensor = &plan->tensors[i];
-        if (module->arena && clm_is_temporary(tensor) && tensor->bytes) {
-            size_t region[] = {(size_t)tensor->offset, (size_t)tensor->arena_bytes};
-            module->regions[i] = cl.CreateSubBuffer(module->arena, CL_MEM_READ_WRITE,
-                                                    CL_BUFFER_CREATE_TYPE_REGION, region, &code);
-            TRY(clm_check(code, "divide the arena"));
-        }
-        if (!borrows_a_slot(module, i))
-            TRY(allocate(context, tensor, module->regions[i], &module->objects[i]));
-    }
+    cl_context context = module->workspace->context;
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (!module->objects[i] && !borrows_a_slot(module, i))
+            TRY(clm_check(allocate(context, &plan->tensors[i], NULL, &module->objects[i]),
+                          "allocate a tensor"));
     for (size_t i = 0; i < plan->tensor_count; i++)
         if (borrows_a_slot(module, i))
             cl.RetainMemObject(module->objects[i] =
@@ -112,16 +144,10 @@ clmlc_status clm_allocate_tensors(clmlc_module *module) {
     return CLMLC_OK;
 }
 
-static void release_all(cl_mem *objects, size_t count) {
-    for (size_t i = 0; objects && i < count; i++)
-        if (objects[i]) cl.ReleaseMemObject(objects[i]);
-    free(objects);
-}
-
 void clm_release_tensors(clmlc_module *module) {
-    release_all(module->objects, module->plan->tensor_count);
-    release_all(module->regions, module->plan->tensor_count);
-    if (module->arena) cl.ReleaseMemObject(module->arena);
+    release_objects(module);
+    free(module->objects);
+    free(module->regions);
 }
 
 /* Fills all that steps write with NaN, so that a read of unwritten memory shows. */

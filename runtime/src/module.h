@@ -8,6 +8,8 @@
 
 /* Each run that nobody has waited for keeps its own status, so that no failure is lost. */
 enum { CLM_MOST_RUNS_IN_FLIGHT = 64 };
+/* What the shim says, or why it cannot be loaded. */
+enum { CLM_SHIM_MESSAGE = CLMLC_CLML_MESSAGE + CLM_REASON_BYTES };
 
 typedef struct clm_kernel {
     const clm_launch *launch;
@@ -69,7 +71,7 @@ struct clmlc_module {
     clm_recorder recorder;
     clmlc_step_time *rows;
     size_t row_count;
-    char warning[CLMLC_CLML_MESSAGE + 256];
+    char warning[CLM_SHIM_MESSAGE + 256];
 };
 
 /* memory.c */

@@ -30,7 +30,7 @@ static const char *const library_names[] = {
 };
 
 static clm_mutex lock = CLM_MUTEX_INITIALIZER;
-static bool is_loaded;
+static bool is_loaded, has_empty_loader;
 static long loading_process;
 /* Never closed: drivers leave threads and exit handlers behind. */
 static void *library;
@@ -41,21 +41,32 @@ void *clm_opencl_symbol(const char *name) {
 }
 
 static void *open_vendor_library(const char *name) {
-    void *opened = clm_open_library(name);
+    char reason[CLM_REASON_BYTES];
+    void *opened = clm_open_library(name, reason);
+    if (opened) return opened;
+    clm_explain("cannot be loaded: %s", reason);
 #ifdef __ANDROID__
     /* The linker hides a vendor's libraries, unless they are loaded in the vendor's namespace. */
     enum { NOW = 2 };
     void *(*load)(const char *, int);
-    void *support = opened ? NULL : clm_open_library("libvndksupport.so");
-    if (support && clm_set_function(&load, clm_symbol(support, "android_load_sphal_library")))
-        opened = load(name, NOW);
+    void *support = clm_open_library("libvndksupport.so", reason);
+    if (!support)
+        clm_explain("\n    The vendor's namespace is out of reach: %s", reason);
+    else if (!clm_set_function(&load, clm_symbol(support, "android_load_sphal_library")))
+        clm_explain("\n    libvndksupport.so lacks android_load_sphal_library");
+    else if (!(opened = load(name, NOW)))
+        /* That function takes the linker's reason for its own log. */
+        clm_explain("\n    Nor in the vendor's namespace; `logcat -s vndksupport` says why");
+    else
+        clm_explain("\n    The one in the vendor's namespace ");
 #endif
     return opened;
 }
 
-/* Why the library is of no use, or NULL. */
-static const char *try_library(const char *name) {
-    if (!(library = open_vendor_library(name))) return "cannot be loaded";
+/* If the library is of no use, adds the reason to the message. */
+static bool try_library(const char *name) {
+    clm_explain("\n  %.4096s ", name);
+    if (!(library = open_vendor_library(name))) return false;
     /* Older Pixels must be told to enable OpenCL, and export its functions through a look-up. */
     void (*enable)(void);
     pixel_symbol = NULL;
@@ -63,25 +74,35 @@ static const char *try_library(const char *name) {
         enable();
         clm_set_function(&pixel_symbol, clm_symbol(library, "loadOpenCLPointer"));
     }
-    bool whole = true;
+    const char *missing = NULL;
 #define RESOLVE(result, name, ...)                                                                 \
-    whole &= clm_set_function(&cl.name, clm_opencl_symbol("cl" #name));
+    if (!missing && !clm_set_function(&cl.name, clm_opencl_symbol("cl" #name)))                    \
+        missing = "cl" #name;
     CL_FUNCTIONS(RESOLVE)
 #undef RESOLVE
-    if (!whole) return "is not OpenCL 1.2";
+    if (missing) {
+        clm_explain("is not OpenCL 1.2: it lacks %s", missing);
+        return false;
+    }
     cl_uint platforms = 0;
-    return cl.GetPlatformIDs(0, NULL, &platforms) || !platforms ? "has no platform" : NULL;
+    cl_int code = cl.GetPlatformIDs(0, NULL, &platforms);
+    if (!code && platforms) return true;
+    clm_explain("has no platform (error %d)", (int)code);
+    has_empty_loader = true;
+    return false;
 }
 
 static clmlc_status load(void) {
     const char *chosen = clm_environment("CLMLC_OPENCL_LIBRARY");
     const char *const *names = *chosen ? &chosen : library_names;
     size_t count = *chosen ? 1 : COUNT(library_names);
-    const char *faults[COUNT(library_names)];
-    for (size_t i = 0; i < count; i++)
-        if (!(faults[i] = try_library(names[i]))) return CLMLC_OK;
     clm_fail(CLMLC_ERROR_DEVICE, "No OpenCL device was found:");
-    for (size_t i = 0; i < count; i++) clm_explain("\n  %s %s", names[i], faults[i]);
+    for (size_t i = 0; i < count; i++) {
+        if (!try_library(names[i])) continue;
+        clm_clear_error();
+        return CLMLC_OK;
+    }
+    if (has_empty_loader) clm_explain_drivers();
 #ifdef __ANDROID__
     clm_explain("\nAn app must name libOpenCL.so in a <uses-native-library> of its manifest, and "
                 "must not package a copy of it.");

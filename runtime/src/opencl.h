@@ -63,6 +63,8 @@ enum {
     CL_DEVICE_VERSION = 0x102F,
     CL_DEVICE_EXTENSIONS = 0x1030,
     CL_DEVICE_PLATFORM = 0x1031,
+    CL_DEVICE_IMAGE_PITCH_ALIGNMENT = 0x104A,
+    CL_DEVICE_IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104B,
     CL_CONTEXT_PLATFORM = 0x1084,
     CL_QUEUE_CONTEXT = 0x1090,
     CL_QUEUE_DEVICE = 0x1091,
@@ -161,6 +163,8 @@ extern clm_opencl clm_cl;
 #define cl clm_cl
 
 clmlc_status clm_load_opencl(void);
+/* drivers.c. Adds a line to the message for each installed driver that cannot be loaded. */
+void clm_explain_drivers(void);
 /* A forked child has lost the driver's threads, so it must not call it, not even to release. */
 bool clm_has_inherited_driver(void);
 clmlc_status clm_check_process(void);

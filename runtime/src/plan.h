@@ -68,6 +68,8 @@ typedef struct clm_plan {
     const clm_tensor *status; /* NULL if no run can fail and no output varies. */
     bool reports; /* Kernels write their own faults to the last word of the status. */
     uint64_t arena_bytes, pool_bytes, fixed_bytes;
+    bool has_temporary_images;
+    long refused_arenas; /* Loads count these, atomically. After one, they all take the pool. */
     size_t clml_steps;
     uint64_t clml_bytes; /* What the shim allocates, if the driver's layouts were dense. */
 } clm_plan;

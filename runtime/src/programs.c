@@ -6,6 +6,8 @@
 #include "workspace.h"
 
 static const char build_options[] = "-cl-mad-enable";
+/* Workspaces share the driver's compiler, so the process builds one batch or program at a time. */
+static clm_mutex building = CLM_MUTEX_INITIALIZER;
 
 static clm_bytes with_terminator(const char *text) {
     return (clm_bytes){(const unsigned char *)text, strlen(text) + 1};
@@ -122,7 +124,7 @@ static clmlc_status compile(const clmlc_workspace *workspace, clm_bytes source, 
     return CLMLC_OK;
 }
 
-clmlc_status clm_get_program(clmlc_workspace *workspace, clm_bytes source, cl_program *program) {
+static clmlc_status obtain(clmlc_workspace *workspace, clm_bytes source, cl_program *program) {
     char key[CLM_HEX_BYTES];
     make_key(&workspace->device, source, key);
     if ((*program = recall(workspace, key)) != NULL) return CLMLC_OK;
@@ -132,4 +134,34 @@ clmlc_status clm_get_program(clmlc_workspace *workspace, clm_bytes source, cl_pr
     }
     remember(workspace, key, *program);
     return CLMLC_OK;
+}
+
+typedef struct batch {
+    clmlc_workspace *workspace;
+    const clm_bytes *sources;
+} batch;
+
+static void warm(void *context, size_t index) {
+    const batch *all = context;
+    cl_program program;
+    if (!obtain(all->workspace, all->sources[index], &program)) cl.ReleaseProgram(program);
+}
+
+clmlc_status clm_prebuild(clmlc_workspace *workspace, const clm_bytes *sources, size_t count) {
+    size_t threads;
+    TRY(clm_build_threads(&workspace->device, &threads));
+    if (threads == 1) return CLMLC_OK;
+    clm_lock(&building);
+    clm_parallel_for(count, threads, warm, &(batch){workspace, sources});
+    clm_unlock(&building);
+    return CLMLC_OK;
+}
+
+clmlc_status clm_get_program(clmlc_workspace *workspace, clm_bytes source, cl_program *program) {
+    clm_lock(&building);
+    clmlc_status status = obtain(workspace, source, program);
+    /* A compiler that ran out of memory may find enough the next time. */
+    if (status) status = obtain(workspace, source, program);
+    clm_unlock(&building);
+    return status;
 }

@@ -15,18 +15,26 @@ static void *find_in_opencl(void *library, const char *name) {
     return clm_opencl_symbol(name);
 }
 
-static bool open_shim(clm_shim *shim, char message[CLMLC_CLML_MESSAGE]) {
+static bool resolve(void *function_pointer, void *library, const char *name,
+                    char reason[CLM_REASON_BYTES]) {
+    if (clm_set_function(function_pointer, clm_symbol(library, name))) return true;
+    snprintf(reason, CLM_REASON_BYTES, "it lacks %s", name);
+    return false;
+}
+
+static bool open_shim(clm_shim *shim, char message[CLM_SHIM_MESSAGE]) {
     const char *chosen = clm_environment("CLMLC_CLML_SHIM"), *name = *chosen ? chosen : SHIM_NAME;
-    void *library = clm_open_library(name);
-    if (library && clm_set_function(&shim->load, clm_symbol(library, "clmlc_clml_load")) &&
-        clm_set_function(&shim->enqueue, clm_symbol(library, "clmlc_clml_enqueue")) &&
-        clm_set_function(&shim->describe, clm_symbol(library, "clmlc_clml_describe")) &&
-        clm_set_function(&shim->release, clm_symbol(library, "clmlc_clml_release")))
+    char reason[CLM_REASON_BYTES];
+    void *library = clm_open_library(name, reason);
+    if (library && resolve(&shim->load, library, "clmlc_clml_load", reason) &&
+        resolve(&shim->enqueue, library, "clmlc_clml_enqueue", reason) &&
+        resolve(&shim->describe, library, "clmlc_clml_describe", reason) &&
+        resolve(&shim->release, library, "clmlc_clml_release", reason))
         return true;
-    snprintf(message, CLMLC_CLML_MESSAGE,
-             "the shim %.300s cannot be loaded. Make it with `clmlc clml build`, and ship it with "
-             "the program or set CLMLC_CLML_SHIM",
-             name);
+    snprintf(message, CLM_SHIM_MESSAGE,
+             "the shim %.300s cannot be loaded (%s). Make it with `clmlc clml build`, and ship it "
+             "with the program or set CLMLC_CLML_SHIM",
+             name, reason);
     return false;
 }
 
@@ -44,7 +52,7 @@ clmlc_status clm_load_clml(clmlc_module *module) {
         programs[count++] = (clmlc_clml_program){step->program.data, step->program.size};
         most_borders = MAX(most_borders, step->reads.count + step->writes.count);
     }
-    char message[CLMLC_CLML_MESSAGE] = "";
+    char message[CLM_SHIM_MESSAGE] = "";
     if (open_shim(shim, message))
         shim->model = shim->load(CLMLC_CLML_ABI, find_in_opencl, NULL, workspace->context,
                                  workspace->device.id, workspace->queue, programs, count, message);

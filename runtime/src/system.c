@@ -17,11 +17,26 @@ void clm_unlock(clm_mutex *mutex) { ReleaseSRWLockExclusive((PSRWLOCK)mutex); }
 long clm_add(long *count, long amount) { return InterlockedExchangeAdd(count, amount) + amount; }
 long clm_process(void) { return (long)GetCurrentProcessId(); }
 
-void clm_parallel_for(size_t count, void (*work)(void *, size_t), void *context) {
+size_t clm_cores(void) { return 1; }
+
+void clm_parallel_for(size_t count, size_t threads, void (*work)(void *, size_t), void *context) {
+    (void)threads;
     for (size_t index = 0; index < count; index++) work(context, index);
 }
 
-void *clm_open_library(const char *name) { return LoadLibraryA(name); }
+void *clm_open_library(const char *name, char reason[CLM_REASON_BYTES]) {
+    void *library = LoadLibraryA(name);
+    if (library) return library;
+    DWORD code = GetLastError();
+    char words[CLM_REASON_BYTES - 32] = "it, or a library that it needs, is not found ";
+    if (code != ERROR_MOD_NOT_FOUND &&
+        !FormatMessageA(FORMAT_MESSAGE_FROM_SYSTEM | FORMAT_MESSAGE_IGNORE_INSERTS |
+                            FORMAT_MESSAGE_MAX_WIDTH_MASK,
+                        NULL, code, 0, words, sizeof words, NULL))
+        words[0] = '\0';
+    snprintf(reason, CLM_REASON_BYTES, "%s(error %lu)", words, code);
+    return NULL;
+}
 
 void *clm_symbol(void *library, const char *name) {
     return (void *)(uintptr_t)GetProcAddress(library, name);
@@ -78,7 +93,7 @@ static bool rename_over(const char *from, const char *to) {
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MOST_THREADS = 16, COMPILER_STACK_BYTES = 8 << 20 };
+enum { COMPILER_STACK_BYTES = 8 << 20 };
 
 void clm_lock(clm_mutex *mutex) { pthread_mutex_lock(mutex); }
 void clm_unlock(clm_mutex *mutex) { pthread_mutex_unlock(mutex); }
@@ -105,22 +120,46 @@ static void *take_jobs(void *argument) {
     }
 }
 
-void clm_parallel_for(size_t count, void (*work)(void *, size_t), void *context) {
+size_t clm_cores(void) {
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+    return cores > 1 ? (size_t)cores : 1;
+}
+
+void clm_parallel_for(size_t count, size_t threads, void (*work)(void *, size_t), void *context) {
     jobs shared = {CLM_MUTEX_INITIALIZER, 0, count, work, context};
-    pthread_t threads[MOST_THREADS];
+    pthread_t others[CLM_MOST_THREADS];
     pthread_attr_t attributes;
-    long cores = sysconf(_SC_NPROCESSORS_ONLN), started = 0;
+    size_t started = 0;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, COMPILER_STACK_BYTES);
-    while (started + 1 < cores && started < MOST_THREADS && (size_t)started + 1 < count &&
-           !pthread_create(&threads[started], &attributes, take_jobs, &shared))
+    while (started + 1 < threads && started + 1 < count &&
+           !pthread_create(&others[started], &attributes, take_jobs, &shared))
         started++;
     pthread_attr_destroy(&attributes);
     take_jobs(&shared);
-    while (started) pthread_join(threads[--started], NULL);
+    while (started) pthread_join(others[--started], NULL);
 }
 
-void *clm_open_library(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
+/* glibc passes over a library for another processor, and then says that there is none. */
+static bool is_for_another_processor(const char *name, const char *error) {
+    size_t length = strlen(name);
+    return !strncmp(error, name, length) && error[length] == ':' &&
+           strstr(error + length, strerror(ENOENT)) && strchr(name, '/') && !access(name, F_OK);
+}
+
+void *clm_open_library(const char *name, char reason[CLM_REASON_BYTES]) {
+    void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    if (library) return library;
+    const char *error = dlerror();
+    if (!error) error = "the linker gives no reason";
+    if (is_for_another_processor(name, error)) error = "it is built for another processor";
+    /* Paths fill the middle of a long message. What went wrong is at one end. */
+    enum { END = CLM_REASON_BYTES / 2 - 2 };
+    if (snprintf(reason, CLM_REASON_BYTES, "%s", error) >= CLM_REASON_BYTES)
+        snprintf(reason + END, CLM_REASON_BYTES - END, "...%s", error + strlen(error) - END);
+    return NULL;
+}
+
 void *clm_symbol(void *library, const char *name) { return dlsym(library, name); }
 
 static int map_descriptor(int file, clm_mapping *mapping) {
@@ -246,7 +285,8 @@ void clm_log(const char *line) {
     /* An app's stderr goes nowhere. */
     enum { INFO = 4 };
     int (*write_log)(int, const char *, const char *);
-    void *library = clm_open_library("liblog.so");
+    char reason[CLM_REASON_BYTES];
+    void *library = clm_open_library("liblog.so", reason);
     if (library && clm_set_function(&write_log, clm_symbol(library, "__android_log_write")))
         write_log(INFO, "clmlc", line);
 #endif

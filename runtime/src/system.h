@@ -17,7 +17,7 @@ typedef pthread_mutex_t clm_mutex;
 #define CLM_MUTEX_INITIALIZER PTHREAD_MUTEX_INITIALIZER
 #endif
 
-enum { CLM_PATH_BYTES = 4096 };
+enum { CLM_PATH_BYTES = 4096, CLM_REASON_BYTES = 512, CLM_MOST_THREADS = 16 };
 
 typedef struct clm_bytes {
     const unsigned char *data;
@@ -37,10 +37,12 @@ long clm_add(long *count, long amount);
 /* Differs in a forked child. */
 long clm_process(void);
 
-/* Calls `work(context, index)` for each index below `count`, on several threads. */
-void clm_parallel_for(size_t count, void (*work)(void *, size_t), void *context);
+size_t clm_cores(void);
+/* Calls `work(context, index)` for each index below `count`, on at most CLM_MOST_THREADS. */
+void clm_parallel_for(size_t count, size_t threads, void (*work)(void *, size_t), void *context);
 
-void *clm_open_library(const char *name);
+/* NULL on failure, with the system's words for it in `reason`. */
+void *clm_open_library(const char *name, char reason[CLM_REASON_BYTES]);
 void *clm_symbol(void *library, const char *name);
 /* ISO C has no cast from a data pointer to a function pointer. False if `address` is NULL. */
 bool clm_set_function(void *function_pointer, void *address);

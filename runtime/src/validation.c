@@ -114,6 +114,7 @@ static clmlc_status check_memory(clm_plan *plan, clm_tensor **temporaries) {
         TENSOR(tensor->is_image == largest->is_image && (!tensor->is_image || fits_image),
                "does not fit its slot");
         tensor->largest_of_slot = (size_t)(largest - plan->tensors);
+        plan->has_temporary_images |= tensor->is_image;
         plan->arena_bytes = MAX(plan->arena_bytes, tensor->offset + tensor->arena_bytes);
     }
     return CLMLC_OK;

@@ -13,7 +13,8 @@ typedef struct clm_device {
     cl_device_id id;
     cl_platform_id platform;
     size_t max_item_sizes[3];
-    cl_uint base_alignment_bits;
+    /* Each is 0 if the driver does not say. The last two are in texels. */
+    cl_uint base_alignment_bits, pitch_alignment, image_base_alignment;
     char name[256], platform_name[256], driver[1024], label[520];
     char *extensions;
 } clm_device;
@@ -39,9 +40,15 @@ clmlc_status clm_describe_device(cl_device_id id, clm_device *device);
 clmlc_status clm_choose_device(const char *request, cl_device_id *id);
 bool clm_has_extension(const clm_device *device, const char *name);
 
+/* quirks.c */
+bool clm_allows_arena(const clm_device *device, bool with_images);
+clmlc_status clm_build_threads(const clm_device *device, size_t *threads);
+
 /* A second queue, since the first may be the caller's and profiling slows every launch. */
 clmlc_status clm_profiling_queue(clmlc_workspace *workspace, cl_command_queue *queue);
 
+/* Warms the cache, on as many threads as the driver bears. Failures are left to clm_get_program. */
+clmlc_status clm_prebuild(clmlc_workspace *workspace, const clm_bytes *sources, size_t count);
 /* From memory, from disk or from `source`, which a zero byte follows. The caller releases it. */
 clmlc_status clm_get_program(clmlc_workspace *workspace, clm_bytes source, cl_program *program);
 

@@ -4,15 +4,9 @@
  * LAYER_GROUP limits work-groups. LAYER_NAME renames the device. LAYER_FAULT is "refuse" (to
  * record), or "crash" or "hang" (in a kernel with tanh in its name).
  */
-#define _DEFAULT_SOURCE
-#include <signal.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include "layer.h"
 
-#include "../../runtime/src/opencl.h"
+#include <signal.h>
 
 /* Positions in the ICD dispatch table. */
 enum {
@@ -28,14 +22,9 @@ enum {
     WRITE_BUFFER = 49,
     LAUNCH = 59,
     FIND_EXTENSION = 107,
-    CLONE_KERNEL = 137,
-    ENTRIES
+    CLONE_KERNEL = 137
 };
 enum { MOST_RECORDED = 2, INVALID_OPERATION = -59, KERNEL_FUNCTION_NAME = 0x1190 };
-
-static void *const *below;
-static void *ours[ENTRIES];
-#define BELOW(position, name) ((__typeof__(cl.name))below[position])
 
 typedef struct recording {
     size_t count;
@@ -49,26 +38,8 @@ typedef struct recording {
 static cl_command_queue recordable;
 static recording *open_recording;
 
-static void note(const char *format, ...) {
-    FILE *log = getenv("LAYER_LOG") ? fopen(getenv("LAYER_LOG"), "a") : NULL;
-    if (!log) return;
-    va_list arguments;
-    va_start(arguments, format);
-    vfprintf(log, format, arguments);
-    va_end(arguments);
-    fputc('\n', log);
-    fclose(log);
-}
-
 static bool fault_is(const char *name) {
     return getenv("LAYER_FAULT") && !strcmp(getenv("LAYER_FAULT"), name);
-}
-
-static cl_int answer(const void *data, size_t bytes, size_t room, void *value, size_t *size) {
-    if (value && room < bytes) return -30;
-    if (value) memcpy(value, data, bytes);
-    if (size) *size = bytes;
-    return 0;
 }
 
 static cl_int device_info(cl_device_id id, cl_uint name, size_t room, void *value, size_t *size) {
@@ -213,14 +184,7 @@ static void *find_extension(cl_platform_id platform, const char *name) {
     return BELOW(FIND_EXTENSION, GetExtensionFunctionAddressForPlatform)(platform, name);
 }
 
-cl_int clGetLayerInfo(cl_uint name, size_t room, void *value, size_t *size) {
-    enum { LAYER_API_VERSION = 0x4240 };
-    return name == LAYER_API_VERSION ? answer(&(cl_uint){100}, 4, room, value, size) : -30;
-}
-
-cl_int clInitLayer(cl_uint entries, void *const *target, cl_uint *count, void ***table) {
-    if (entries < ENTRIES) return -30;
-    below = target;
+static void intercept(void) {
     ours[DEVICE_INFO] = device_info;
     ours[CREATE_CONTEXT] = create_context;
     ours[CREATE_QUEUE] = create_queue;
@@ -231,16 +195,4 @@ cl_int clInitLayer(cl_uint entries, void *const *target, cl_uint *count, void **
     ours[WRITE_BUFFER] = write_buffer;
     ours[LAUNCH] = launch;
     ours[FIND_EXTENSION] = find_extension;
-    *count = ENTRIES;
-    *table = ours;
-    return 0;
 }
-
-/* Newer loaders call these two instead. */
-cl_int clInitLayerWithProperties(cl_uint entries, void *const *target, cl_uint *count,
-                                 void ***table, const cl_ulong *properties) {
-    (void)properties;
-    return clInitLayer(entries, target, count, table);
-}
-
-cl_int clDeinitLayer(void) { return 0; }

@@ -16,6 +16,7 @@ from clmlc.plan import Plan
 from clmlc.plan.clml import ClmlStep
 from clmlc.runtime import forks
 from clmlc.runtime.clml.build import choose_shim, installed_shim
+from clmlc.runtime.libraries import open_library, opencl_library
 from clmlc.runtime.workspace import Workspace
 
 _ABI = 1
@@ -32,8 +33,7 @@ class ClmlUnavailableError(DeviceError):
 
 
 def _find_in_opencl(library: int | None, name: bytes) -> int | None:
-    """Looks in the OpenCL library that pyopencl uses, since the handles belong to that one."""
-    function = getattr(ctypes.CDLL(cl._cl.__file__), name.decode(), None)
+    function = getattr(opencl_library(), name.decode(), None)
     return function and ctypes.cast(function, c_void_p).value
 
 
@@ -44,7 +44,7 @@ _FIND = _Find(_find_in_opencl)
 @functools.cache
 def _open(path: Path) -> ctypes.CDLL:
     try:
-        shim = ctypes.CDLL(str(path))
+        shim = open_library(str(path))
         shim.clmlc_clml_load.argtypes = [c_uint32, _Find, *[c_void_p] * 5, c_uint32, c_char_p]
         shim.clmlc_clml_load.restype = c_void_p
         shim.clmlc_clml_enqueue.argtypes = [
@@ -55,7 +55,7 @@ def _open(path: Path) -> ctypes.CDLL:
         shim.clmlc_clml_release.argtypes = [c_void_p, c_char_p]
     except (OSError, AttributeError) as error:
         raise ClmlUnavailableError(
-            f"the shim cannot be loaded ({error}). Run `clmlc clml build --sdk DIR`"
+            f"the shim {path} cannot be loaded ({error}). Run `clmlc clml build --sdk DIR`"
         ) from error
     return shim
 
