@@ -104,7 +104,7 @@ static void released_out_of_order(void) {
     still_works(modules[0]);
     still_works(modules[1]);
     OK(clmlc_start(modules[0]));
-    clm_parallel_for(2, release_one, modules);
+    clm_parallel_for(2, 2, release_one, modules);
 }
 
 int main(int count, char **words) {
