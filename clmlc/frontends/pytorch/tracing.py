@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from clmlc.errors import ModelError
+from clmlc.frontends.pytorch import caches
 from clmlc.frontends.pytorch.state import (
     State,
     differences,
@@ -46,7 +47,8 @@ def declared_keywords(module: Any) -> list[str]:
 
 
 def trace(module: Any, arguments: Arguments) -> Any:
-    watch = _Watch(module)
+    caches.refuse_any(arguments, "an input")
+    watch = _Watch(module, wants_cache=arguments[1].get("use_cache") is True)
     with (
         preserved(module),
         module.register_forward_pre_hook(watch.before, prepend=True, with_kwargs=True),
@@ -106,8 +108,9 @@ def refusal(paths: Iterable[str]) -> ModelError:
 class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Looks from inside the trace, since export undoes or misses some changes without a word."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, wants_cache: bool) -> None:
         super().__init__()
+        self._wants_cache = wants_cache
         self.changed: list[str] = []
         self.written_inputs: list[str] = []
         self._names = {id(tensor): name for name, tensor in weights_of(module).items()}
@@ -132,10 +135,11 @@ class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if isinstance(x, torch.Tensor)
         }
 
-    def after(self, module: Any, _: object, result: object) -> None:
+    def after(self, module: Any, _: object, result: object) -> object:
+        """Gives the result that export is to see."""
         self._depth -= 1
         if self._depth:
-            return
+            return result
         for name, (state, marks) in self._inputs.items():
             changed = differences(marks, self._laid_out(state_of(state["self"])))
             # A dict of features may gain some, and be the result.
@@ -151,6 +155,9 @@ class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if replaced or set(written) - weights.keys() or (written and self.changed):
             raise refusal(dict.fromkeys(replaced + written))
         self.changed += [path for path, x in self._state.items() if isinstance(x, _OPAQUE)]
+        if self._wants_cache:
+            caches.refuse_any(result, "an output")
+        return caches.left_out(result)
 
     def _written(self, state: State) -> list[str]:
         tensors = {path: x for path, x in state.items() if isinstance(x, torch.Tensor)}
