@@ -76,6 +76,8 @@ def page():
         "## PyTorch",
         "ATen ops. Many more work, since PyTorch decomposes them into these.",
         paragraph(name.removeprefix("aten.") for name in pytorch.CONVERTERS),
+        "On complex tensors:",
+        paragraph(name.removeprefix("aten.") for name in pytorch.ON_COMPLEX),
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -170,6 +170,22 @@ def test_arithmetic_promotes_as_pytorch_does():
     check(compute, torch.randn(3, 5) * 3, torch.tensor([-5, -1, 0, 2, 7], dtype=torch.int32))
 
 
+def test_fake_quantisation():
+    def compute(x, scales, zeros):
+        whole = zeros.int()
+        return (
+            torch.fake_quantize_per_tensor_affine(x, 0.1, 2, 0, 15),
+            torch.fake_quantize_per_tensor_affine(x, scales[0], whole[0], -128, 127),
+            torch.fake_quantize_per_channel_affine(x, scales, whole, 1, -8, 7),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, -8, 7),
+            torch._fake_quantize_learnable_per_tensor_affine(x, scales[:1], zeros[:1], 0, 15),
+            torch._fake_quantize_learnable_per_channel_affine(x, scales, zeros, 1, -8, 7),
+        )
+
+    ties = torch.arange(-60, 60).reshape(2, 3, 20) / 20
+    check(compute, ties, torch.tensor([0.1, 0.3, 0.5]), torch.tensor([2.7, -1.2, 1.0]))
+
+
 def test_reductions():
     def compute(x):
         return (

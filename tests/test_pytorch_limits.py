@@ -1,5 +1,6 @@
 """Sizes that a PyTorch model gives cost the importer no memory, or are refused first."""
 
+import math
 import tracemalloc
 
 import pytest
@@ -40,8 +41,29 @@ def test_strided_ops():
     check(compute, torch.randn(3, 4, 5))
 
 
-def test_an_identity_matrix_of_more_than_256_rows():
-    check(lambda x: x @ torch.eye(300, 7), torch.randn(2, 300))
+@pytest.mark.parametrize("rows", [256, 300, 1024, 70_000])
+def test_an_identity_matrix_counts_in_each_width_of_integer(rows):
+    check(lambda x: x @ torch.eye(rows, 7), torch.randn(2, rows))
+
+
+def test_large_patterns_are_computed_and_not_stored():
+    def compute(x, rows):
+        n = len(x)
+        steps = torch.arange(n)
+        patterns = torch.eye(n), torch.ones(n, n).tril(), x.diag(), steps[:, None] > steps
+        return [pattern[rows] for pattern in (*patterns, functional.one_hot(steps, n))]
+
+    module = check(compute, torch.randn(3000), torch.tensor([2999, 0, 257]))
+    assert max(math.prod(tensor.shape) for tensor in module.tensors) == 3 * 3000
+
+
+def test_writing_through_strides():
+    def compute(x):
+        written = x.clone()
+        written.as_strided((2, 2), (7, 2), 3).mul_(2)
+        return written, x[0].clone().fill_diagonal_(3), x[0].t().clone().fill_diagonal_(2)
+
+    check(compute, torch.randn(3, 4, 5))
 
 
 @pytest.mark.parametrize("cut", [slice(1, 3), slice(None, None, 2)])

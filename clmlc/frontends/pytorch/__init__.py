@@ -9,8 +9,10 @@ from clmlc.frontends.pytorch import (  # noqa: F401
     layers,
     reductions,
     shaping,
+    spectra,
     strides,
 )
+from clmlc.frontends.pytorch.complexes import ON_COMPLEX
 from clmlc.frontends.pytorch.registry import CONVERTERS
 
-__all__ = ["CONVERTERS"]
+__all__ = ["CONVERTERS", "ON_COMPLEX"]

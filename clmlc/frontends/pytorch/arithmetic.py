@@ -16,7 +16,7 @@ _UNARY = {
         "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "exp",
         "expm1", "log", "log1p", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
     )},
-    "hardswish": "hard_swish", "neg": "negative",
+    "hardswish": "hard_swish", "neg": "negative", "_neg_view": "negative",
 }  # fmt: skip
 _BINARY = {
     **{name: name for name in (
@@ -95,13 +95,17 @@ def _logarithm(node: TorchNode) -> Node:
     return elementwise("log", node.promoted(0)) / math.log(_LOGARITHMS[node.name])
 
 
-@converts("hypot")
-def _hypot(node: TorchNode) -> Node:
+def hypot(x: Node, y: Node) -> Node:
     """Scaled by the larger side, so that no square overflows."""
-    sides = [elementwise("abs", node.promoted(n)) for n in range(2)]
+    sides = elementwise("abs", x), elementwise("abs", y)
     long, short = elementwise("maximum", *sides), elementwise("minimum", *sides)
     ratio = where(elementwise("equal", long, short), 1, short / long)
     return long * elementwise("sqrt", 1 + ratio * ratio)
+
+
+@converts("hypot")
+def _hypot(node: TorchNode) -> Node:
+    return hypot(node.promoted(0), node.promoted(1))
 
 
 @converts("copysign")
@@ -109,6 +113,12 @@ def _copy_sign(node: TorchNode) -> Node:
     size, other = elementwise("abs", node.promoted(0)), node.promoted(1)
     # The reciprocal shows the sign of a zero.
     return where(elementwise("less", elementwise("minimum", other, 1 / other), 0), -size, size)
+
+
+@converts("angle")
+def _angle(node: TorchNode) -> Node:
+    x = node.promoted(0)
+    return where(elementwise("isnan", x), x, cast(elementwise("less", x, 0), x.dtype) * math.pi)
 
 
 @converts("exp2")
@@ -233,6 +243,35 @@ def _add_product(node: TorchNode) -> Node:
 def _linear(node: TorchNode) -> Node:
     product = matmul(node[0], movement.transpose(node["weight"]))
     return product if node["bias"] is None else product + node["bias"]
+
+
+@converts(
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+    "_fake_quantize_learnable_per_channel_affine",
+    "_fake_quantize_learnable_per_tensor_affine",
+    "fake_quantize_per_channel_affine_cachemask",
+    "fake_quantize_per_tensor_affine_cachemask",
+)
+def _fake_quantize(node: TorchNode) -> Node:
+    x, limits = node[0], (node["quant_min"], node["quant_max"])
+    scale, zero = node.promoted("scale"), node.promoted("zero_point")
+    if "learnable" in node.name:
+        zero = elementwise("clip", elementwise("round", zero), parameters=limits)
+    if "axis" in node.arguments:
+        scale, zero = (normalization.along_axis(v, x, node["axis"]) for v in (scale, zero))
+    else:
+        scale, zero = (movement.reshape(v, ()) for v in (scale, zero))
+    # PyTorch multiplies by the reciprocal, which decides the ties.
+    scaled = x * (1 / scale)
+    is_fractional = "axis" in node.arguments and node["zero_point"].type.is_float
+    if is_fractional and "learnable" not in node.name:
+        steps = elementwise("round", scaled + zero)
+    else:
+        steps = elementwise("round", scaled) + zero
+    result = (elementwise("clip", steps, parameters=limits) - zero) * scale
+    if (is_on := node.get("fake_quant_enabled")) is None:
+        return result
+    return where(elementwise("greater", movement.reshape(is_on, ()), 0), result, x)
 
 
 @converts("binary_cross_entropy")

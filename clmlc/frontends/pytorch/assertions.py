@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from clmlc.errors import ModelError
+from clmlc.frontends.pytorch import masks
 from clmlc.frontends.pytorch.programs import op_type_of
 from clmlc.graph import Node, constant
 from clmlc.ops.elementwise import cast, elementwise
@@ -37,19 +38,28 @@ def tensors_behind(value: Any) -> Iterator[Any]:
                 yield from tensors_behind(source)
 
 
-def guard(call: Any, resolve: Callable[[Any], Node], guards: Guards) -> None:
+def guard(call: Any, resolve: Callable[[Any], Any], guards: Guards) -> None:
     def converted(value: Any) -> Node:
         if not isinstance(value, torch.fx.Node):
             return constant(value, "float32" if isinstance(value, float) else None)
         if isinstance(value.meta.get("val"), torch.Tensor):
-            return reshape(resolve(value), ())
+            if not isinstance(tensor := resolve(value), Node):
+                raise ModelError("Its condition is complex, or of a varying size.")
+            return reshape(tensor, ())
         if value.target is torch.ops.aten._local_scalar_dense.default:
             return converted(value.args[0])
         if value.target is torch.ops.aten.sym_size.int:
-            return constant(resolve(value.args[0]).shape[value.args[1]])
+            size = masks.size(resolve(value.args[0]), value.args[1])
+            return size.node if isinstance(size, masks.Count) else constant(size)
         if value.target not in _ON_NUMBERS:
             raise ModelError(f"Its condition needs {value.target}, which is not supported.")
         operands = list(map(converted, value.args))
+        if (
+            value.target is operator.eq
+            and not operands[0].type.is_float
+            and masks.are_equal(*operands)
+        ):
+            return constant(True)
         kinds = {x.dtype if x.dtype == "bool" else x.type.is_float for x in operands}
         dtype = "bool" if kinds == {"bool"} else "float32" if True in kinds else "int64"
         return elementwise(_ON_NUMBERS[value.target], *(cast(x, dtype) for x in operands))

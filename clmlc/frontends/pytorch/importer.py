@@ -1,8 +1,9 @@
 """Walks an exported program, and collects every blocker before it gives up."""
 
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.utils import _pytree as pytree
 from clmlc.errors import ModelError
 from clmlc.frontends.binding import KeywordInput
 from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
-from clmlc.frontends.pytorch import assertions, programs
-from clmlc.frontends.pytorch.registry import CONVERTERS, TorchNode
+from clmlc.frontends.pytorch import assertions, masks, programs
+from clmlc.frontends.pytorch.complexes import ON_COMPLEX, Complex
+from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode
 from clmlc.frontends.pytorch.tracing import CHANGES_INPUT, KEEPS_NO_STATE, ends_of, is_settled
 from clmlc.frontends.shapes import Shapes
 from clmlc.frontends.tracking import Tracker, input_shapes
@@ -27,9 +29,16 @@ from clmlc.plan import ITEM_SIZES
 _Call = Any
 """A `torch.fx.Node`."""
 _Values = dict[_Call, Any]
-"""A node, a list of nodes or a Python value. A blocked call has stand-ins, or no entry."""
+"""A node, a `Complex`, a `Picked`, a list of those or a Python value.
+
+A blocked call has stand-ins, or no entry.
+"""
 
 _HALVES = (torch.float16, torch.bfloat16)
+_NO_COMPLEX_EDGE = (
+    "A model's inputs and outputs cannot be complex. Pass torch.view_as_real(z), and restore it "
+    "with torch.view_as_complex."
+)
 
 
 def from_torch(
@@ -67,7 +76,8 @@ def from_torch(
 
 
 def _dtype(dtype: Any) -> str:
-    """Inside the model, `precision=` alone decides what is stored as half."""
+    """Of the parts, if it is complex. Inside the model, `precision=` alone decides on halves."""
+    dtype = dtype.to_real()
     name = "float32" if dtype in _HALVES else str(dtype).removeprefix("torch.")
     if name not in ITEM_SIZES and name != "float64":
         raise ModelError(f"Tensors of {name} are not supported.")
@@ -76,6 +86,8 @@ def _dtype(dtype: Any) -> str:
 
 def _edge_dtype(dtype: Any) -> str:
     """Of an input or an output. NumPy has no bfloat16."""
+    if dtype.is_complex:
+        raise ModelError(_NO_COMPLEX_EDGE)
     return "float16" if dtype == torch.float16 else _dtype(dtype)
 
 
@@ -85,13 +97,29 @@ def _type(traced: Any) -> TensorType:
     return TensorType(tuple(traced.shape), _dtype(traced.dtype))
 
 
-def _constant(tensor: Any) -> Node:
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, complex) or (isinstance(value, torch.Tensor) and value.is_complex())
+
+
+def _constant(tensor: Any) -> Node | Complex:
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
         raise ModelError("It holds no data. Load the weights before you export.")
     if tensor.layout != torch.strided or tensor.nbytes > tensor.untyped_storage().nbytes():
         check_table_size(tensor.numel())
-    dtype = getattr(torch, _dtype(tensor.dtype))
-    return constant(tensor.detach().to_dense().to("cpu", dtype).numpy().copy())
+    dense, dtype = tensor.detach().to_dense(), getattr(torch, _dtype(tensor.dtype))
+    parts = (dense.real, dense.imag) if dense.is_complex() else (dense,)
+    nodes = [constant(part.to("cpu", dtype).numpy(force=True).copy()) for part in parts]
+    return Complex(*nodes) if dense.is_complex() else nodes[0]
+
+
+def _conformed(result: Node | Complex, traced: Any) -> Node | Complex:
+    """In the dtype that PyTorch inferred. A real one takes the real part."""
+    type = _type(traced)
+    parts = result if isinstance(result, Complex) else [result]
+    if parts[0].shape != type.shape:
+        raise ModelError(f"This form, which gives the shape {type.shape}, is not supported.")
+    typed = [cast(part, type.dtype) for part in parts]
+    return Complex(*typed) if traced.is_complex() else typed[0]
 
 
 def _origins(call: _Call) -> tuple[str, ...]:
@@ -117,6 +145,7 @@ class _Importer:
         self.blockers = Blockers()
         self._tracker = Tracker()
         self.guards = self._tracker.guards
+        self._masks = masks.Masks(self._tracker)
 
     def declare(
         self, program: programs.Program, params: Mapping[str, ArrayLike]
@@ -132,7 +161,7 @@ class _Importer:
             with self.blockers.recording("Input", name):
                 if call.name not in given:
                     if call.users:
-                        values[call] = self._tracker.define(_constant(weights.get(name)), name)
+                        values[call] = self._define(_constant(weights.get(name)), name)
                 elif isinstance(traced, torch.Tensor):
                     type = TensorType(_type(traced).shape, _edge_dtype(traced.dtype))
                     if name in self._unordered:
@@ -148,6 +177,10 @@ class _Importer:
 
     def output(self, name: str, end: Any, values: _Values) -> Node:
         value = self._resolve(end, values)
+        if masks.picked_among(value):
+            raise ModelError(masks.VARYING)
+        if isinstance(value, Complex | complex):
+            raise ModelError(_NO_COMPLEX_EDGE)
         if not isinstance(value, Node):
             return constant(value, "float32" if isinstance(value, float) else None)
         return self._tracker.define(cast(value, _edge_dtype(end.meta["val"].dtype)), name, (name,))
@@ -178,18 +211,17 @@ class _Importer:
         maker = call.args[0] if call.target is operator.getitem else call
         origins = _origins(maker)
         with self._at(maker):
-            values[call] = pytree.tree_map_only(
-                Node,
-                lambda x: self._tracker.define(x, call.name, origins),
-                self._apply(call, values),
-            )
+            values[call] = self._define(self._apply(call, values), call.name, origins)
             return
-        try:
-            values[call] = pytree.tree_map(
-                lambda traced: self._tracker.stand_in(_type(traced)), call.meta.get("val")
-            )
-        except ModelError:
-            return
+        with suppress(ModelError):
+            values[call] = pytree.tree_map(self._stand_in, call.meta.get("val"))
+
+    def _define(self, value: Any, name: str, origins: tuple[str, ...] = ()) -> Any:
+        return pytree.tree_map_only(Node, lambda x: self._tracker.define(x, name, origins), value)
+
+    def _stand_in(self, traced: Any) -> Node | Complex:
+        node = self._tracker.stand_in(_type(traced))
+        return Complex(node, node) if traced.is_complex() else node
 
     def _resolve(self, argument: Any, values: _Values) -> Any:
         try:
@@ -197,8 +229,7 @@ class _Importer:
         except KeyError:
             raise AlreadyBlockedError from None
 
-    def _apply(self, call: _Call, values: _Values) -> Node | list[Node]:
-        op_type = programs.op_type_of(call.target)
+    def _apply(self, call: _Call, values: _Values) -> Any:
         if call.target is operator.getitem:
             results, position = self._resolve(call.args, values)
             if position >= len(results):
@@ -206,27 +237,42 @@ class _Importer:
             return results[position]
         if call.target is torch.ops.higher_order.cond:
             return self._cond(*self._resolve(call.args, values))
-        traced = call.meta.get("val")
-        if op_type not in CONVERTERS:
-            return self._fold(call, values)
-        named = _arguments(call)
-        arguments = self._resolve(named, values)
+        traced = self._masks.settled(call.meta.get("val"))
+        if isinstance(traced, int):
+            return traced
+        if call.target is torch.ops.aten.sym_size.int:
+            return masks.size(*self._resolve(call.args, values))
+        operands = map_arg((call.args, call.kwargs), lambda x: x.meta.get("val"))
+        has_complex = any(map(_is_complex, pytree.tree_leaves((operands, traced))))
+        converters = ON_COMPLEX if has_complex else CONVERTERS
+        if (converter := converters.get(programs.op_type_of(call.target))) is None:
+            return self._fold(call, values, traced, " on complex tensors" * has_complex)
+        compute = functools.partial(self._compute, call, converter)
+        arguments = self._resolve(_arguments(call), values)
+        return self._masks.convert(call.target, arguments, traced, compute)
+
+    def _compute(
+        self, call: _Call, converter: Converter, arguments: Mapping[str, Any], traced: Any
+    ) -> Any:
+        op_type, named = programs.op_type_of(call.target), _arguments(call)
         is_list = isinstance(traced, list | tuple)
         traced = traced if is_list else [traced]
         layouts = {n: x.meta.get("val") for n, x in named.items() if isinstance(x, torch.fx.Node)}
         uses_later = is_list and any(user.args[1:] != (0,) and user.users for user in call.users)
         node = TorchNode(op_type, arguments, _type(traced[0]), layouts, self.guards, uses_later)
-        converted = CONVERTERS[op_type](node)
-        results = []
-        for result, type in zip(pytree.tree_leaves(converted), map(_type, traced), strict=False):
-            if result.shape != type.shape:
-                raise ModelError(
-                    f"This form, which gives the shape {type.shape}, is not supported."
-                )
-            results.append(cast(result, type.dtype))
+        converted = pytree.tree_leaves(converter(node), lambda x: isinstance(x, Complex))
+        results = list(map(_conformed, converted, traced))
         return results if is_list else results[0]
 
-    def _fold(self, call: _Call, values: _Values) -> Node | list[Node]:
+    def _known(self, value: Any) -> Any:
+        """As a tensor, or None if it is not known at compile time."""
+        if isinstance(value, Complex):
+            real, imag = map(self._known, value)
+            return None if real is None or imag is None else torch.complex(real, imag)
+        array = self._tracker.evaluate(value) if isinstance(value, Node) else None
+        return None if array is None else torch.from_numpy(array.copy())
+
+    def _fold(self, call: _Call, values: _Values, traced: Any, restriction: str) -> Any:
         """PyTorch computes any op of its own whose operands are known at compile time."""
         tags = getattr(call.target, "tags", ())
         if torch.Tag.nondeterministic_seeded in tags:
@@ -236,14 +282,17 @@ class _Importer:
             value = values.get(source)
             if value is None and not hasattr(call.target, "_schema"):
                 raise AlreadyBlockedError
-            array = self._tracker.evaluate(value) if isinstance(value, Node) else None
-            if array is None:
-                raise ModelError("This op is not supported.")
-            known[source] = torch.from_numpy(array.copy()).to(source.meta["val"].dtype)
+            if isinstance(value, int):
+                continue
+            if isinstance(value, masks.Count):
+                raise ModelError(masks.VARYING)
+            if (tensor := self._known(value)) is None:
+                raise ModelError(f"This op is not supported{restriction}.")
+            known[source] = tensor.to(source.meta["val"].dtype)
         largest = max((tensor.numel() for tensor in known.values()), default=0)
-        sizes = [_type(traced).size for traced in pytree.tree_leaves(call.meta.get("val"))]
+        sizes = [_type(result).size for result in pytree.tree_leaves(traced)]
         check_table_size(sum(size for size in sizes if size > largest))
-        args, kwargs = map_arg((call.args, call.kwargs), known.__getitem__)
+        args, kwargs = map_arg((call.args, call.kwargs), lambda x: known.get(x, values[x]))
         # `torch.eye` counts in a type for which PyTorch has no `arange`.
         if (
             kwargs.get("dtype") == torch.uint16
@@ -258,8 +307,10 @@ class _Importer:
             raise ModelError(f"PyTorch cannot compute it ({error}).") from error
         return _constant(result) if isinstance(result, torch.Tensor) else [*map(_constant, result)]
 
-    def _cond(self, condition: Any, first: Any, second: Any, operands: Sequence[Any]) -> list[Node]:
+    def _cond(self, condition: Any, first: Any, second: Any, operands: Sequence[Any]) -> list[Any]:
         """Computes both branches."""
+        if masks.picked_among((condition, operands)):
+            raise ModelError(masks.VARYING)
         if isinstance(condition, Node):
             condition = cast(reshape(condition, ()), "bool")
             sides = [(first, condition), (second, elementwise("logical_not", condition))]
@@ -274,7 +325,9 @@ class _Importer:
             branches.append(self._resolve(ends, values))
         if not isinstance(condition, Node):
             return list(branches[0])
-        pairs = list(zip(*branches, strict=True))
+        if masks.picked_among(branches):
+            raise ModelError(masks.VARYING)
+        pairs = zip(*map(pytree.tree_leaves, branches), strict=True)
         if any(a.type != b.type for a, b in pairs):
             raise ModelError("Its branches give different shapes.")
-        return [where(condition, a, b) for a, b in pairs]
+        return list(pytree.tree_map(functools.partial(where, condition), *branches))

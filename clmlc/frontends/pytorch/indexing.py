@@ -87,7 +87,9 @@ def _advanced(
     """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in ("bool", "uint8") for index in given.values()):
-        raise ModelError("A mask picks a varying number of elements. Use torch.where.")
+        raise ModelError(
+            "A mask beside another tensor of indices is not supported. Use torch.where."
+        )
     axes, others = list(given), [axis for axis in range(x.type.rank) if axis not in given]
     shape = np.broadcast_shapes(*(index.shape for index in given.values()))
     # A decomposition marks as unsafe the indices that it has made itself.
@@ -115,13 +117,6 @@ def _index(node: TorchNode) -> Node:
 @converts("index_put", "_unsafe_index_put")
 def _index_put(node: TorchNode) -> Node:
     x, indices, values = node[0], node["indices"], node.promoted("values")
-    *skipped, mask = indices
-    if mask is not None and mask.dtype == "bool" and not any(skipped):
-        trailing = x.type.rank - len(skipped) - mask.type.rank
-        # The same values for every chosen place need no count of those places.
-        if values.shape[: max(values.type.rank - trailing, 0)] in ((), (1,)):
-            mask = reshape(mask, (*mask.shape, *[1] * trailing))
-            return reshape(where(mask, x + values if node["accumulate"] else values, x), x.shape)
     order, coordinates, result_order = _advanced(node, x, indices)
     moved = transpose(x, order)
     gathered = (*coordinates.shape[:-1], *moved.shape[coordinates.shape[-1] :])

@@ -25,6 +25,7 @@ _MOST_QUOTED_LINES = 4
 _CHECK_SIZES = "clmlc_check_sizes"
 _DECLARED = "clmlc_declared_keywords"
 """Keys of what we note in a program's `meta`."""
+_COUNTS = "unbacked_bindings"
 
 
 @contextmanager
@@ -79,8 +80,6 @@ def export(module: Any, example_inputs: object) -> Program:
             "or a dict of keyword arguments."
         )
     remedy = "Check that it runs on example_inputs, and that no Python branch reads a tensor."
-    if getattr(getattr(module, "config", None), "use_cache", False):
-        remedy += " A cache object cannot be an output: set model.config.use_cache = False."
     with _explained("torch.export cannot trace the module", remedy):
         program = tracing.trace(module, pytree.tree_map_only(np.ndarray, torch.tensor, arguments))
     program.graph_module.meta[_DECLARED] = declared
@@ -128,10 +127,24 @@ def specialize(program: Program, shapes: Shapes) -> Program:
 def decompose(program: Program) -> Program:
     """To core ATen, except for the ops that have converters of their own."""
     table = torch.export.default_decompositions()
-    for overload in [op for op in table if op_type_of(op) in CONVERTERS]:
+    whole = {*CONVERTERS, "aten.istft"}
+    for overload in [op for op in table if op_type_of(op) in whole]:
         del table[overload]
-    with _explained("PyTorch cannot decompose the program", "Export the model to ONNX instead."):
+    remedy = "Export the model to ONNX instead."
+    with _explained("PyTorch cannot decompose the program", remedy), _counts_unnamed(program):
         return program.run_decompositions(table)
+
+
+@contextmanager
+def _counts_unnamed(program: Program) -> Iterator[None]:
+    """Export names the count of a global mask anew at each use, then trips over the names."""
+    picks = program.graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor)
+    names = {call: call.meta.pop(_COUNTS) for call in picks if _COUNTS in call.meta}
+    try:
+        yield
+    finally:
+        for call, symbols in names.items():
+            call.meta[_COUNTS] = symbols
 
 
 def op_type_of(target: Any) -> str:

@@ -56,7 +56,7 @@ class TorchNode:
 
 def as_dtype(value: Node | float, dtype: str) -> Node:
     if isinstance(value, complex):
-        raise ModelError("Complex numbers are not supported.")
+        raise ModelError("A complex number is not supported here.")
     with np.errstate(over="ignore", invalid="ignore"):
         return (
             cast(value, dtype)
@@ -65,16 +65,17 @@ def as_dtype(value: Node | float, dtype: str) -> Node:
         )
 
 
-Converter = Callable[[TorchNode], Node | Sequence[Node]]
+Converter = Callable[[TorchNode], Any]
+"""Gives a node or a complex pair of them, or a list of those."""
 CONVERTERS: dict[str, Converter] = {}
 C = TypeVar("C", bound=Converter)
 
 
-def converts(*names: str) -> Callable[[C], C]:
+def converts(*names: str, table: dict[str, Converter] = CONVERTERS) -> Callable[[C], C]:
     """The importer casts each result to the dtype that PyTorch inferred, and checks its shape."""
 
     def register(converter: C) -> C:
-        CONVERTERS.update({f"aten.{name}": converter for name in names})
+        table.update({f"aten.{name}": converter for name in names})
         return converter
 
     return register

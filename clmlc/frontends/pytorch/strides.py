@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from attrs import evolve
 
 from clmlc.errors import ModelError
 from clmlc.frontends.pytorch.registry import TorchNode, converts
-from clmlc.graph import Array, Node, Shape, constant
+from clmlc.graph import Array, Node, Shape, TensorType, constant
 from clmlc.graph.interpreter import check_table_size
-from clmlc.ops import gather, movement
+from clmlc.ops import gather, movement, scatter
 from clmlc.ops.elementwise import where
 from clmlc.ops.movement import broadcast_to, pad_axis, reshape, slice_axes, transpose
 
@@ -103,6 +104,18 @@ def _as_strided(node: TorchNode) -> Node:
     if _is_contiguous(node.shape, strides):
         return reshape(slice_axes(flat, {0: slice(start, last + 1)}), node.shape)
     return gather.take(flat, _positions(node.shape, strides, start), 0)
+
+
+@converts("as_strided_scatter")
+def _as_strided_scatter(node: TorchNode) -> Node:
+    """What `fill_diagonal_`, and any other write through `as_strided`, becomes."""
+    x, source = node[0], node.promoted("src")
+    numbers = _positions(x.shape, [math.prod(x.shape[n + 1 :]) for n in range(x.type.rank)], 0)
+    arguments = {**node.arguments, "self": numbers}
+    view = evolve(node, arguments=arguments, result=TensorType(source.shape, "int32"))
+    places = reshape(_as_strided(view), (source.type.size, 1))
+    flat, values = (reshape(tensor, [tensor.type.size]) for tensor in (x, source))
+    return reshape(scatter.scatter_nd(flat, places, values, "none"), x.shape)
 
 
 def _search(

@@ -128,6 +128,11 @@ def _run_program(program: Any, feeds: Arrays) -> Arrays:
     with torch.no_grad():
         results = pytree.tree_leaves(program.module()(*args, **kwargs))
     return {
-        name: result.float() if getattr(result, "dtype", None) == torch.bfloat16 else result
+        name: _readable(result) if isinstance(result, torch.Tensor) else result
         for name, result in zip(programs.output_names(program), results, strict=True)
     }
+
+
+def _readable(tensor: Any) -> Any:
+    """NumPy has no bfloat16, nor the lazy sign of a conjugate's imaginary part."""
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy(force=True)
