@@ -15,7 +15,7 @@ from clmlc.files import replacing
 from clmlc.graph import Array
 from clmlc.plan import Tensor
 from clmlc.preprocess import Pipeline
-from clmlc.tools.photos import holds_photo
+from clmlc.tools.photo_files import holds_photo
 
 
 @frozen

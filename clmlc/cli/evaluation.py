@@ -68,12 +68,13 @@ def evaluate(
     from clmlc.compiler import DEFAULT_TARGET
     from clmlc.plan.artifact import is_artifact
     from clmlc.target import parse_target
-    from clmlc.tools import cluster, photos
+    from clmlc.tools import cluster
     from clmlc.tools.evaluation import classifier, dataset, report, scoring, shards
     from clmlc.tools.evaluation.classes import check_numbered_classes, number_classes
     from clmlc.tools.opening import refuse_changes
+    from clmlc.tools.photo_files import require_pillow
 
-    photos.require_pillow()
+    require_pillow()
     device = options.pop("device", None)
     selection = dataset.Selection(shuffle, seed, num_shards, shard_id, num_samples)
     data = dataset.find_samples(folder, split, labels)

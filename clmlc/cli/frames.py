@@ -13,7 +13,8 @@ from clmlc.plan import Tensor, artifact
 from clmlc.preprocess.graphs import settle_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import as_pipeline, for_photos, from_notes
-from clmlc.tools.photos import frame_inputs, holds_photo, read_photo
+from clmlc.tools.photo_files import holds_photo
+from clmlc.tools.photos import frame_for, frame_inputs, read_photo, side_for
 
 
 def pipeline_for(text: str | None, model: Path, input_file: Path | None) -> Pipeline | None:
@@ -26,10 +27,11 @@ def pipeline_for(text: str | None, model: Path, input_file: Path | None) -> Pipe
     if artifact.is_artifact(model):
         # It must repeat the file's own. If that has none, the host prepares the photo.
         return pipeline if from_notes(artifact.load(model).notes) else None
-    photo = read_photo(input_file)
+    if pipeline.frame or not (size := frame_for(input_file)):
+        return pipeline
     step = 2 if pipeline.format.startswith("nv21") else 1
-    height, width = (max(side - side % step, step) for side in (photo.height, photo.width))
-    return evolve(pipeline, frame=pipeline.frame or (height, width))
+    height, width = (max(side - side % step, step) for side in size)
+    return evolve(pipeline, frame=(height, width))
 
 
 def photo_inputs(
@@ -43,7 +45,7 @@ def photo_inputs(
     names = [tensor.name for tensor in inputs]
     pipeline = own or settle_for(for_photos(text, declared, names), inputs)
     (fed,) = (tensor for tensor in inputs if tensor.name == pipeline.input)
-    shares = frame_inputs(read_photo(path), pipeline)
+    shares = frame_inputs(read_photo(path, None, side_for(pipeline)), pipeline)
     arrays = {name: np.stack([share] * fed.shape[0]) for name, share in shares.items()}
     if own:
         return arrays

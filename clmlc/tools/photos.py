@@ -1,73 +1,78 @@
 """Reads photos, and fits them to a pipeline's frames on the host. Needs Pillow."""
 
-import io
-from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from clmlc.errors import Error, InputError
 from clmlc.graph import Array
 from clmlc.ops.frames import Rescale
+from clmlc.preprocess.fields import Size
 from clmlc.preprocess.geometry import natural_frame, place
 from clmlc.preprocess.pipeline import Pipeline
+from clmlc.tools.photo_files import opened
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo"}
-    | {".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
-_NUMPY_MAGICS = (b"\x93NUMPY", b"PK")
+HUGE_PIXELS = 2**26
+"""A photo with more never goes to the device whole, and may be decoded at a smaller scale."""
+_OVERSAMPLING = 3
+"""With this many pixels each way for one of the result's, the smaller scale hardly shows."""
+_FULL_SIZE = "clmlc.full_size"
+_STRIP_ROWS = 256
 
 
-def is_photo(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+def frame_for(path: Path) -> Size | None:
+    """The photo's own size, upright. None if it is huge."""
+    with opened(path, None) as (image, _):
+        if _is_huge(image):
+            return None
+    return _full_size(read_photo(path))
 
 
-def holds_photo(path: Path) -> bool:
-    """By its content. Where that is unknown or cannot be read, by its suffix."""
-    with suppress(OSError), path.open("rb") as stream:
-        if stream.read(8).startswith(_NUMPY_MAGICS):
-            return False
-        if find_spec("PIL") and not is_photo(path):
-            from PIL import Image
+def read_photo(path: Path, content: bytes | None = None, side: int | None = None) -> "Image":
+    """The photo upright and in RGB, from `content` if that has been read already.
 
-            # Pillow raises errors of many types for what is no photo.
-            with suppress(Exception), Image.open(stream):
-                return True
-    return is_photo(path)
+    If it is to be shrunk to a shorter side of `side`, a huge JPEG is decoded at a smaller scale.
+    """
+    with opened(path, content) as (image, let_others_open):
+        import PIL.Image
+        import PIL.ImageOps
+
+        (width, height), box = image.size, None
+        if side and _is_huge(image) and image.format in ("JPEG", "MPO"):
+            _, box = image.draft(None, (side * _OVERSAMPLING,) * 2) or (None, None)
+        # Huge photos also take turns so that threads do not multiply the memory.
+        if not _is_huge(image):
+            let_others_open()
+        has_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
+        if box and box[2:] != image.size:
+            # The last row and column reach past the photo's edge.
+            image = image.resize(image.size, box=box)
+        stored = image.size
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+        if box:
+            image.info[_FULL_SIZE] = (height, width) if image.size == stored else (width, height)
+        if image.mode.startswith(("I", "F")):
+            image = PIL.Image.fromarray(_grey_levels(np.asarray(image), has_16_bits))
+        image.info.pop("transparency", None)
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def require_pillow() -> None:
-    if find_spec("PIL") is None:
-        raise Error('Reading photos needs Pillow. In the checkout, run: pip install ".[photos]"')
+def side_for(pipeline: Pipeline) -> int | None:
+    """The most that a settled pipeline leaves of a shorter side. None if it reads single pixels."""
+    assert pipeline.frame
+    return max(pipeline.frame) if pipeline.antialias and pipeline.resize != "none" else None
 
 
-def read_photo(path: Path, content: bytes | None = None) -> "Image":
-    """The photo upright and in RGB, from `content` if that has been read already."""
-    require_pillow()
-    from PIL import Image, ImageOps, UnidentifiedImageError
+def _is_huge(image: "Image") -> bool:
+    return image.width * image.height > HUGE_PIXELS
 
-    try:
-        with Image.open(path if content is None else io.BytesIO(content)) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith(("I", "F")):
-                has_16_bits = image.mode.startswith("I;16") or opened.format in ("PNG", "PPM")
-                image = Image.fromarray(_grey_levels(np.asarray(image), has_16_bits))
-            image.info.pop("transparency", None)
-            return image.convert("RGB")
-    # Pillow's decoders raise errors of many types for a damaged file.
-    except Exception as error:
-        reason = getattr(error, "strerror", None) or error
-        if isinstance(error, UnidentifiedImageError):
-            reason = "it is in no format that Pillow knows"
-        raise InputError(
-            f"Cannot read the photo {path}: {reason}. Give a whole JPEG or PNG."
-        ) from error
+
+def _full_size(photo: "Image") -> Size:
+    """Its height and width before any smaller scale, by which crops and bars are rounded."""
+    return photo.info.get(_FULL_SIZE, (photo.height, photo.width))
 
 
 def _grey_levels(samples: Array, has_16_bits: bool) -> Array:
@@ -97,16 +102,14 @@ def _fitted(photo: "Image", pipeline: Pipeline) -> "Image":
 
     frame, resize, size = pipeline.frame, pipeline.resize, pipeline.size
     assert frame and size
-    if (photo.height, photo.width) == frame:
+    if (full_size := _full_size(photo)) == frame:
         return photo
     # A crop that keeps the photo's proportions needs the whole frame covered.
     to_frame = 1.0 if isinstance(resize, int | float) else "stretch"
-    rows, columns = place(
-        (photo.height, photo.width), resize if isinstance(resize, str) else to_frame, frame
-    )
+    rows, columns = place(full_size, resize if isinstance(resize, str) else to_frame, frame)
     if frame == natural_frame(resize, size) and isinstance(resize, int | float):
         # Halving two margins in turn can round differently from halving their sum.
-        whole = place((photo.height, photo.width), resize, size)
+        whole = place(full_size, resize, size)
         within = place(frame, resize, size)
         top, left = (a.kept.start - b.kept.start for a, b in zip(whole, within, strict=True))
     else:
@@ -120,14 +123,21 @@ def _resized(photo: "Image", height: int, width: int, pipeline: Pipeline) -> "Im
     from PIL import Image
 
     filters = {"linear": Image.Resampling.BILINEAR, "cubic": Image.Resampling.BICUBIC}
+    if photo.size == (width, height):
+        return photo
     if pipeline.antialias:
         return photo.resize((width, height), filters[pipeline.method])
+
     # Pillow always antialiases.
-    pixels = np.asarray(photo)[None]
-    for axis, size in ((2, width), (1, height)):
+    def rescaled(pixels: Array, axis: int, size: int) -> Array:
         rescale = Rescale(axis, size, range(size), pipeline.method, antialias=False)
-        pixels = np.asarray(rescale.reference(pixels), np.uint8)
-    return Image.fromarray(pixels[0])
+        return np.asarray(rescale.reference(pixels), np.uint8)
+
+    # In strips, since the arithmetic takes 24 bytes for a pixel.
+    tops = range(0, photo.height, _STRIP_ROWS)
+    strips = (photo.crop((0, y, photo.width, min(y + _STRIP_ROWS, photo.height))) for y in tops)
+    narrow = np.concatenate([rescaled(np.asarray(s)[None], 2, width) for s in strips], 1)
+    return Image.fromarray(rescaled(narrow, 1, height)[0])
 
 
 def _encoded(image: "Image", format: str) -> Array:

@@ -63,7 +63,7 @@ def load_photo(path: Path, side: int = 224) -> Array:
     """The centre of a photo as a normalised (1, 3, side, side) array, as timm's ResNets take it."""
     from PIL import Image
 
-    image = read_photo(path)
+    image = read_photo(path, side=round(side / _CROP_FRACTION))
     crop = min(image.size) * _CROP_FRACTION
     left, top = (image.width - crop) / 2, (image.height - crop) / 2
     box = (left, top, left + crop, top + crop)

@@ -10,7 +10,7 @@ from attrs import frozen
 from clmlc.errors import InputError, OptionError
 from clmlc.tools.evaluation.finder import SPLITS, Finder
 from clmlc.tools.evaluation.labels import NoPhotosError, read_labels
-from clmlc.tools.photos import is_photo
+from clmlc.tools.photo_files import is_photo
 
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
 _LABEL_STEMS = ("labels", "label", "annotations")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
 from clmlc.tools.evaluation.text import plain
-from clmlc.tools.photos import SUFFIXES
+from clmlc.tools.photo_files import SUFFIXES
 
 SPLITS = ("val", "validation", "valid", "test", "train")
 

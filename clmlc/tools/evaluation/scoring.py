@@ -16,7 +16,7 @@ from clmlc.errors import InputError, OptionError, RunError
 from clmlc.graph import Array
 from clmlc.runtime.module import Module
 from clmlc.tools.evaluation.classifier import Classifier
-from clmlc.tools.photos import frame_inputs, read_photo
+from clmlc.tools.photos import frame_inputs, read_photo, side_for
 
 TOP = 5
 Photo = tuple[Path, bytes | None]
@@ -81,8 +81,9 @@ class Scorer:
             pool.shutdown(cancel_futures=True)
 
     def _decode(self, photo: Photo) -> Mapping[str, Array] | str:
+        pipeline = self._classifier.pipeline
         try:
-            return frame_inputs(read_photo(*photo), self._classifier.pipeline)
+            return frame_inputs(read_photo(*photo, side_for(pipeline)), pipeline)
         except InputError as error:
             return str(error)
         except OptionError as error:
