@@ -3,11 +3,15 @@ import json
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
 import clmlc
+from clmlc.cli import app
 from clmlc.cli.common import parse_shapes
+from clmlc.frontends.shapes import UNNAMED
 from clmlc.testing import assert_close
-from tests.support import onnxruntime_outputs, residual_block, run_cli, run_python
+from tests import tflite_support
+from tests.support import Model, onnxruntime_outputs, residual_block, run_cli, run_python
 
 
 @pytest.fixture
@@ -63,8 +67,51 @@ def test_mistakes_get_no_traceback(folder, arguments, message):
 def test_ways_to_write_a_shape():
     for text in ("a=b=1,3,8", "a=b=1x3x8", "a=b=[1, 3, 8]", "a=b=(1,3,8,)"):
         assert parse_shapes([text]) == {"a=b": (1, 3, 8)}
-    with pytest.raises(clmlc.OptionError, match="NAME=1,3,224,224"):
-        parse_shapes(["1,3,8"])
+    assert parse_shapes(["1x3x8", "b="]) == {UNNAMED: (1, 3, 8), "b": ()}
+    for texts in (["=1,3,8"], [""], ["x"], ["1,-3"], ["1,3", "1,4"]):
+        with pytest.raises(clmlc.OptionError, match="NAME=1,3,224,224"):
+            parse_shapes(texts)
+
+
+def run_with_shapes(model, *shapes):
+    flags = [word for shape in shapes for word in ("--shape", shape)]
+    result = CliRunner().invoke(app, ["run", str(model), "--json", *flags], catch_exceptions=False)
+    return [output["shape"] for output in json.loads(result.stdout)["outputs"].values()]
+
+
+def test_a_shape_without_a_name_is_of_the_only_input(folder):
+    clmlc.compile(folder / "m.onnx").save(folder / "m.clmlc")
+    assert run_with_shapes(folder / "open.onnx", "3,5,9,7") == [[3, 5, 9, 7]]
+    for name, message in (("m.onnx", "fixes input 'x0'"), ("m.clmlc", "shapes cannot change")):
+        assert run_with_shapes(folder / name, "2,5,9,7") == [[2, 5, 9, 7]]
+        with pytest.raises(clmlc.OptionError, match=message):
+            run_with_shapes(folder / name, "3,5,9,7")
+    arguments = ["verify", str(folder / "open.onnx"), "--shape", "1,5,9,7"]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+
+
+def test_a_shape_without_a_name_is_of_the_only_open_input(tmp_path):
+    m, path = Model(), tmp_path / "m.onnx"
+    model = m.proto(m.Neg(m.input(2, 3)), m.Neg(m.input(2, 3)))
+    onnx.save(model, path)
+    with pytest.raises(clmlc.OptionError, match=r"names no input.*'x0' \(2, 3\), 'x1'.*NAME=2,3"):
+        run_with_shapes(path, "2,3")
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "n"
+    onnx.save(model, path)
+    assert run_with_shapes(path, "5,3") == [[2, 3], [5, 3]]
+    with pytest.raises(clmlc.OptionError, match="none is left open"):
+        run_with_shapes(path, "5,3", "x1=4,3")
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    onnx.save(model, path)
+    assert run_with_shapes(path, "7", "x1=4,3") == [[7], [4, 3]]
+    with pytest.raises(clmlc.OptionError, match=r"2 are open.*'x0'.*'x1' \(n, 3\)"):
+        run_with_shapes(path, "5,3")
+
+
+def test_a_shape_without_a_name_sets_a_tflite_batch(tmp_path):
+    m = tflite_support.Model(tmp_path / "m.tflite")
+    path = m.save(m.TANH(m.input(1, 3, shapeSignature=[-1, 3])))
+    assert run_with_shapes(path, "5,3") == [[5, 3]]
 
 
 def test_help_imports_nothing_heavy():

@@ -58,6 +58,21 @@ def test_totals_match_onnxruntime(home, ranks, tmp_path, batch, flags, count):
     assert result["images_per_second"] > 0
 
 
+@pytest.mark.parametrize("flags", [[], ["--batch-size", 4], ["--shape", "3,3,14,14"]])
+def test_a_pytorch_program_with_an_open_batch(home, ranks, tmp_path, flags):
+    import torch
+
+    layers = [torch.nn.Conv2d(3, 5, 3, 2, 1), torch.nn.Linear(245, photos.CLASSES)]
+    weights = map(onnx.numpy_helper.to_array, photos.classifier().graph.initializer)
+    for parameter, array in zip((p for n in layers for p in n.parameters()), weights, strict=True):
+        parameter.data = torch.tensor(array.T if array.ndim == 2 else array).contiguous()
+    network = torch.nn.Sequential(layers[0], torch.nn.ReLU(), torch.nn.Flatten(), layers[1])
+    example, open_axes = torch.zeros(2, 3, 14, 14), {0: torch.export.Dim("batch")}
+    program = torch.export.export(network, (example,), dynamic_shapes=(open_axes,))
+    torch.export.save(program, tmp_path / "m.pt2")
+    assert_totals(evaluate(tmp_path / "m.pt2", home / "data", *flags), ranks.values())
+
+
 def test_shards_share_out_one_shuffled_order(home, ranks, model):
     samples = find_samples(home / "data").samples
     order = Selection(shuffle=True, seed=5).pick(samples)

@@ -22,7 +22,11 @@ Target = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1,3,224,224", help="The shape of an open input."),
+    typer.Option(
+        "--shape",
+        metavar="[NAME=]1,3,224,224",
+        help="The shape of an open input. The only one needs no name.",
+    ),
 ]
 Precision = Annotated[
     str | None,
@@ -53,16 +57,23 @@ InputFile = Annotated[
 
 
 def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
-    """Takes `x=1,3,8,8`, `x=1x3x8x8` and `x=[1, 3, 8, 8]`."""
+    """Takes `x=1,3,8,8`, `x=1x3x8x8` and `x=[1, 3, 8, 8]`, and each without `x=`."""
+    from clmlc.frontends.shapes import UNNAMED
+
     shapes: dict[str, tuple[int, ...]] = {}
     for text in texts or ():
-        name, _, extents = text.rpartition("=")
+        name, equals, extents = (part.strip() for part in text.rpartition("="))
         words = re.split(r"\s*[,xX\u00d7]\s*|\s+", extents.strip(" []()").rstrip(","))
-        if not name.strip() or not (words == [""] or all(word.isdecimal() for word in words)):
+        is_readable = all(word.isdecimal() for word in words) or (name and words == [""])
+        if not is_readable or (equals and not name):
             raise OptionError(f"Cannot read --shape {text!r}. Write it as NAME=1,3,224,224.")
         shape = tuple(int(word) for word in words if word)
-        if shapes.setdefault(name.strip(), shape) != shape:
-            raise OptionError(f"--shape gives {name.strip()!r} two shapes. Leave one out.")
+        if shapes.setdefault(name or UNNAMED, shape) != shape:
+            raise OptionError(
+                f"--shape gives {name!r} two shapes. Leave one out."
+                if name
+                else "Two shapes name no input. Write each as --shape NAME=1,3,224,224."
+            )
     return shapes
 
 

@@ -9,6 +9,16 @@ from clmlc.graph import Shape
 Shapes = Mapping[str, Shape]
 Declared = Sequence[int | str] | None
 """A model's own shape for an input: text for an open dimension, None if even the rank is open."""
+UNNAMED = ""
+"""In shapes, it stands for the only open input, or else for the only input."""
+
+
+class OpenShapesError(OptionError):
+    """`declared` has the inputs that need a shape."""
+
+    def __init__(self, message: str, declared: Mapping[str, Declared] | None = None) -> None:
+        super().__init__(message)
+        self.declared = dict(declared or {})
 
 
 def check_shapes(
@@ -49,6 +59,7 @@ def resolve_shape(name: str, declared: Declared, shapes: Shapes) -> Shape | None
 
 def resolve_shapes(declared: Mapping[str, Declared], shapes: Shapes) -> dict[str, Shape]:
     """Names every open input at once, with the option that closes it."""
+    shapes = _all_named(declared, shapes)
     check_shapes(shapes, declared)
     resolved = {name: resolve_shape(name, shape, shapes) for name, shape in declared.items()}
     still_open = {name: declared[name] for name, shape in resolved.items() if shape is None}
@@ -57,9 +68,29 @@ def resolve_shapes(declared: Mapping[str, Declared], shapes: Shapes) -> dict[str
     examples = {name: _example(shape or (1,)) for name, shape in still_open.items()}
     listed = ", ".join(f"{name!r} {_text(shape)}" for name, shape in still_open.items())
     flags = " ".join(f"--shape {name}={','.join(map(str, s))}" for name, s in examples.items())
-    raise OptionError(
+    raise OpenShapesError(
         f"The model leaves dimensions open in {listed}. Give your sizes in the form "
-        f"shapes={examples}, or {flags} on the command line."
+        f"shapes={examples}, or {flags} on the command line.",
+        still_open,
+    )
+
+
+def _all_named(declared: Mapping[str, Declared], shapes: Shapes) -> Shapes:
+    if UNNAMED not in shapes or UNNAMED in declared:
+        return shapes
+    named = dict(shapes)
+    shape = named.pop(UNNAMED)
+    check_shapes(named, declared)
+    still_open = [name for name in declared if resolve_shape(name, declared[name], named) is None]
+    meant = still_open or list(declared)
+    if len(meant) == 1 and meant[0] not in named:
+        return {**named, meant[0]: shape}
+    listed = ", ".join(f"{name!r} {_text(declared[name])}" for name in meant)
+    found = f"{len(meant)} are open" if still_open else "none is left open"
+    text = ",".join(map(str, shape))
+    raise OptionError(
+        f"--shape {text} names no input, and {found}: the model takes {listed or 'nothing'}. "
+        f"Write it as --shape NAME={text}."
     )
 
 

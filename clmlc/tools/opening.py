@@ -12,7 +12,7 @@ from attrs import evolve
 from clmlc.compiler import NOTED_OPTIONS, compile
 from clmlc.errors import Error, OptionError, unknown
 from clmlc.files import PathLike, as_path, replacing
-from clmlc.frontends.shapes import check_shapes
+from clmlc.frontends.shapes import UNNAMED, check_shapes
 from clmlc.plan import Plan
 from clmlc.plan.artifact import is_artifact
 from clmlc.plan.names import aliases_of, by_own_names
@@ -78,7 +78,11 @@ def _repeats(option: str, asked: Any, own: Any) -> bool:
     if asked is None:
         return own is None or option == "shapes"
     if option == "shapes":
-        return all(own.get(name) == tuple(shape) for name, shape in check_shapes(asked).items())
+        # A plan does not tell which of its inputs was open.
+        return all(
+            shape in own.values() if name == UNNAMED else own.get(name) == shape
+            for name, shape in check_shapes(asked).items()
+        )
     if option in ("keep_float32", "disabled_templates"):
         return set(asked if isinstance(asked, list | tuple | set) else [str(asked)]) == set(own)
     if own is None:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from clmlc.errors import ClmlcWarning, ModelError
 from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
-from clmlc.frontends.shapes import Declared, Shapes
+from clmlc.frontends.shapes import UNNAMED, Declared, Shapes
 from clmlc.frontends.tflite.arithmetic import fused_activation
 from clmlc.frontends.tflite.quantization import (
     gives_ties,
@@ -55,7 +55,8 @@ def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> 
     main = main_subgraph(subgraphs)
     aliases = main.aliases(main.inputs)
     shapes, params = by_own_names(shapes, aliases), by_own_names(params, aliases)
-    declared = {t.name: _declared(t, t.name in shapes or t.name in params) for t in main.inputs}
+    given = {*shapes, *params}
+    declared = {t.name: _declared(t, t.name in given or UNNAMED in given) for t in main.inputs}
     sizes = input_shapes(declared, shapes, params)
     importer = _Importer(subgraphs, resized=any(sizes[t.name] != t.shape for t in main.inputs))
     tracker, inputs, outputs = importer.tracker, [], {}

@@ -10,7 +10,8 @@ from attrs import evolve, frozen
 from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
 from clmlc.compiler.inputs import InputSource, named_inputs
 from clmlc.compiler.samples import pinned_for
-from clmlc.errors import ModelError, OptionError
+from clmlc.errors import ModelError
+from clmlc.frontends.shapes import Declared, OpenShapesError, Shapes
 from clmlc.plan import Plan, artifact
 from clmlc.preprocess.graphs import prepend, settle, settle_for
 from clmlc.preprocess.pipeline import Pipeline
@@ -72,8 +73,8 @@ def compile_classifier(
     given = Pipeline() if preprocess is None else as_pipeline(preprocess)
     try:
         function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
-    except OptionError:
-        if shapes or not (shapes := _close_shapes(model, given, batch)):
+    except OpenShapesError as error:
+        if shapes or not (shapes := _close_shapes(error.declared, given, batch)):
             raise
         function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
     names = [param.name for param in function.params]
@@ -98,20 +99,14 @@ def load_classifier(path: Path, preprocess: str | None) -> Classifier:
     return Classifier(plan, None, settle_for(pipeline, inputs), on_device=False)
 
 
-def _close_shapes(model: Path, pipeline: Pipeline, batch: int) -> dict[str, tuple[int, ...]]:
-    """Sizes for what an ONNX model's image input leaves open."""
-    from clmlc.frontends.onnx import read_onnx
-
-    try:
-        graph = read_onnx(model).graph
-    except ModelError:
-        return {}
+def _close_shapes(declared: Mapping[str, Declared], pipeline: Pipeline, batch: int) -> Shapes:
+    """Sizes for what a model's image input leaves open."""
     height, width = pipeline.size or (_USUAL_SIDE, _USUAL_SIDE)
-    weights, shapes = {tensor.name for tensor in graph.initializer}, {}
-    for value in graph.input:
-        fixed = [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
-        if value.name not in weights and len(fixed) == 4:
+    shapes = {}
+    for name, shape in declared.items():
+        fixed = [extent if isinstance(extent, int) else 0 for extent in shape or ()]
+        if len(fixed) == 4:
             is_nhwc = pipeline.layout == "NHWC" or (fixed[3] == 3 and fixed[1] != 3)
             usual = (batch, height, width, 3) if is_nhwc else (batch, 3, height, width)
-            shapes[value.name] = tuple(a or b for a, b in zip(fixed, usual, strict=True))
+            shapes[name] = tuple(a or b for a, b in zip(fixed, usual, strict=True))
     return shapes
