@@ -16,7 +16,8 @@ from onnx.backend import base
 
 from clmlc.compiler import compile
 from clmlc.errors import InputError, ModelError, OptionError, unknown
-from clmlc.frontends.onnx.reading import declared_shape, input_dtype
+from clmlc.frontends.onnx.reading import declared_shape, dtype_of, input_dtype
+from clmlc.frontends.onnx.stand_ins import STAND_INS, stand_in
 from clmlc.frontends.onnx.state import NotStaticError
 from clmlc.frontends.onnx.structure import NEWEST_OPSET
 from clmlc.plan import ITEM_SIZES
@@ -78,9 +79,9 @@ class PreparedModel(base.BackendRep):
             except NotStaticError as error:
                 self._freeze(error, shapes)
         outputs = module.run({tensor.name: arrays[tensor.name] for tensor in module.inputs})
-        names = [value.name for value in self._model.graph.output]
-        record: Any = base.namedtupledict("Outputs", names)
-        return record(*(outputs[name] for name in names))
+        declared = self._model.graph.output
+        record: Any = base.namedtupledict("Outputs", [value.name for value in declared])
+        return record(*(_as_declared(outputs[value.name], value) for value in declared))
 
     def _by_name(self, inputs: Inputs) -> dict[str, NDArray[Any]]:
         names = list(self._dtypes)
@@ -100,7 +101,7 @@ class PreparedModel(base.BackendRep):
         """Only short vectors: freezing the data would compute the model on the host."""
         for name in error.inputs:
             is_short = len(shapes[name]) <= 1 and math.prod(shapes[name]) <= _LARGEST_FROZEN_INPUT
-            if not is_short or self._dtypes[name] not in ITEM_SIZES:
+            if not is_short or stand_in(self._dtypes[name]) not in ITEM_SIZES:
                 raise ModelError(str(error)) from None
         self.frozen += error.inputs
 
@@ -113,6 +114,13 @@ class PreparedModel(base.BackendRep):
         )
         self._modules = {**dict(list(self._modules.items())[1 - _MOST_MODULES :]), key: module}
         return module
+
+
+def _as_declared(array: NDArray[Any], value: onnx.ValueInfoProto) -> NDArray[Any]:
+    """A module gives float32 for float64 and bfloat16, and bytes for narrower integers."""
+    element_type = value.type.tensor_type.elem_type
+    dtype = dtype_of(element_type) if element_type else ""
+    return array.astype(dtype) if STAND_INS.get(dtype) == array.dtype.name else array
 
 
 def supports_device(device: str) -> bool:
@@ -158,7 +166,7 @@ def run_node(
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], node.op_type, declared, outputs)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset_version)])
-    results = run_model(model, arrays, device, **options)
+    results = run_model(onnx.shape_inference.infer_shapes(model), arrays, device, **options)
     if outputs_info is not None:
         found = [(result.dtype, result.shape) for result in results]
         if found != [(np.dtype(dtype), tuple(shape)) for dtype, shape in outputs_info]:

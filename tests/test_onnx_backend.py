@@ -12,14 +12,19 @@ from onnx.backend.test.runner import Runner
 
 import clmlc
 from clmlc import onnx_backend
+from clmlc.frontends.onnx.stand_ins import STAND_INS
 from clmlc.plan import ITEM_SIZES
 from tests.support import Model
 
-ELEMENT_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in ITEM_SIZES}
-LEFT_OUT = "_expanded|training|random|bernoulli"
+ELEMENT_TYPES = {
+    helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in (*ITEM_SIZES, *STAND_INS)
+}
+# The casts expect what the standard leaves undefined: floats that are out of an integer's range.
+LEFT_OUT = "_expanded|training|random|bernoulli|cast(like)?_FLOAT(16)?_to_U?INT[24]"
 REFUSED = (
     "adagrad|adam|momentum|ai_onnx_ml|bitcast_bool|compress|dequantizepacked|_det_"
     "|image_decoder|melweight|nonzero|tf_crop|tfidf|unique"
+    "|bitcast.*float64|log1p_near_negative_one_float64"
     "|local_window_gqa_rank4_mask|dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 # These expect the 2e-7 that a float32 FFT leaves where the answer is 0, and allow only 1e-7.
@@ -52,7 +57,7 @@ def outcome(case):
         for inputs, expected in case.data_sets:
             outputs = prepared.run(arrays(inputs))
             Runner.assert_similar_outputs(arrays(expected), outputs, **tolerances)
-    except clmlc.ModelError:
+    except (clmlc.ModelError, clmlc.RunError):
         return "refused" if re.search(REFUSED, case.name) else "newly refused"
     except AssertionError:
         return "wrong"

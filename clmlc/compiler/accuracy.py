@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from clmlc.compiler.options import Options
 from clmlc.graph import Array, Function, Node
-from clmlc.ops.quantization import Quantize
+from clmlc.ops.quantization import Quantize, rounds_to_bfloat16
 
 TOLERANCES = {"float32": 1e-4, "float16_acc32": 2e-2, "float16": 5e-2}
 """The relative L2 error that each precision is allowed by default."""
@@ -73,6 +73,6 @@ def default_tolerance(source: Function, settings: Options) -> float:
 
 
 def _quantizes(node: Node) -> bool:
-    """The TFLite frontend spells it `round(x / scale)`."""
+    """The TFLite frontend spells it `round(x / scale)`. bfloat16's steps are as coarse."""
     is_rounded = node.op.name == "round" and node.args[0].op.name == "divide"
-    return is_rounded or isinstance(node.op, Quantize)
+    return is_rounded or rounds_to_bfloat16(node) or isinstance(node.op, Quantize)

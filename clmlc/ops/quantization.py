@@ -11,6 +11,7 @@ from clmlc.ops.checks import broadcast_shape, check, common_dtype
 from clmlc.ops.elementwise import BitCast, Pointwise, elementwise, where
 
 _QUANTIZED = ("int8", "uint8", "int16", "uint16")
+_BFLOAT16_BITS = 0xFFFF0000
 
 
 @frozen
@@ -22,7 +23,7 @@ class Quantize(Pointwise):
     def infer(self, *types: TensorType) -> TensorType:
         dtype = types[2].dtype
         check(self, types[0].is_float and types[1].is_float, "the data and scale must be floats")
-        check(self, dtype in _QUANTIZED, f"{dtype} is not supported; quantise to 8 or 16 bits")
+        check(self, dtype in _QUANTIZED, f"{dtype} is not supported; quantise to integers")
         return TensorType(broadcast_shape(self, *(type.shape for type in types)), dtype)
 
     def reference(self, *arrays: Array) -> ArrayLike:
@@ -70,5 +71,11 @@ def to_bfloat16(x: Node) -> Node:
     """The nearest value that it can hold, still as a float32."""
     bits = BitCast("uint32")(x)
     is_odd = elementwise("bitwise_and", elementwise("right_shift", bits, 16), 1)
-    rounded = elementwise("bitwise_and", bits + is_odd + 0x7FFF, 0xFFFF0000)
+    rounded = elementwise("bitwise_and", bits + is_odd + 0x7FFF, _BFLOAT16_BITS)
     return where(elementwise("isnan", x), x, BitCast("float32")(rounded))
+
+
+def rounds_to_bfloat16(node: Node) -> bool:
+    """Whether it is the step of `to_bfloat16` that drops the low bits."""
+    masks = (arg.value.item() for arg in node.args if arg.is_literal)
+    return node.op.name == "bitwise_and" and _BFLOAT16_BITS in masks

@@ -14,16 +14,19 @@ class Statics:
         self._is_static: dict[Node, bool] = {}
         self._evaluated: dict[Node, Array] = {}
 
-    def evaluate(self, root: Node) -> Array | None:
-        """None if the value depends on the model's inputs."""
-        if root.type.size == 0:
-            return np.zeros(root.shape, root.dtype)
+    def is_static(self, root: Node) -> bool:
         for node in post_order([root], self._is_static.__contains__):
             depends = isinstance(node.op, Input) or not all(map(self._is_static.get, node.args))
             self._is_static[node] = not depends or node.type.size == 0
             if node.type.size == 0:
                 self._evaluated[node] = np.zeros(node.shape, node.dtype)
-        if not self._is_static[root]:
+        return self._is_static[root]
+
+    def evaluate(self, root: Node) -> Array | None:
+        """None if the value depends on the model's inputs."""
+        if root.type.size == 0:
+            return np.zeros(root.shape, root.dtype)
+        if not self.is_static(root):
             return None
         pending = post_order([root], self._evaluated.__contains__)
         check_affordable(pending, self._evaluated)

@@ -36,6 +36,9 @@ def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> 
         array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Input {name!r} is not an array: {error}. Pass a NumPy array.") from error
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):
+        # ONNX's bfloat16 and 4-bit arrays.
+        array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
         raise InputError(f"Input {name!r} holds {array.dtype}, not numbers. Pass {dtype}.")
     if array.shape != shape:

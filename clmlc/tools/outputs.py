@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum
 from pathlib import Path
 
-from clmlc.errors import OptionError
+from clmlc.errors import ModelError, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.plan.artifact import MAGIC
 
@@ -102,7 +102,7 @@ def _files_of(reads: Iterable[object]) -> Iterator[Path]:
     for read in reads:
         if isinstance(read, str | os.PathLike) and os.path.isfile(read):
             yield Path(read)
-            yield from filter(os.path.isfile, _external_data(Path(read)))
+            yield from _external_data(Path(read))
 
 
 def _external_data(path: Path) -> set[Path]:
@@ -111,10 +111,9 @@ def _external_data(path: Path) -> set[Path]:
         with path.open("rb") as stream:
             if stream.read(1) != b"\x08":
                 return set()
-        from onnx import external_data_helper, load_model
+        from clmlc.frontends.onnx.external import data_file, external_tensors
+        from clmlc.frontends.onnx.reading import read_structure
 
-        model = load_model(path, format="protobuf", load_external_data=False)
-    except Exception:  # Protobuf has exceptions of its own.
+        return {data_file(tensor, path) for tensor in external_tensors(read_structure(path))}
+    except (OSError, ModelError):
         return set()
-    entries = (e for t in external_data_helper._get_all_tensors(model) for e in t.external_data)
-    return {path.parent / entry.value for entry in entries if entry.key == "location"}

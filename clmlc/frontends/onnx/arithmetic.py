@@ -6,6 +6,7 @@ import math
 from clmlc.errors import ModelError
 from clmlc.frontends.onnx.reading import dtype_of
 from clmlc.frontends.onnx.registry import OnnxNode, converts
+from clmlc.frontends.onnx.stand_ins import NARROW_INTEGERS, stand_in
 from clmlc.graph import Node
 from clmlc.ops import matmul, movement, reduction
 from clmlc.ops.checks import normalize_axis
@@ -149,10 +150,19 @@ def _where(node: OnnxNode) -> Node:
 @converts("Cast", "CastLike")
 def _cast(node: OnnxNode) -> Node:
     dtype = dtype_of(node.attribute("to")) if node.op_type == "Cast" else node[1].dtype
-    # ONNX rounds to its narrowest types in ways of its own, so not even a constant may fold.
-    if dtype != node[0].dtype and dtype not in (*ITEM_SIZES, "float64", "bfloat16"):
+    x = node[0]
+    if dtype == x.dtype:
+        return x
+    # ONNX rounds to its narrowest floats in ways of its own, so not even a constant may fold.
+    if stand_in(dtype) not in ITEM_SIZES:
         raise ModelError(f"Kernels have no {dtype}. Export the model with float32 or float16.")
-    return cast(node[0], dtype)
+    if x.dtype in NARROW_INTEGERS:
+        x = cast(x, stand_in(x.dtype))
+    elif dtype in NARROW_INTEGERS and "float" in x.dtype:
+        # To the nearest, and ties away from zero, as in onnxruntime.
+        x = cast(x, "float32")
+        x = cast(x * 2, "int32") - cast(x, "int32")
+    return cast(x, dtype)
 
 
 def reduced_axes(node: OnnxNode) -> list[int] | None:

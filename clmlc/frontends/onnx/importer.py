@@ -12,14 +12,14 @@ from numpy.typing import ArrayLike
 
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.frontends.blockers import AlreadyBlockedError
-from clmlc.frontends.onnx import lengths, structure
+from clmlc.frontends.onnx import lengths, stand_ins, structure
+from clmlc.frontends.onnx.doubles import check_doubles
 from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
 from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
 from clmlc.frontends.onnx.screening import DEEPEST_NESTING, screen
 from clmlc.frontends.onnx.state import State, UnrollingError
 from clmlc.frontends.shapes import Shapes, resolve_shapes
-from clmlc.graph import Function, Input, Node, TensorType, constant
-from clmlc.ops.elementwise import cast
+from clmlc.graph import Array, Function, Node, Shape, TensorType, constant
 from clmlc.ops.lengths import Padded
 from clmlc.runtime.inputs import conform
 
@@ -27,12 +27,17 @@ _INVALID = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError
 """What a converter raises when a node breaks the rules of its op."""
 _BLOCKED: tuple[Node, ...] = (constant(0),)
 """Stands for the outputs of a node that could not be converted."""
+_TAKE_BFLOAT16 = (
+    "BitCast", "Cast", "DequantizeLinear", "Identity", "If", "Loop", "Optional", "Scan",
+    "Sequence", "SplitToSequence",
+)  # fmt: skip
+"""How the names of the ops start that take it as it is. All others compute in float32."""
 
 
 def from_onnx(model: onnx.ModelProto, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
     graph, state = model.graph, State()
     screen(model)
-    values = _declare(graph, shapes, params)
+    inputs, values = _declare(graph, shapes, params, state)
     opsets = {"": onnx.defs.onnx_opset_version(), **structure.opsets_of(model)}
     functions = {(structure.domain_of(f), f.name, f.overload): f for f in model.functions}
     scope = _Scope(state, functions, opsets, ChainMap({**values}))
@@ -41,22 +46,23 @@ def from_onnx(model: onnx.ModelProto, shapes: Shapes, params: Mapping[str, Array
         results = scope.run(graph.node, names)
     except AlreadyBlockedError:
         results = []
-    state.report()
+    state.raise_blockers()
     outputs = {}
     for name, result in zip(names, results, strict=True):
         if not isinstance(result, Node | Padded):
             raise ModelError(f"Output {name!r} is not a tensor. Join it with ConcatFromSequence.")
         outputs[name] = Padded.of(result)
-    return Function(
-        [node for node in values.values() if isinstance(node.op, Input)],
-        {name: output.data for name, output in outputs.items()},
-    ).reporting(state.guards.status({name: output.lengths for name, output in outputs.items()}))
+    function = Function(inputs, {name: output.data for name, output in outputs.items()})
+    status = state.guards.status({name: output.lengths for name, output in outputs.items()})
+    function = stand_ins.with_stand_ins(function.reporting(status), state)
+    state.warn()
+    return function
 
 
 def _declare(
-    graph: onnx.GraphProto, shapes: Shapes, params: Mapping[str, ArrayLike]
-) -> dict[str, Node]:
-    """The initializers and the inputs."""
+    graph: onnx.GraphProto, shapes: Shapes, params: Mapping[str, ArrayLike], state: State
+) -> tuple[list[Node], dict[str, Node]]:
+    """The module's inputs; and by name, what the model reads of them and of its initializers."""
     listed = {value.name: value for value in graph.input}
     arrays = initializers(graph)
     for name, given in params.items():
@@ -64,23 +70,25 @@ def _declare(
             raise OptionError(unknown("name in params", name, listed))
         declared = {name: declared_shape(listed[name])}
         shape = resolve_shapes(declared, {name: np.shape(given)})[name]
-        arrays[name] = conform(name, given, shape, input_dtype(listed[name])).copy()
+        arrays[name] = _frozen(name, given, shape, input_dtype(listed[name]))
     values = {name: evolve(constant(array), name=name) for name, array in arrays.items()}
     open_inputs = {name: value for name, value in listed.items() if name not in arrays}
     dtypes = {name: input_dtype(value) for name, value in open_inputs.items()}
     declared = {name: declared_shape(value) for name, value in open_inputs.items()}
     wanted = {name: shape for name, shape in shapes.items() if name not in params}
+    inputs = []
     for name, shape in resolve_shapes(declared, wanted).items():
-        values[name] = Node(Input(), (), TensorType(shape, dtypes[name]), name)
-    return values
+        port, values[name] = stand_ins.model_input(name, TensorType(shape, dtypes[name]), state)
+        inputs.append(port)
+    return inputs, values
+
+
+def _frozen(name: str, given: ArrayLike, shape: Shape, dtype: str) -> Array:
+    return conform(name, given, shape, "float32" if dtype == "bfloat16" else dtype).astype(dtype)
 
 
 def _node_name(proto: onnx.NodeProto, number: int, callers: Sequence[str]) -> str:
     return proto.name or "/".join([*callers[-1:], f"{proto.op_type}_{number}"])
-
-
-def _with_floats_as(dtype: str, values: Sequence[Value | None]) -> list[Value | None]:
-    return [cast(x, dtype) if isinstance(x, Node) and x.type.is_float else x for x in values]
 
 
 def _tensors_of(value: Value | None) -> Sequence[Node]:
@@ -187,22 +195,38 @@ class _Scope:
     ) -> Sequence[Value | None]:
         if (function := self._local_function(proto)) is not None:
             return self._call(function, proto, name, inputs, is_standard=False)
+        floats = {dtype for dtype in map(stand_ins.dtype_in, inputs) if dtype and "float" in dtype}
+        if "bfloat16" in floats and not proto.op_type.startswith(_TAKE_BFLOAT16):
+            narrow = "bfloat16"
+        elif proto.op_type == "Attention" and floats == {"float16"}:
+            # As in onnxruntime: scores in half would lose accuracy, and can overflow.
+            narrow = "float16"
+        else:
+            return self._computed(proto, name, inputs)
+        widened = [stand_ins.recast(x, narrow, "float32", self.state) for x in inputs]
+        kept = stand_ins.outputs_like(narrow, self._schema(proto), inputs, len(proto.output))
+        return [
+            stand_ins.recast(y, "float32", narrow, self.state) if place in kept else y
+            for place, y in enumerate(self._computed(proto, name, widened))
+        ]
+
+    def _computed(
+        self, proto: onnx.NodeProto, name: str, inputs: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
         if (converter := CONVERTERS.get(structure.qualified_type(proto))) is not None:
             subgraph = partial(self._subgraph, name)
             node = OnnxNode(proto, name, self.opsets[""], inputs, self.state, subgraph)
             if node.qualified_type in lengths.RULES and lengths.involves_length(node):
                 converter = lengths.RULES[node.qualified_type]
             converted = converter(node)
-            return [converted] if isinstance(converted, Node | Padded) else converted
+            if not isinstance(converted, Node | Padded):
+                return converted
+            check_doubles(node, Padded.of(converted))
+            return [converted]
         schema = self._schema(proto)
         assert schema is not None
-        floats = {x.dtype for x in inputs if isinstance(x, Node) and x.type.is_float}
-        # As in onnxruntime: scores in half would lose accuracy, and can overflow.
-        widens = proto.op_type == "Attention" and floats == {"float16"}
-        inputs = _with_floats_as("float32", inputs) if widens else inputs
         body = structure.schema_body(schema, proto, self.opsets.get(schema.domain, 1), inputs)
-        results = self._call(body, proto, name, inputs, is_standard=True)
-        return _with_floats_as("float16", results) if widens else results
+        return self._call(body, proto, name, inputs, is_standard=True)
 
     def _inside(self, name: str, values: ChainMap[str, Value | None]) -> "_Scope":
         if len(self.callers) >= DEEPEST_NESTING:

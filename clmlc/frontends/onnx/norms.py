@@ -74,8 +74,14 @@ def _rms_norm(node: OnnxNode) -> Node:
 
 @converts("MeanVarianceNormalization")
 def _mean_variance_norm(node: OnnxNode) -> Node:
-    # The standard adds 1e-9 to the deviation.
-    return normalize(node[0], node.attribute("axes", [0, 2, 3]), 1e-18)
+    axes = node.attribute("axes", [0, 2, 3]) or range(node[0].type.rank)
+    # The standard adds it to the deviation, which a norm can imitate only while it is tiny.
+    if (epsilon := node.attribute("epsilon", 1e-9)) <= 1e-9:
+        return normalize(node[0], axes, epsilon**2)
+    x = cast(node[0], "float32")
+    centred = x - reduction.reduce("mean", x, axes, keepdims=True)
+    variance = reduction.reduce("mean", centred * centred, axes, keepdims=True)
+    return cast(centred / (elementwise("sqrt", variance) + epsilon), node[0].dtype)
 
 
 @converts("LpNormalization")

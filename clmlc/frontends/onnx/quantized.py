@@ -9,6 +9,7 @@ from clmlc.errors import ModelError
 from clmlc.frontends.onnx import layers
 from clmlc.frontends.onnx.reading import dtype_of
 from clmlc.frontends.onnx.registry import OnnxNode, converts
+from clmlc.frontends.onnx.stand_ins import NARROW_INTEGERS, stand_in
 from clmlc.graph import Node, constant
 from clmlc.ops import gather, movement, reduction
 from clmlc.ops.checks import normalize_axis
@@ -59,10 +60,15 @@ def requantized(node: OnnxNode, result: Node, position: int, dtype: str) -> Node
     return quantize(result, *_parameters(node, result, position, dtype, 1))
 
 
-@converts("QuantizeLinear", "com.microsoft.QuantizeLinear", remark="To 8 or 16 bits")
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear", remark="To integers of 2 to 16 bits")
 def _quantize(node: OnnxNode) -> Node:
     dtype = dtype_of(node.attribute("output_dtype", 0) or 2)
-    return quantize(node[0], *_parameters(node, node[0], 1, dtype, node.attribute("axis", 1)))
+    scale, zero_point = _parameters(node, node[0], 1, dtype, node.attribute("axis", 1))
+    if (dtype := zero_point.dtype) not in NARROW_INTEGERS:
+        return quantize(node[0], scale, zero_point)
+    low, high = NARROW_INTEGERS[dtype]
+    steps = quantize(node[0], scale, cast(zero_point, stand_in(dtype)))
+    return cast(elementwise("minimum", elementwise("maximum", steps, low), high), dtype)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear", remark=_IN_FLOAT)

@@ -9,26 +9,27 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
 from clmlc.errors import ModelError
+from clmlc.frontends.onnx.external import external_tensors, load_tensor
 from clmlc.frontends.shapes import Declared
 from clmlc.graph import Array
 from clmlc.graph.interpreter import check_table_size
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
+    model = read_structure(path)
+    for tensor in external_tensors(model):
+        load_tensor(tensor, path)
+    return model
+
+
+def read_structure(path: Path) -> onnx.ModelProto:
+    """Without the weights that it keeps in other files."""
     try:
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        return onnx.load_model(path, format="protobuf", load_external_data=False)
     except (DecodeError, ValueError) as error:
         raise ModelError(
             f"{path} is not an ONNX model, or it is damaged. Export or download it again."
         ) from error
-    try:
-        external_data_helper.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
-        raise ModelError(
-            f"Cannot read the weights that {path} keeps in other files: {error} "
-            "They must lie in the model's own folder."
-        ) from error
-    return model
 
 
 def to_array(tensor: onnx.TensorProto) -> Array:

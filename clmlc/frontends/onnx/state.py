@@ -1,5 +1,6 @@
 """What one import knows: which values are static, how much it has unrolled, and what went wrong."""
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from clmlc.frontends.blockers import Blockers
 from clmlc.frontends.onnx.measures import Measures
 from clmlc.graph import Node
 from clmlc.graph.rewriting import adopt
+from clmlc.ops.elementwise import cast
 from clmlc.ops.guards import Guards
 from clmlc.ops.statics import Statics
 
@@ -31,7 +33,11 @@ class UnrollingError(ModelError):
 
 class State:
     def __init__(self) -> None:
-        self.evaluate = Statics().evaluate
+        statics = Statics()
+        self.evaluate, self.is_static = statics.evaluate, statics.is_static
+        # One node for each, so that the turns of a loop share their weights.
+        self.cast = functools.cache(cast)
+        self.whole_doubles: dict[Node, bool] = {}
         self.guards = Guards(self.evaluate)
         self.measures = Measures(self.evaluate, self.guards)
         self.unrolled = 0
@@ -70,8 +76,7 @@ class State:
     def note(self, text: str, name: str) -> None:
         self._notes[text][name] = None
 
-    def report(self) -> None:
-        """Raises every blocker at once, or else warns of what differs from the model's words."""
+    def raise_blockers(self) -> None:
         open_values = [error for error in self._errors if isinstance(error, NotStaticError)]
         if len(open_values) < len(self._errors):
             self._blockers.raise_any(
@@ -82,6 +87,9 @@ class State:
         except ModelError as error:
             inputs = (name for value in open_values for name in value.inputs)
             raise NotStaticError(str(error), inputs) from None
+
+    def warn(self) -> None:
+        """Of what differs from the model's words."""
         for text, names in self._notes.items():
             listed = ", ".join(map(repr, list(names)[:_MOST_LISTED_NODES]))
             more = len(names) - _MOST_LISTED_NODES

@@ -31,6 +31,10 @@ def open_framework(model: Any, names: Iterable[str], example_inputs: object) -> 
             f"Run `pip install {package.replace('_', '-')}`."
         ) from error
     started = functools.cache(lambda: start(model, example_inputs))
+    if name == "onnxruntime" and _lacks_a_kernel(started):
+        from clmlc.tools.verification.onnx_runs import in_reference
+
+        name, started = "onnx.reference", functools.cache(lambda: in_reference(model))
 
     def run(feeds: Arrays) -> Arrays:
         try:
@@ -52,14 +56,9 @@ def _first_line(error: Exception) -> str:
 
 def onnx_intermediates(model: Any, names: Sequence[str], feeds: Arrays) -> Arrays:
     """Those of the tensors `names` that the main graph computes."""
-    import onnx
+    from clmlc.tools.verification.onnx_runs import in_onnxruntime
 
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model if isinstance(model, onnx.ModelProto) else onnx.load(model, "protobuf"))
-    made = {name for node in proto.graph.node for name in node.output}
-    made -= {output.name for output in proto.graph.output}
-    proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in made.intersection(names))
-    return _onnxruntime(proto, None)(feeds)
+    return in_onnxruntime(model, also=names)(feeds)
 
 
 def _framework_of(model: Any) -> tuple[str, str, Callable[[Any, Any], Run]]:
@@ -72,29 +71,17 @@ def _framework_of(model: Any) -> tuple[str, str, Callable[[Any, Any], Run]]:
 
 
 def _onnxruntime(model: Any, example_inputs: object) -> Run:
-    runtime = importlib.import_module("onnxruntime")
-    settings = runtime.SessionOptions()
-    settings.log_severity_level = 4
-    # Its optimiser changes what a quantised model computes.
-    settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = runtime.InferenceSession(
-        _onnx_content(model), settings, providers=["CPUExecutionProvider"]
-    )
-    names = [output.name for output in session.get_outputs()]
-    return lambda feeds: dict(zip(names, session.run(None, dict(feeds)), strict=True))
+    from clmlc.tools.verification.onnx_runs import in_onnxruntime
+
+    return in_onnxruntime(model)
 
 
-def _onnx_content(model: Any) -> str | bytes:
-    """A file stays a path where it can: only so can it hold more than 2 GB."""
-    import onnx
-
-    from clmlc.tools.verification.signedness import has_integer_products, with_like_signs
-
-    if isinstance(model, str | os.PathLike):
-        if not has_integer_products(onnx.load(model, "protobuf", load_external_data=False).graph):
-            return os.fspath(model)
-        model = onnx.load(model, "protobuf")
-    return bytes(with_like_signs(model).SerializeToString())
+def _lacks_a_kernel(start: Callable[[], Run]) -> bool:
+    try:
+        start()
+    except Exception as error:  # Any other comes again, and is reported, with the first run.
+        return type(error).__name__ == "NotImplemented"
+    return False
 
 
 def _litert(model: Any, example_inputs: object) -> Run:

@@ -19,28 +19,31 @@ _OPERANDS = {
 }
 
 
-def has_integer_products(graph: GraphProto) -> bool:
+def _has_integer_products(graph: GraphProto) -> bool:
     return any(
-        node.op_type in _OPERANDS or any(map(has_integer_products, subgraphs(node)))
+        node.op_type in _OPERANDS or any(map(_has_integer_products, subgraphs(node)))
         for node in graph.node
     )
 
 
 def with_like_signs(model: ModelProto) -> ModelProto:
-    if not has_integer_products(model.graph):
+    if not _has_integer_products(model.graph):
         return model
     typed = onnx.shape_inference.infer_shapes(model)
     _rewrite(typed.graph, {})
     return typed
 
 
-def _rewrite(graph: GraphProto, outer_types: Mapping[str, int]) -> None:
-    declared = (*graph.input, *graph.output, *graph.value_info)
-    types = {
-        **outer_types,
+def types_in(graph: GraphProto) -> dict[str, int]:
+    declared = (*graph.output, *graph.input, *graph.value_info)
+    return {
         **{value.name: value.type.tensor_type.elem_type for value in declared},
         **{tensor.name: tensor.data_type for tensor in graph.initializer},
     }
+
+
+def _rewrite(graph: GraphProto, outer_types: Mapping[str, int]) -> None:
+    types = {**outer_types, **types_in(graph)}
     for position in reversed(range(len(graph.node))):
         node = graph.node[position]
         for subgraph in subgraphs(node):
