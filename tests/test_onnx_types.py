@@ -100,6 +100,13 @@ def test_four_bit_inputs_and_outputs_are_bytes():
     assert (result.ok, result.reference) == (True, "onnxruntime")
 
 
+def test_verify_makes_up_no_bytes_for_four_bits():
+    m = Model(opset=21)
+    steps = m.Cast(m.input(value=np.ones((3, 5), "uint4")), to=FLOAT)
+    result = clmlc.verify(m.proto(m.Mul(steps, m.input(5))))
+    assert result.ok and len(result.inputs) == 4
+
+
 def stray_double(m):
     wide = m.Cast(m.conv(m.input(1, 3, 7, 5), 3, 5), to=DOUBLE)
     return m.Relu(m.Cast(m.Div(wide, m.const(2.7), name="step"), to=FLOAT))
@@ -276,3 +283,12 @@ def test_the_backend_gives_the_models_own_types():
     x = np.array([1.5, -2.25])
     (y,) = onnx_backend.run_node(helper.make_node("Neg", ["x"], ["y"]), [x])
     assert_equal_values(y, -x, "float64")
+
+
+@pytest.mark.parametrize("axes", [[0, 2], []])
+def test_mean_variance_normalization_with_an_epsilon(axes, rng):
+    node = helper.make_node("MeanVarianceNormalization", ["x"], ["y"], epsilon=0.25)
+    node.attribute.append(helper.make_attribute("axes", axes, attr_type=onnx.AttributeProto.INTS))
+    x, over = rng.normal(2, 1, (3, 5, 7)), {"axis": tuple(axes) or None, "keepdims": True}
+    (y,) = onnx_backend.run_node(node, [x])
+    assert_close(y, (x - x.mean(**over)) / (x.std(**over) + 0.25), 1e-5)

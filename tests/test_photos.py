@@ -43,7 +43,7 @@ def test_200_megapixels(tmp_path, rng):
     limit = Image.MAX_IMAGE_PIXELS
     assert_close(run_on(tmp_path, "phone"), scores(small.convert("RGB")), 2e-2)
     assert limit == Image.MAX_IMAGE_PIXELS
-    assert photos.read_photo(tmp_path / "phone", side=256).size == (2040, 1530)
+    assert photos.read_photo(tmp_path / "phone", side=224).size == (2040, 1530)
 
 
 @pytest.mark.parametrize("orientation", [1, 3, 6])
@@ -62,7 +62,7 @@ def test_a_smaller_scale_gives_the_same_frame(tmp_path, rng, monkeypatch, orient
         whole = ImageOps.exif_transpose(image)
     monkeypatch.setattr(photos, "HUGE_PIXELS", 10**6)
     read = photos.read_photo(path, None, photos.side_for(pipeline))
-    assert min(read.size) == (1001 if text in ("antialias=false", "resize=none") else 126)
+    assert min(read.size) == (1001 if text in ("antialias=false", "resize=none") else 251)
     actual, expected = (photos.frame_inputs(each, pipeline)["x"] for each in (read, whole))
     assert np.abs(actual.astype(int) - expected).max() <= 2
     assert np.abs(actual.astype(int) - expected).mean() < 0.5

@@ -73,7 +73,8 @@ class Rescale(Op):
             if self.method == "cubic":
                 far = np.where(distances < 2, _far(distances), 0)
                 weights = np.where(distances < 1, _near(distances), far)
-            results.append(frame[..., start : start + length] @ weights / weights.sum(0))
+            (read,) = weights.any(1).nonzero()
+            results.append(frame[..., start + read] @ weights[read] / weights.sum(0))
         return np.moveaxis(np.floor(np.stack(results) + _HALF).clip(0, 255), -1, self.axis)
 
     def lower(self, index: Index, *operands: Operand) -> Expr:

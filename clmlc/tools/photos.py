@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 HUGE_PIXELS = 2**26
 """A photo with more never goes to the device whole, and may be decoded at a smaller scale."""
-_OVERSAMPLING = 3
+_OVERSAMPLING = 6
 """With this many pixels each way for one of the result's, the smaller scale hardly shows."""
 _FULL_SIZE = "clmlc.full_size"
-_STRIP_ROWS = 256
+_STRIP_ROWS = 1024
 
 
 def frame_for(path: Path) -> Size | None:
@@ -133,7 +133,7 @@ def _resized(photo: "Image", height: int, width: int, pipeline: Pipeline) -> "Im
         rescale = Rescale(axis, size, range(size), pipeline.method, antialias=False)
         return np.asarray(rescale.reference(pixels), np.uint8)
 
-    # In strips, since the arithmetic takes 24 bytes for a pixel.
+    # In strips, so that a huge photo is not copied whole.
     tops = range(0, photo.height, _STRIP_ROWS)
     strips = (photo.crop((0, y, photo.width, min(y + _STRIP_ROWS, photo.height))) for y in tops)
     narrow = np.concatenate([rescaled(np.asarray(s)[None], 2, width) for s in strips], 1)

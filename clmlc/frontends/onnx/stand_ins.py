@@ -4,7 +4,7 @@ Converters give nodes the model's own types, so that casts and constants mean wh
 `with_stand_ins` then restates the whole function.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -91,14 +91,14 @@ def with_stand_ins(function: Function, state: State) -> Function:
             made.update(adopt(narrowed[node], node.name, node.origins, made.__contains__))
         return narrowed[node]
 
+    # What holds only values of bfloat16 needs no rounding.
     on_grid: set[Node] = set()
     for node in nodes:
         if isinstance(node.op, Input) or not varying.isdisjoint(node.args):
             varying.add(node)
             if node.dtype in ("float64", "bfloat16") and node.origins:
                 state.note(_IN_FLOAT32, node.origins[-1])
-        operand: Callable[[Node], Node] = for_kernels if node in varying else copies.__getitem__
-        args = [operand(arg) for arg in node.args]
+        args = [for_kernels(arg) if node in varying else copies[arg] for arg in node.args]
         if node.dtype == "bfloat16" or _picks_from(node, on_grid):
             on_grid.add(node)
         is_exact = bool(node.args) and node.args[0] in on_grid

@@ -25,10 +25,12 @@ _SHARE_OF_TOLERANCE = 0.25
 def made_up_inputs(source: Function) -> dict[str, Arrays]:
     """By kind, noise first. Integers other than bytes may be indices, so all kinds share them."""
     ports = ports_of(source)
-    noise = seeded_inputs(ports)
+    noise = seeded = seeded_inputs(ports)
     if source.status and source.status.faults:
         noise = accepted_inputs(ports, lambda inputs: interpret(source, inputs))
     signals = [port for port in ports if port.dtype in (*_NUDGES, "uint8") and all(port.shape)]
+    # Bytes that had to be replaced are no pixels: they may stand for 4-bit values.
+    signals = [port for port in signals if np.array_equal(noise[port.name], seeded[port.name])]
     random = np.random.default_rng(0)
     sets: dict[str, Arrays] = {NOISE: noise}
     for kind, draw in _KINDS.items() if signals else ():

@@ -13,7 +13,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from clmlc.frontends.onnx.external import parts_of
 from clmlc.frontends.onnx.stand_ins import STAND_INS
 from clmlc.frontends.onnx.structure import subgraphs
-from clmlc.tools.verification.signedness import types_in
+from clmlc.tools.verification.signedness import typed_nodes, types_in
 
 _PLAIN = {
     number: helper.np_dtype_to_tensor_dtype(np.dtype(STAND_INS[name.lower()]))
@@ -30,7 +30,8 @@ def with_plain_types(model: ModelProto) -> ModelProto:
         return model
     typed = onnx.shape_inference.infer_shapes(onnx.inliner.inline_local_functions(model))
     graph = typed.graph
-    _widen_ops(graph, {})
+    for place in typed_nodes(graph, {}):
+        _widen(*place)
     weights, types = {tensor.name for tensor in graph.initializer}, types_in(graph)
     for value in graph.input:
         if (own := types[value.name]) in _PLAIN and value.name not in weights:
@@ -54,26 +55,22 @@ def _types_named(model: ModelProto) -> Iterator[int]:
             yield part.i
 
 
-def _widen_ops(graph: GraphProto, outer_types: Mapping[str, int]) -> None:
-    """Each op on bfloat16 computes in float32 and rounds its result, as such kernels do."""
-    types = {**outer_types, **types_in(graph)}
-    for position in reversed(range(len(graph.node))):
-        node = graph.node[position]
-        for subgraph in subgraphs(node):
-            _widen_ops(subgraph, types)
-        read, given = (
-            [place for place, name in enumerate(names) if types.get(name) == TensorProto.BFLOAT16]
-            for names in (node.input, node.output)
-        )
-        if not read or subgraphs(node) or node.op_type.startswith(_LEFT_ALONE):
-            continue
-        stem = f"{next(filter(None, node.output))}/clmlc_wide"
-        for place in given:
-            name, node.output[place] = node.output[place], f"{stem}_result{place}"
-            graph.node.insert(position + 1, _cast(node.output[place], name, TensorProto.BFLOAT16))
-        for place in read:
-            name, node.input[place] = node.input[place], f"{stem}_operand{place}"
-            graph.node.insert(position, _cast(name, node.input[place], TensorProto.FLOAT))
+def _widen(graph: GraphProto, position: int, types: Mapping[str, int]) -> None:
+    """An op on bfloat16 computes in float32 and rounds its result, as such kernels do."""
+    node = graph.node[position]
+    read, given = (
+        [place for place, name in enumerate(names) if types.get(name) == TensorProto.BFLOAT16]
+        for names in (node.input, node.output)
+    )
+    if not read or subgraphs(node) or node.op_type.startswith(_LEFT_ALONE):
+        return
+    stem = f"{next(filter(None, node.output))}/clmlc_wide"
+    for place in given:
+        name, node.output[place] = node.output[place], f"{stem}_result{place}"
+        graph.node.insert(position + 1, _cast(node.output[place], name, TensorProto.BFLOAT16))
+    for place in read:
+        name, node.input[place] = node.input[place], f"{stem}_operand{place}"
+        graph.node.insert(position, _cast(name, node.input[place], TensorProto.FLOAT))
 
 
 def _cast(source: str, result: str, to: int) -> NodeProto:

@@ -4,7 +4,7 @@ On x86 CPUs without VNNI it adds pairs of uint8 x int8 products in 16 bits, whic
 the weights and their zero point by 128, into the activations' type, changes no result.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -30,7 +30,10 @@ def with_like_signs(model: ModelProto) -> ModelProto:
     if not _has_integer_products(model.graph):
         return model
     typed = onnx.shape_inference.infer_shapes(model)
-    _rewrite(typed.graph, {})
+    for graph, position, types in typed_nodes(typed.graph, {}):
+        if (node := graph.node[position]).op_type in _OPERANDS:
+            for added in reversed(_shift_weights(node, types)):
+                graph.node.insert(position, added)
     return typed
 
 
@@ -42,15 +45,15 @@ def types_in(graph: GraphProto) -> dict[str, int]:
     }
 
 
-def _rewrite(graph: GraphProto, outer_types: Mapping[str, int]) -> None:
+def typed_nodes(
+    graph: GraphProto, outer_types: Mapping[str, int]
+) -> Iterator[tuple[GraphProto, int, Mapping[str, int]]]:
+    """Each node's graph, its place, and the types it sees. Last first, so that others may join."""
     types = {**outer_types, **types_in(graph)}
     for position in reversed(range(len(graph.node))):
-        node = graph.node[position]
-        for subgraph in subgraphs(node):
-            _rewrite(subgraph, types)
-        if node.op_type in _OPERANDS:
-            for added in reversed(_shift_weights(node, types)):
-                graph.node.insert(position, added)
+        for subgraph in subgraphs(graph.node[position]):
+            yield from typed_nodes(subgraph, types)
+        yield graph, position, types
 
 
 def _shift_weights(node: NodeProto, types: Mapping[str, int]) -> list[NodeProto]:
