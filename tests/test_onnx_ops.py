@@ -414,5 +414,5 @@ def test_external_data(tmp_path):
     )
     np.testing.assert_array_equal(clmlc.compile(tmp_path / "m.onnx").run(m.feeds)[y], expected)
     (tmp_path / "w").unlink()
-    with pytest.raises(clmlc.ModelError, match="keeps in other files"):
+    with pytest.raises(clmlc.ModelError, match="keeps in 'w': there is no such file"):
         clmlc.compile(tmp_path / "m.onnx")
