@@ -69,7 +69,7 @@ def clmlc_rows(name: str) -> Iterator[Row]:
         variants[NATIVE] = {**variants[TUNED], "device": "native"}
     for engine, options in variants.items():
         module = clmlc.compile(model_file(name), **options)
-        size = module._plan.device_bytes("cl_khr_image2d_from_buffer" in module.device.extensions)
+        size = module.peak_memory
         row = Row(engine, partial(module, *inputs.values()), len(module.steps), size)
         if engine == NATIVE:
             # The runner times itself, so that the pipe to it does not count.

@@ -5,8 +5,9 @@ import pytest
 import clmlc
 from clmlc.files import c_sources
 from clmlc.runtime.devices import opencl_environment
+from clmlc.tools.adreno import probe
 from tests.native import call, compiled, runner, succeed, with_clml
-from tests.support import run_cli
+from tests.support import run_cli, run_python
 
 pytestmark = pytest.mark.needs("cc")
 REASONS = {
@@ -105,3 +106,8 @@ def test_each_of_androids_libraries_and_namespaces(libraries, tmp_path):
     refusing = "void *android_load_sphal_library(const char *name, int flags) { return 0; }"
     shared_library(tmp_path / "libvndksupport.so", refusing)
     assert lines()[1].startswith("Nor in the vendor's namespace")
+
+
+def test_mesas_driver(libraries):
+    result = run_python(probe.__file__, libraries["dependency"])
+    assert result.stderr.startswith(REASONS["dependency"])

@@ -136,8 +136,7 @@ def test_inputs_and_outputs_of_every_size_and_kind(rng):
 def test_describes_the_device_as_python_does(device):
     native = session("native").device
     assert "C runtime" in str(native)
-    local = evolve(device, handle=None, pitch_alignment=0, image_base_alignment=0)
-    assert asdict(evolve(native, link="")) == asdict(local)
+    assert asdict(evolve(native, link="")) == asdict(evolve(device, handle=None))
     assert parse_target("opencl", "native") == parse_target("opencl")
     assert f"name: {device.name}\n" in succeed(runner(), "describe").stdout
     with pytest.raises(clmlc.DeviceError, match="No OpenCL device matches 'toaster'") as error:

@@ -13,9 +13,10 @@ import pytest
 
 import clmlc
 from clmlc.runtime.devices import choose_device
+from clmlc.runtime.remote.session import session
 from clmlc.testing import assert_close
 from tests.native import C_TESTS, call, calls, layer, sanitized
-from tests.support import BUFFERS, TEXTURES, Model, onnxruntime_outputs, run_cli
+from tests.support import BUFFERS, TEXTURES, Model, onnxruntime_outputs, residual_block, run_cli
 
 pytestmark = pytest.mark.needs("cc")
 QUERIES = {
@@ -197,10 +198,26 @@ def test_a_gpu_gives_several_outputs_without_sub_buffers(runtime, tmp_path, fact
         ({"LAYER_REFUSE_VIEW": 1}, "its driver refused one"),
     ],
 )
-def test_doctor_says_why_images_are_pooled(facts, note):
-    result = run_cli("doctor", "--json", OPENCL_LAYERS=layer("fussy"), **settings_of(**facts))
+@pytest.mark.parametrize("where", [(), ("--device", "native")], ids=["python", "c"])
+def test_doctor_says_why_images_are_pooled(where, facts, note):
+    settings = settings_of(OPENCL_LAYERS=layer("fussy"), **facts)
+    result = run_cli("doctor", "--json", *where, **settings)
     assert result.returncode == 0, result.stdout + result.stderr
     assert note in result.stdout if note else "pooled" not in result.stdout
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_inspect_says_what_a_loaded_module_holds(monkeypatch, refuses):
+    monkeypatch.setenv("OPENCL_LAYERS", str(layer("fussy")))
+    monkeypatch.setenv("LAYER_REFUSE_VIEW", "1" if refuses else "99")
+    session("native").close()
+    m, y = residual_block()
+    module = clmlc.compile(m.proto(y), TEXTURES, device="native")
+    assert "Loaded" not in str(clmlc.inspect(module))
+    module.run(m.feeds)
+    found = clmlc.inspect(module)
+    assert found.memory["loaded_bytes"] == module._plan.device_bytes(arena=not refuses)
+    assert "Loaded" in str(found)
 
 
 @pytest.mark.parametrize(

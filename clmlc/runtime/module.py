@@ -172,7 +172,7 @@ class Module:
             from clmlc.runtime.devices import choose_device
             from clmlc.runtime.footprint import device_bytes, peak_bytes
 
-        if loaded := self._loaded:
+        if loaded := self._loaded or self._remote:
             return device_bytes(loaded.plan, loaded.uses_arena)
         return peak_bytes(self._plan, choose_device(self._device))
 

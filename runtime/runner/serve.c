@@ -49,13 +49,15 @@ static clmlc_status well_formed(const clm_reader *request) {
 }
 
 static clmlc_status describe(void) {
-    const clmlc_device *device = clmlc_workspace_device(server.workspace);
+    const clm_device *inner = &server.workspace->device;
+    const clmlc_device *device = &inner->facts;
     const char *texts[] = {device->name, device->platform, device->driver, device->kind,
                            device->extensions};
     uint64_t numbers[] = {device->adreno_model,   device->compute_units,
                           device->max_work_group, device->local_bytes,
                           device->max_image_side, device->max_allocation,
-                          device->memory_bytes,   server.workspace->device.base_alignment_bits};
+                          device->memory_bytes,   inner->base_alignment_bits,
+                          inner->pitch_alignment, inner->image_base_alignment};
     for (size_t i = 0; i < COUNT(texts); i++) put_text(texts[i]);
     for (size_t i = 0; i < COUNT(numbers); i++) put_u64(numbers[i]);
     return CLMLC_OK;
@@ -109,6 +111,7 @@ static clmlc_status load(clm_reader *request) {
     server.modules = module;
     put_text(clmlc_module_clml(module->job.module));
     put_text(clmlc_module_warning(module->job.module));
+    put_u32(module->job.module->arena != NULL);
     return CLMLC_OK;
 }
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from pathlib import Path
 
 from clmlc.runtime.programs import ProgramCache
@@ -42,12 +41,9 @@ def instrument():
     log.touch()
     os.environ["OCLGRIND_LOG"] = str(log)
     reports, get = log.open(errors="replace"), ProgramCache.get
-    lock = threading.Lock()
 
     def build(cache, source):
-        # Oclgrind crashes when two threads build at once.
-        with lock:
-            return get(cache, _PRELUDE + _with_checks(source))
+        return get(cache, _PRELUDE + _with_checks(source))
 
     ProgramCache.get = build
 

@@ -80,6 +80,7 @@ class RemoteExecutor:
             withheld -= missing
         weakref.finalize(self, runner.dropped.append, self._identifier)
         self.clml, warning = read_text(reply), read_text(reply)
+        self.uses_arena = bool(reply.u32())
         self.plan = self._whole_plan
         if not self.clml and any(isinstance(step, ClmlStep) for step in self.plan.steps):
             self.plan = self.plan.fallback or self.plan

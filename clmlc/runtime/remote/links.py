@@ -25,6 +25,7 @@ EXIT_NOTICE = "clmlc-runner exited with "
 """A remote shell prints it, which tells a runner that crashed from a connection that broke."""
 _FORWARDED = (
     "CLMLC_ARENA",
+    "CLMLC_BUILD_THREADS",
     "CLMLC_POISON",
     "CLMLC_PROGRAM_CACHE",
     "CLMLC_CLML_RECORD",

@@ -212,6 +212,7 @@ class Session:
         return Device(
             name, platform, driver, kind, model or None, units, group, local, side,
             allocation, memory, bits, frozenset(extensions.split()), None, self.link.name,
+            pitch_alignment=reply.u64(), image_base_alignment=reply.u64(),
         )  # fmt: skip
 
 

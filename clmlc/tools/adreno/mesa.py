@@ -90,7 +90,7 @@ def run_python(gpu: str, script: Path, stdin: str) -> subprocess.CompletedProces
             shim,
         ]
         return subprocess.run(
-            [*map(str, loader), sys.executable, "-P", str(script)],
+            [*map(str, loader), sys.executable, "-P", str(script), str(libraries / _DRIVER)],
             input=stdin,
             env=environment,
             cwd=root,

@@ -1,5 +1,6 @@
 """The script that runs under Mesa. It builds each kernel and reports what OpenCL says of it."""
 
+import ctypes
 import json
 import os
 import sys
@@ -10,6 +11,11 @@ MARKER = "=== clmlc kernel ==="
 def main() -> None:
     import pyopencl as cl
 
+    try:
+        # The OpenCL loader would not say why the driver cannot be loaded.
+        ctypes.CDLL(sys.argv[1])
+    except OSError as error:
+        sys.exit(str(error))
     request = json.load(sys.stdin)
     (device,) = cl.get_platforms()[0].get_devices()
     context = cl.Context([device])

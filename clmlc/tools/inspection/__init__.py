@@ -81,7 +81,11 @@ def inspect(model: object, **options: Any) -> Inspection:
     title = Path(model).name if isinstance(model, str | Path) else "Model"
     stages = Stages()
     if is_compiled(model):
-        return Inspection(as_module(model, options)._plan, stages, title)
+        module = as_module(model, options)
+        found = Inspection(module._plan, stages, title)
+        if module._loaded or module._remote:
+            found.memory["loaded_bytes"] = module.peak_memory
+        return found
     check_options(options)
     plan = build_plan(*prepare(model, **{"target": DEFAULT_TARGET, **options}), stages)
     return Inspection(plan, stages, title)

@@ -62,6 +62,7 @@ def summary(plan: Plan, memory: Mapping[str, Any]) -> str:
             examples = [shorten(name, 40) for name in names[:_MOST_EXAMPLES]]
             examples += ["..."] * (len(names) > _MOST_EXAMPLES)
             lines.append(wrap(f"{len(names)}: {printable(reason)} ({', '.join(examples)})", "  "))
+    loaded = memory.get("loaded_bytes")
     return "\n".join(
         [
             *lines,
@@ -69,6 +70,7 @@ def summary(plan: Plan, memory: Mapping[str, Any]) -> str:
             wrap(f"{len(plan.steps)} steps, {plan.precision}, for {plan.target!r}"),
             f"Weights {size(memory['weight_bytes'])}. Activations {size(memory['arena_bytes'])} "
             f"in an arena, or {size(memory['pool_bytes'])} pooled.",
+            *([f"Loaded, it holds {size(loaded)} on its device."] if loaded else []),
         ]
     )
 
