@@ -82,6 +82,20 @@ def test_weights_in_a_cache(saved, link):
     assert (result.ok, result.reference) == (True, "onnxruntime")
 
 
+@pytest.mark.parametrize("shares_model", [False, True])
+def test_weights_in_the_store_that_repositories_share(saved, tmp_path, shares_model):
+    path, feeds, _ = saved
+    as_cache(path.parent)
+    for link in path.parent.glob("model.onnx*" if shares_model else "model.onnx_data*"):
+        blob = link.resolve()
+        (shelf := tmp_path / "blobs" / blob.name[:2]).mkdir(parents=True, exist_ok=True)
+        blob.symlink_to(os.path.relpath(blob.rename(shelf / blob.name), blob.parent))
+    with pytest.raises(clmlc.ModelError, match="leads outside"):
+        clmlc.compile(path)
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1")
+    assert clmlc.verify(path, feeds).ok
+
+
 def test_a_link_to_the_model_alone(saved, tmp_path):
     path, feeds, expected = saved
     (tmp_path / "latest.onnx").symlink_to(path)

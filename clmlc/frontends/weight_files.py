@@ -14,16 +14,27 @@ def weight_file(model: Path, location: str) -> Path:
     folders = (model.parent.resolve(), model.resolve().parent)
     try:
         named = (folder / location for folder in folders)
-        found = Path(os.path.realpath(next(filter(os.path.lexists, named), folders[0] / location)))
+        link = next(filter(os.path.lexists, named), folders[0] / location)
+        found = Path(os.path.realpath(link))
     except (TypeError, ValueError):
         raise _unreadable(model, location, "that is no file's name") from None
     if os.path.isabs(location):
         raise _unreadable(model, location, "that path is absolute")
-    if not any(map(found.is_relative_to, folders)):
+    if not (any(map(found.is_relative_to, folders)) or _is_shared_blob(link, found, model)):
         raise _unreadable(model, location, f"that leads outside, to {found}")
     if not os.path.isfile(found):
         raise _unreadable(model, location, "there is no such file")
     return found
+
+
+def _is_shared_blob(link: Path, found: Path, model: Path) -> bool:
+    """huggingface_hub makes a repository's large blobs links too, into the cache's own store."""
+    if not (os.path.islink(link) and os.path.islink(model)):
+        return False
+    blobs, own = (Path(os.path.realpath((p.parent / p.readlink()).parent)) for p in (link, model))
+    store = blobs.parent.parent / "blobs"
+    is_store = os.path.isfile(store / ".huggingface-shared-blobs")
+    return blobs == own and is_store and found.is_relative_to(store)
 
 
 def read_weights(model: Path, location: str, offset: int | str, length: int | str | None) -> bytes:

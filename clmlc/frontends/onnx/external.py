@@ -1,6 +1,5 @@
 """Finds and reads the tensors that an ONNX model keeps in other files."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import onnx
 from google.protobuf.message import Message
 from onnx import external_data_helper
 
-from clmlc.errors import ModelError
+from clmlc.frontends.weight_files import read_weights, weight_file
 
 _HOLD_TENSORS = (
     onnx.GraphProto,
@@ -37,50 +36,19 @@ def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 
 def data_file(tensor: onnx.TensorProto, model_path: Path) -> Path:
-    """Without links. It lies in the model's folder, or in that of the file the model links to.
-
-    So in a Hugging Face cache both may be links into `blobs`, which ONNX's own reader refuses.
-    """
-    location = _entries(tensor).get("location", "")
-    folders = (model_path.parent.resolve(), model_path.resolve().parent)
-    try:
-        named = (folder / location for folder in folders)
-        found = Path(os.path.realpath(next(filter(os.path.lexists, named), folders[0] / location)))
-    except (TypeError, ValueError):
-        raise _unreadable(tensor, model_path, "that is no file's name") from None
-    if os.path.isabs(location):
-        raise _unreadable(tensor, model_path, "that path is absolute")
-    if not any(map(found.is_relative_to, folders)):
-        raise _unreadable(tensor, model_path, f"that leads outside, to {found}")
-    if not os.path.isfile(found):
-        raise _unreadable(tensor, model_path, "there is no such file")
-    return found
+    """ONNX's own reader refuses the links of a Hugging Face cache."""
+    return weight_file(model_path, _entries(tensor).get("location", ""))
 
 
 def load_tensor(tensor: onnx.TensorProto, model_path: Path) -> None:
     """Moves its data into it."""
-    entries = _entries(tensor)
-    try:
-        with data_file(tensor, model_path).open("rb") as stream:
-            size, start = os.fstat(stream.fileno()).st_size, int(entries.get("offset", 0))
-            length = int(entries.get("length", size - start))
-            if not 0 <= start <= start + length <= size:
-                raise ValueError(f"its {size:,} bytes do not hold {length:,} from {start:,} on")
-            stream.seek(start)
-            tensor.raw_data = stream.read(length)
-    except (OSError, ValueError) as error:
-        raise _unreadable(tensor, model_path, getattr(error, "strerror", error)) from error
+    entry = _entries(tensor).get
+    tensor.raw_data = read_weights(
+        model_path, entry("location", ""), entry("offset", 0), entry("length")
+    )
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
-
-
-def _unreadable(tensor: onnx.TensorProto, model_path: Path, reason: object) -> ModelError:
-    return ModelError(
-        f"Cannot read the weights that {model_path} keeps in "
-        f"{_entries(tensor).get('location', '')!r}: {reason}. "
-        "They must lie, whole, in the model's own folder. Copy or download them there."
-    )

@@ -6,7 +6,7 @@ from clmlc.ops import gather, movement
 from clmlc.ops.checks import normalize_axis
 from clmlc.ops.fourier import fourier
 
-_REMARK = "A matrix product, so quadratic in the length"
+_REMARK = "Matrix products; a length over 1024 is split, unless it is prime"
 
 
 @converts("DFT", remark=_REMARK)
