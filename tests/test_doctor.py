@@ -4,17 +4,19 @@ import json
 
 import onnx
 import pytest
+from attrs import evolve
 
 import clmlc
 from clmlc.backends.opencl.templates import TEMPLATES
 from clmlc.compiler import ESSENTIAL_TEMPLATES, pipeline
-from clmlc.tools import clml_check, self_test
+from clmlc.tools import clml_check, integer_check, self_test
 from tests.clml_support import simulator  # noqa: F401
 from tests.support import residual_block, run_cli
 from tests.test_verification import miscompile
 
 
-def only(monkeypatch, *names):
+def only(monkeypatch, *names, dtypes=()):
+    monkeypatch.setattr(self_test, "ARITHMETIC", dtypes)
     monkeypatch.setattr(self_test, "TEMPLATES", [t for t in TEMPLATES if t.name in names])
     monkeypatch.setattr(self_test, "TOLERANCES", {"float32": 1e-5})
 
@@ -40,12 +42,12 @@ def test_no_device_is_a_finding_with_a_remedy(tmp_path):
 @pytest.mark.needs("cc")
 @pytest.mark.usefixtures("simulator")
 def test_self_test_in_the_c_runtime_with_clml(monkeypatch):
-    only(monkeypatch, "pool")
+    only(monkeypatch, "pool", dtypes=["int64"])
     monkeypatch.setattr(clml_check, "FORMS", dict(list(clml_check.FORMS.items())[:2]))
     result = clmlc.doctor("native", self_test=True)
     assert result.ok and result.devices[result.chosen]["link"] == "native"
     assert "It works" in result.clml
-    assert [check.backend for check in result.checks] == ["opencl"] * 2 + ["clml"] * 6
+    assert [check.backend for check in result.checks] == ["opencl"] * 3 + ["clml"] * 6
 
 
 def test_self_test_blames_only_the_miscompiled_template(monkeypatch):
@@ -55,6 +57,48 @@ def test_self_test_blames_only_the_miscompiled_template(monkeypatch):
     result = clmlc.doctor(self_test=True)
     assert [(c.name, c.scope) for c in result.checks if c.problem] == [("pool", "texture")]
     assert not result and "--disable-template pool" in str(result)
+
+
+@pytest.mark.portable
+def test_self_test_finds_integers_exact(monkeypatch):
+    only(monkeypatch, dtypes=integer_check.ARITHMETIC)
+    result = clmlc.doctor(self_test=True)
+    assert result.ok, str(result)
+    assert {c.scope: c.error for c in result.checks} == {"int64": 0, "int8": 0, "uint8": 0}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "right", "wrong"),
+    [
+        ("int64", "", "(ulong)", "(uint)"),
+        ("int64", "take", " * (ulong)", " * (uint)"),
+        ("int64", "divide", " / ", " / (int)"),
+        ("int64", "sum", "long total", "int total"),
+        ("int8", "", "const char", "const uchar"),
+        ("int8", "max_pool2d", "const char t", "const int t"),
+        ("int8", "cast", "(float)", "(float)(uchar)"),
+        ("uint8", "", "const uchar t", "const int t"),
+    ],
+)
+def test_self_test_reports_wrong_integers(monkeypatch, dtype, op, right, wrong):
+    generate = pipeline.generate
+
+    def spoil(step):
+        if step.backend != "opencl" or op not in ("", *step.ops):
+            return step
+        launches = (evolve(x, source=x.source.replace(right, wrong)) for x in step.launches)
+        return evolve(step, launches=tuple(launches))
+
+    def spoilt(*arguments):
+        plan = generate(*arguments)
+        return evolve(plan, steps=tuple(map(spoil, plan.steps)))
+
+    only(monkeypatch, dtypes=[dtype])
+    monkeypatch.setattr(pipeline, "generate", spoilt)
+    result = clmlc.doctor(self_test=True)
+    assert not result and result.checks[0].error > 0
+    (problem,) = result.problems
+    assert f"Its {dtype} arithmetic is wrong" in problem and "update the driver" in problem
 
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
@@ -87,4 +131,4 @@ def test_an_unknown_template_is_an_error(tmp_path):
 def test_whole_self_test():
     result = clmlc.doctor(self_test=True)
     assert result.ok, str(result)
-    assert len(result.checks) == 3 * (2 * len(TEMPLATES) + len(clml_check.FORMS))
+    assert len(result.checks) == 3 * (2 * len(TEMPLATES) + len(clml_check.FORMS)) + 3

@@ -20,6 +20,7 @@ from clmlc.graph.printer import format_reasons
 from clmlc.graph.regions import regions_of
 from clmlc.passes.borders import border_storage, convert_borders
 from clmlc.passes.fusion import fuse
+from clmlc.passes.integers import narrow_integers
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
 from clmlc.passes.memory import plan_memory
@@ -98,7 +99,7 @@ def partition_into_kernels(
     note("copies", function, groups, layouts)
     storage = storage_types(function, options.precision, options.keep_float32, groups)
     storage |= border_storage(function)
-    scoped = assign_scopes(groups, layouts, storage, target)
+    scoped = narrow_integers(function, assign_scopes(groups, layouts, storage, target))
     note("scopes", function, scoped)
     if options.opt_level:
         scoped = share_storage(scoped)

@@ -10,12 +10,20 @@ import zlib
 from collections.abc import Hashable
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 INDEX = "index"
 """The dtype of positions: an `int` with a known range, which never overflows."""
 
 Number = bool | int | float
+Span = tuple[int, int]
+"""Both ends belong to it. Bools are 0 and 1."""
+
+INTEGERS: dict[str, Span] = {
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
+}
+LIMITS: dict[str, Span] = {**INTEGERS, INDEX: INTEGERS["int32"], "bool": (0, 1)}
 
 
 @frozen
@@ -27,12 +35,14 @@ class Memory:
     elements: int
     image_size: tuple[int, int] | None = None
     in_constant_memory: bool = False
+    span: Span | None = field(default=None, repr=False)
+    """Of every integer that a read can give, if more is known than the dtype."""
 
 
 class Expr:
     """`op` applied to `args`; `value` holds whatever else the op needs.
 
-    `lanes` is 1, or 4 for a vector. `low` and `high` bound an index, inclusively.
+    `lanes` is 1, or 4 for a vector. `low` and `high` bound all but a float, inclusively.
     """
 
     __slots__ = (
@@ -55,6 +65,10 @@ class Expr:
     @property
     def is_const(self) -> bool:
         return self.op == "const"
+
+    @property
+    def span(self) -> Span:
+        return self.low, self.high
 
     def __repr__(self) -> str:
         if self.op in ("const", "var", "loop_var"):
@@ -139,10 +153,11 @@ def make(
     dtype: str,
     args: tuple[Expr, ...] = (),
     value: Hashable = None,
-    bounds: tuple[int, int] = (-(2**31), 2**31 - 1),
+    bounds: Span | None = None,
     lanes: int = 1,
 ) -> Expr:
     """The node itself, with no simplification."""
+    bounds = bounds or LIMITS.get(dtype) or LIMITS[INDEX]
     # Text tells 0.0 from -0.0, and makes NaN equal to itself.
     key = (op, dtype, args, repr(value) if isinstance(value, float) else value, bounds, lanes)
     found = _interned.get(key)
@@ -162,7 +177,9 @@ def make(
     elif op == "reduce_first":
         node.free = node.free - {args[1]}
     own = zlib.crc32(f"{op}{dtype}{value}".encode())
-    node.fingerprint = hash((own, *bounds, *(arg.fingerprint for arg in args)))
+    # Layers that differ only in the values of a table are to share a program.
+    ends = bounds if dtype == INDEX else LIMITS[INDEX]
+    node.fingerprint = hash((own, *ends, *(arg.fingerprint for arg in args)))
     with _interning:
         return _interned.setdefault(key, node)
 
@@ -177,7 +194,9 @@ def const(value: Number, dtype: str = INDEX) -> Expr:
         return _index_const(int(value))
     if dtype.startswith("float"):
         return make("const", "float32", (), _within_float32(float(value)))
-    return make("const", dtype, (), bool(value) if dtype == "bool" else int(value))
+    low, high = LIMITS[dtype]
+    whole = bool(value) if dtype == "bool" else (int(value) - low) % (high - low + 1) + low
+    return make("const", dtype, (), whole, (int(whole), int(whole)))
 
 
 def variable(name: str, extent: int, op: str = "var") -> Expr:
@@ -208,4 +227,8 @@ def _apply(op: str, left: Expr | Number, right: Expr | Number) -> Expr:
         from clmlc.expr.index import BINARY_RULES
 
         return BINARY_RULES[op](first, second)
+    if first.dtype in INTEGERS:
+        from clmlc.expr.integers import binary
+
+        return binary(op, first, second)
     return make(op, "bool" if op in ("lt", "le", "eq") else first.dtype, (first, second))

@@ -5,10 +5,21 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from clmlc.expr.core import INDEX, Expr, Memory, Number, const, lift, lift_pair, make, variable
+from clmlc.expr.core import (
+    INDEX,
+    LIMITS,
+    Expr,
+    Memory,
+    Number,
+    Span,
+    const,
+    lift,
+    lift_pair,
+    make,
+    variable,
+)
 from clmlc.expr.index import larger, smaller
+from clmlc.expr.integers import binary, convert, hull, narrowed, reduced
 
 _LONGEST_UNROLLED_REDUCTION = 9
 
@@ -22,8 +33,8 @@ def load(memory: Memory, address: Expr, valid: Expr | None = None) -> Expr:
     dtype = "float32" if memory.dtype == "float16" else memory.dtype
     if valid is None or valid.is_const:
         never = valid is not None and not valid.value
-        return const(0, dtype) if never else make("load", dtype, (address,), memory)
-    return make("load", dtype, (address, valid), memory)
+        return const(0, dtype) if never else make("load", dtype, (address,), memory, memory.span)
+    return make("load", dtype, (address, valid), memory, memory.span)
 
 
 def texel(memory: Memory, x: Expr, y: Expr) -> Expr:
@@ -45,11 +56,15 @@ def branch(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     return _choice("branch", condition, if_true, if_false)
 
 
-def _choice(op: str, condition: Expr, first: Expr, second: Expr) -> Expr:
+def _choice(op: str, condition: Expr, first: Expr, second: Expr, span: Span | None = None) -> Expr:
+    """`span` is the result's, where the condition makes it less than that of the two sides."""
     if condition.is_const or first is second:
         return first if condition.value else second
-    bounds = (min(first.low, second.low), max(first.high, second.high))
-    return make(op, first.dtype, (condition, first, second), bounds=bounds)
+    span = span or hull(first.span, second.span)
+    if (narrow := narrowed(first.dtype, span)) != first.dtype:
+        sides = convert(first, narrow), convert(second, narrow)
+        return convert(_choice(op, condition, *sides, span), first.dtype)
+    return make(op, first.dtype, (condition, first, second), bounds=span)
 
 
 def cast(value: Expr, dtype: str) -> Expr:
@@ -65,7 +80,7 @@ def cast(value: Expr, dtype: str) -> Expr:
         return ~value.equals(0)
     if value.is_const and value.dtype in (INDEX, "bool") and dtype in (INDEX, "float32"):
         return const(value.value, dtype)
-    return make("cast", dtype, (value,))
+    return convert(value, dtype) if value.dtype in LIMITS else make("cast", dtype, (value,))
 
 
 def call(function: str, *args: Expr, dtype: str | None = None) -> Expr:
@@ -78,14 +93,16 @@ def maximum(left: Expr | Number, right: Expr | Number) -> Expr:
     first, second = lift_pair(left, right)
     if first.dtype == INDEX:
         return larger(first, second)
-    return select(_or_is_nan(first < second, second), second, first)
+    span = max(first.low, second.low), max(first.high, second.high)
+    return _choice("select", _or_is_nan(first < second, second), second, first, span)
 
 
 def minimum(left: Expr | Number, right: Expr | Number) -> Expr:
     first, second = lift_pair(left, right)
     if first.dtype == INDEX:
         return smaller(first, second)
-    return select(_or_is_nan(second < first, second), second, first)
+    span = min(first.low, second.low), min(first.high, second.high)
+    return _choice("select", _or_is_nan(second < first, second), second, first, span)
 
 
 def _or_is_nan(condition: Expr, value: Expr) -> Expr:
@@ -105,13 +122,7 @@ def identity(kind: str, dtype: str) -> Expr:
     """The result of a reduction over nothing."""
     if kind in ("sum", "prod"):
         return const(kind == "prod", dtype)
-    low: Number = -math.inf
-    high: Number = math.inf
-    if dtype == "bool":
-        low, high = False, True
-    elif not dtype.startswith("float"):
-        limits = np.iinfo("int32" if dtype == INDEX else dtype)
-        low, high = limits.min, limits.max
+    low, high = LIMITS.get(dtype, (-math.inf, math.inf))
     return const(low if kind == "max" else high, dtype)
 
 
@@ -127,15 +138,21 @@ def reduce(
     if 0 in extents:
         return identity(kind, element.dtype)
     loops = tuple(axis for axis in axes if not axis.is_const)
-    bounds = (element.low, element.high) if kind in ("max", "min") else (-(2**31), 2**31 - 1)
-    return make("reduce", element.dtype, (element, *loops), kind, bounds)
+    return _loop("reduce", kind, element, loops, (math.prod(extents), math.prod(extents)))
 
 
 def reduce_first(kind: str, label: str, count: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """Combines `body(n)` for `n` below a count that is known only at run time."""
     turn = variable(label, max(count.high, 2), "loop_var")
-    element = body(turn)
-    return make("reduce_first", element.dtype, (element, turn, count), kind)
+    return _loop("reduce_first", kind, body(turn), (turn, count), count.span)
+
+
+def _loop(op: str, kind: str, element: Expr, args: tuple[Expr, ...], counts: Span) -> Expr:
+    if element.dtype not in LIMITS:
+        return make(op, element.dtype, (element, *args), kind)
+    span = reduced(kind, element, counts)
+    narrow = narrowed(element.dtype, span, element.span)
+    return convert(make(op, narrow, (convert(element, narrow), *args), kind, span), element.dtype)
 
 
 def last_where(limit: int, holds: Callable[[Expr], Expr]) -> Expr:
@@ -149,8 +166,7 @@ def last_where(limit: int, holds: Callable[[Expr], Expr]) -> Expr:
 
 def operate(operator: str, left: Expr | Number, right: Expr | Number) -> Expr:
     """An integer operator that indices lack: `rem`, `shl`, `shr` or `bit_and`, `_or`, `_xor`."""
-    first, second = lift_pair(left, right)
-    return make(operator, first.dtype, (first, second))
+    return binary(operator, *lift_pair(left, right))
 
 
 def reinterpret(value: Expr, dtype: str) -> Expr:

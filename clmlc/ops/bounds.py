@@ -1,12 +1,14 @@
 """The least and the greatest value that a tensor of whole numbers can hold, whatever the inputs."""
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from clmlc.graph import Node, post_order
+from clmlc import expr
+from clmlc.expr.core import INTEGERS, LIMITS, Span
+from clmlc.expr.integers import at_corners, equality, hull, quotient
+from clmlc.graph import Node, Op, Operand, post_order
 from clmlc.ops.cumulative import Cumulative
 from clmlc.ops.elementwise import Cast, Where
 from clmlc.ops.gather import GatherElements
@@ -14,25 +16,8 @@ from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.reduction import ArgReduce, Reduce
 from clmlc.ops.sorting import Merge
 
-Span = tuple[int, int]
-"""Both ends belong to it. Bools are 0 and 1."""
-
 _LARGEST_FLOAT_TABLE = 64
 """Floats count only where they are shape arithmetic, so weights are not searched."""
-
-
-def _at_corners(function: Callable[..., int]) -> Callable[..., Span]:
-    """For a function that is monotonic in each operand while the others stand still."""
-
-    def rule(*spans: Span) -> Span:
-        values = [int(function(*corner)) for corner in itertools.product(*spans)]
-        return min(values), max(values)
-
-    return rule
-
-
-def _equal(a: Span, b: Span) -> Span:
-    return int(len({*a, *b}) == 1), int(a[0] <= b[1] and b[0] <= a[1])
 
 
 def _not(a: Span) -> Span:
@@ -40,27 +25,27 @@ def _not(a: Span) -> Span:
 
 
 _RULES: dict[str, Callable[..., Span]] = {
-    "add": _at_corners(operator.add),
-    "subtract": _at_corners(operator.sub),
-    "multiply": _at_corners(operator.mul),
-    "negative": _at_corners(operator.neg),
-    "maximum": _at_corners(max),
-    "minimum": _at_corners(min),
-    "relu": _at_corners(lambda x: max(x, 0)),
+    "add": at_corners(operator.add),
+    "subtract": at_corners(operator.sub),
+    "multiply": at_corners(operator.mul),
+    "negative": at_corners(operator.neg),
+    "maximum": at_corners(max),
+    "minimum": at_corners(min),
+    "relu": at_corners(lambda x: max(x, 0)),
     "abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
-    "less": _at_corners(operator.lt),
-    "less_equal": _at_corners(operator.le),
-    "greater": _at_corners(operator.gt),
-    "greater_equal": _at_corners(operator.ge),
-    "equal": _equal,
-    "not_equal": lambda a, b: _not(_equal(a, b)),
-    "logical_and": _at_corners(min),
-    "logical_or": _at_corners(max),
+    "less": at_corners(operator.lt),
+    "less_equal": at_corners(operator.le),
+    "greater": at_corners(operator.gt),
+    "greater_equal": at_corners(operator.ge),
+    "equal": equality,
+    "not_equal": lambda a, b: _not(equality(a, b)),
+    "logical_and": at_corners(min),
+    "logical_or": at_corners(max),
     "logical_not": _not,
 }
 _BY_POSITIVE_INTEGERS: dict[str, Callable[..., Span]] = {
-    "divide": _at_corners(lambda a, b: a // b if a >= 0 else -(-a // b)),
-    "floor_divide": _at_corners(operator.floordiv),
+    "divide": quotient,
+    "floor_divide": at_corners(operator.floordiv),
     "floor_mod": lambda a, b: (0, b[1] - 1),
     "fmod": lambda a, b: (0 if a[0] >= 0 else 1 - b[1], b[1] - 1),
 }
@@ -68,12 +53,8 @@ _BY_POSITIVE_INTEGERS: dict[str, Callable[..., Span]] = {
 
 def _span_of_dtype(dtype: str) -> Span:
     """The whole numbers that it holds without a gap."""
-    if dtype == "bool":
-        return 0, 1
-    if np.dtype(dtype).kind in "iu":
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     largest = {"float16": 2**11, "float32": 2**24, "float64": 2**24}.get(dtype, 0)
-    return -largest, largest
+    return LIMITS.get(dtype, (-largest, largest))
 
 
 class Bounds:
@@ -114,6 +95,31 @@ class Bounds:
         return _of_arithmetic(node, known) if spans and len(known) == len(spans) else None
 
 
+class KernelBounds(Bounds):
+    """Of what kernels compute. It trusts no float, since a half may round a whole number."""
+
+    def _derived(self, node: Node) -> Span | None:
+        if node.type.is_float:
+            return None
+        if node.op.name == "suppress":
+            return _hull([self._spans[node.args[1]], (-1, -1)])
+        return super()._derived(node) or self._traced(node)
+
+    def _traced(self, node: Node) -> Span | None:
+        """For an op with no rule, the range of its expression."""
+        if node.dtype not in INTEGERS or type(node.op).lower is Op.lower:
+            return None
+        if not all(x.type.size for x in (node, *node.args)):
+            return None
+
+        def operand(number: int, x: Node) -> Operand:
+            memory = expr.Memory(f"operand{number}", x.dtype, x.type.size, span=self._spans[x])
+            return Operand(x.shape, x.dtype, lambda at: expr.load(memory, expr.ravel(at, x.shape)))
+
+        index = tuple(expr.variable(f"axis{n}", extent) for n, extent in enumerate(node.shape))
+        return node.op.lower(index, *(operand(n, x) for n, x in enumerate(node.args))).span
+
+
 def _of_constant(node: Node) -> Span | None:
     value = node.value
     if value.dtype.kind not in "iub":
@@ -124,8 +130,7 @@ def _of_constant(node: Node) -> Span | None:
 
 
 def _hull(spans: Sequence[Span | None]) -> Span | None:
-    ends = [end for span in spans for end in span or ()]
-    return (min(ends), max(ends)) if all(spans) else None
+    return hull(*filter(None, spans)) if all(spans) else None
 
 
 def _of_arithmetic(node: Node, spans: Sequence[Span]) -> Span | None:

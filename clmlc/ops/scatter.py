@@ -64,8 +64,12 @@ class Scatter(Op):
         kind = self.reduction
         if data.dtype == "bool":
             kind = {"sum": "max", "prod": "min"}.get(kind, kind)
-        total = expr.reduce_first(kind, "u", end - start, lambda n: update(start + n))
-        return expr.combine(kind, data[index], total)
+        # The extreme of no elements is the end of the type, which would take all of its bits.
+        needs_one = kind in ("max", "min") and "int" in data.dtype
+        count = expr.maximum(end - start, 1) if needs_one else end - start
+        total = expr.reduce_first(kind, "u", count, lambda n: update(start + n))
+        result = expr.combine(kind, data[index], total)
+        return expr.select(start < end, result, data[index]) if needs_one else result
 
 
 def scatter_nd(data: Node, indices: Node, updates: Node, reduction: str = "none") -> Node:

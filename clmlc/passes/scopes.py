@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from attrs import field, frozen
 
+from clmlc.expr.core import Span
 from clmlc.graph import Function, Group, Kind, Node
 from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy
@@ -26,6 +27,8 @@ class Stored:
     placement: Placement
     reason: str = field(default="", eq=False)
     view_of: "Stored | None" = None
+    span: Span | None = field(default=None, eq=False)
+    """Of its integers. A part of a concatenation has none, since it lies beside unwritten ones."""
 
     @property
     def owner(self) -> "Stored":
@@ -35,7 +38,7 @@ class Stored:
     @property
     def is_narrowed(self) -> bool:
         """Stored as a half, which it is not in the model."""
-        return self.placement.dtype != self.node.dtype
+        return self.node.type.is_float and self.placement.dtype != self.node.dtype
 
 
 @frozen

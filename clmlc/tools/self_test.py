@@ -1,6 +1,7 @@
-"""Runs every kernel template on a device, and compares it with NumPy."""
+"""Runs every kernel template, and integer arithmetic, on a device, and compares with NumPy."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from attrs import frozen
@@ -18,6 +19,7 @@ from clmlc.ops.suppression import non_max_suppression
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.remote import DeviceRequest
 from clmlc.tools.clml_check import TOLERANCES
+from clmlc.tools.integer_check import ARITHMETIC, share_wrong
 
 
 def _weights(*shape: int) -> Node:
@@ -69,6 +71,7 @@ class Check:
     """A template, or a form of a CLML op."""
     backend: str
     scope: str
+    """Or the integer type whose arithmetic is checked."""
     precision: str
     error: float | None
     problem: str
@@ -88,17 +91,25 @@ def check_templates(device: DeviceRequest, has_images: bool) -> Iterator[Check]:
     for template in TEMPLATES:
         for scope in ("texture", "buffer")[not has_images :]:
             for precision, tolerance in TOLERANCES.items():
-                error, problem = None, "The answer is wrong."
-                try:
-                    error = _error_of(template, scope == "texture", precision, device)
-                except UnreachableError:
-                    raise
-                except DeviceError as failure:
-                    problem = str(failure)
-                passed = error is not None and error <= tolerance
-                yield Check(
-                    template.name, "opencl", scope, precision, error, "" if passed else problem
-                )
+                measure = partial(_error_of, template, scope == "texture", precision, device)
+                verdict = _judged(measure, tolerance, "The answer is wrong.")
+                yield Check(template.name, "opencl", scope, precision, *verdict)
+    for dtype in ARITHMETIC:
+        problem = f"Its {dtype} arithmetic is wrong, so a model that uses that type may be too."
+        verdict = _judged(partial(share_wrong, dtype, device), 0, problem)
+        yield Check("generic", "opencl", dtype, "float32", *verdict)
+
+
+def _judged(
+    measure: Callable[[], float], tolerance: float, problem: str
+) -> tuple[float | None, str]:
+    try:
+        error = measure()
+    except UnreachableError:
+        raise
+    except DeviceError as failure:
+        return None, str(failure)
+    return error, "" if error <= tolerance else problem
 
 
 def _error_of(template: Template, textures: bool, precision: str, device: DeviceRequest) -> float:

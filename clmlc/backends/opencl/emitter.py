@@ -175,7 +175,7 @@ class Emitter(Statements):
             return self._read(value)
         args = [self.code(arg) for arg in value.args]
         if op in spelling.OPERATORS:
-            return spelling.operation(op, args[0], args[1], value.dtype)
+            return spelling.operation(op, args[0], args[1], value)
         match op:
             case "sum":
                 return self._sum(value)
@@ -261,7 +261,7 @@ class Emitter(Statements):
                 rolled = any(inner.high for inner in variables[place + 1 :])
                 loops.enter_context(self.loop_over(variable, team, unroll=int(rolled)))
                 self.hoist([element])
-            step = spelling.combined(value.value, total, self.code(element), value.dtype)
+            step = spelling.combined(value, total, self.code(element))
             self.line(f"{total} = {step};")
         if self.team:
             self._combine_team(value, total, self.team)
@@ -275,7 +275,7 @@ class Emitter(Statements):
         self.line(f"{spelling.type_name(value.dtype)} {total} = {start};")
         with self.block(f"for (int {turn} = 0; {turn} < {self.code(count)}; {turn} += 1)"):
             self._names[variable] = turn
-            step = spelling.combined(value.value, total, self.code(element), value.dtype)
+            step = spelling.combined(value, total, self.code(element))
             self.line(f"{total} = {step};")
         return total
 
@@ -288,9 +288,7 @@ class Emitter(Statements):
         with self.block(f"for (int gap = {team.size // 2}; gap > 0; gap >>= 1)"):
             with self.block(f"if ({member} < gap)"):
                 self.line(f"const {kind} other = {shared}[{own} + gap];")
-                self.line(
-                    f"{total} = {spelling.combined(value.value, total, 'other', value.dtype)};"
-                )
+                self.line(f"{total} = {spelling.combined(value, total, 'other')};")
                 self.line(f"{shared}[{own}] = {total};")
             self.line("barrier(CLK_LOCAL_MEM_FENCE);")
         self.line(f"{total} = {shared}[{own} - {member}];")

@@ -141,6 +141,8 @@ class Kernel(Emitter):
     ) -> list[Store]:
         """Puts values in a tensor, with no fused ops. A blocked tensor takes a whole slice."""
         placement, memory = self.site.stored[node].placement, self._memory(node)
+        if not node.type.is_float:
+            values = [expr.cast(value, placement.dtype) for value in values]
         if placement.blocked_axis is not None:
             values = [expr.select(real, v, 0) for real, v in zip(exists, values, strict=True)]
             exists = [ALWAYS] * 4
@@ -203,6 +205,7 @@ class Kernel(Emitter):
                 placement.elements,
                 placement.image_size if placement.is_image else None,
                 node in self.in_constant_memory,
+                stored.span,
             )
             narrows = self.site.may_overflow and stored.is_narrowed
             if narrows if is_root else may_have_overflowed(stored):
@@ -212,7 +215,8 @@ class Kernel(Emitter):
     def _load(self, node: Node, index: Index, valid: Expr = ALWAYS) -> Expr:
         placement, memory = self.site.stored[node].placement, self._memory(node)
         if not placement.is_image:
-            return expr.load(memory, placement.address(index), valid)
+            value = expr.load(memory, placement.address(index), valid)
+            return value if node.type.is_float else expr.cast(value, node.dtype)
         x, y = placement.texel(index)
         # Move the coordinate that does not change with the slice, so the choice leaves the loop.
         if placement.clamped_axis is None or valid.is_const:

@@ -27,8 +27,10 @@ def workload_of(site: Site) -> str:
     """Equal for the layers that one schedule suits: the same ops on tensors of the same shapes."""
     group = site.group
     numbers = {node: number for number, node in enumerate((*group.inputs, *group.nodes))}
+    # An integer counts with the model's type, whatever its range lets it be stored in.
+    dtypes = {n: s.placement.dtype if n.type.is_float else n.dtype for n, s in site.stored.items()}
     tensors = [
-        (node.shape, node.is_constant, stored.placement.dtype, stored.placement.blocked_axis)
+        (node.shape, node.is_constant, dtypes[node], stored.placement.blocked_axis)
         for node, stored in site.stored.items()
     ]
     ops = [(n.op.name, repr(n.op), [numbers.get(arg) for arg in n.args]) for n in group.nodes]

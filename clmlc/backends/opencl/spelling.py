@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clmlc.expr import INDEX, Expr, Memory
+from clmlc.expr.integers import may_wrap
 
 _TYPES = {
     INDEX: "int",
@@ -93,9 +94,10 @@ def parameter(memory: Memory, written: bool) -> str:
     )
 
 
-def operation(op: str, left: str, right: str, dtype: str) -> str:
+def operation(op: str, left: str, right: str, result: Expr) -> str:
     """Integers wrap, as in NumPy. C lets a compiler assume that an `int` never overflows."""
-    if op in ("add", "sub", "mul", "shl") and dtype in _WRAPS_IN:
+    dtype = result.dtype
+    if dtype in _WRAPS_IN and (op == "shl" or (op in ("add", "sub", "mul") and may_wrap(result))):
         unsigned = _WRAPS_IN[dtype]
         return f"({_TYPES[dtype]})(({unsigned}){left} {OPERATORS[op]} ({unsigned}){right})"
     return f"{left} {OPERATORS[op]} {right}"
@@ -137,9 +139,10 @@ def division(op: str, dividend: str, lowest: int, divisor: int) -> str:
     return f"(int)({unsigned} / {divisor}u)" + (f" - {lift}" if lift else "")
 
 
-def combined(kind: str, total: str, value: str, dtype: str) -> str:
+def combined(reduction: Expr, total: str, value: str) -> str:
     """One step of a reduction."""
+    kind, dtype = reduction.value, reduction.dtype
     if kind in ("sum", "prod"):
-        return f"{total} {'+' if kind == 'sum' else '*'} {value}"
+        return operation("add" if kind == "sum" else "mul", total, value, reduction)
     wins = f"{value} {'>' if kind == 'max' else '<'} {total}"
     return f"({wins}{f' || {value} != {value}' if dtype == 'float32' else ''}) ? {value} : {total}"
