@@ -19,9 +19,8 @@ from clmlc.ops.bounds import KernelBounds
 from clmlc.ops.cumulative import cumulative
 from clmlc.ops.elementwise import FORMULAS, cast, elementwise, where
 
-EDGES = sorted(
-    {sign * 2**n + d for n in (0, 3, 5, 7, 15, 16, 31, 32, 63, 64) for sign in (1, -1) for d in (-1, 0, 1)}
-)  # fmt: skip
+POWERS = [2**n for n in (0, 3, 5, 7, 15, 16, 31, 32, 63, 64)]
+EDGES = sorted({n + step for power in POWERS for n in (power, -power) for step in (-1, 0, 1)})
 DTYPES = ["int64"] * 6 + ["uint64"] * 2 + list(INTEGERS)
 FUNCTIONS = [name for name, formula in FORMULAS.items() if "i" in formula.accepts]
 LARGEST_EXPONENT = 127
@@ -92,11 +91,19 @@ def test_expressions_keep_values_and_ranges(draw):
         pairs += [(value, array)] * 2
 
 
+def test_an_extreme_of_no_elements_is_in_its_range():
+    def largest(count):
+        return expr.reduce_first("max", "n", count, lambda n: expr.cast(n, "int64"))
+
+    count = expr.variable("count", 9)
+    assert (largest(count).low, largest(count + 1).span) == (-(2**63), (0, 8))
+
+
 SHAPE = (3, 11)
 
 
 def random_graph(draw):
-    """A function whose values start within ranges of all sizes, and inputs that reach their ends."""
+    """Values that start within ranges of all sizes, and inputs that reach their ends."""
     dtype = draw.choice(["int64"] * 4 + ["uint64", "int32"])
     x, scores = ir.var("x", shape=SHAPE, dtype=dtype), ir.var("scores", shape=SHAPE)
     edges = edges_of(dtype)
@@ -137,10 +144,11 @@ def random_graph(draw):
         lambda a, b: spread(reduction.arg_reduce("max", a, 1, True)),
         lambda a, b: cumulative(kind(), a, 1, draw.random() < 0.3, draw.random() < 0.3),
         lambda a, b: gather.gather_elements(a, cast(b, "int64"), 1),
-        lambda a, b: scatter.scatter_elements(a, positions() / 2, b, 1, draw.choice([kind(), "none"])),
+        lambda a, b: scatter.scatter_elements(a, positions() / 2, b, 1, kind()),
+        lambda a, b: scatter.scatter_elements(a, positions(), b, 1),
         lambda a, b: movement.pad_axis(a, 1, (2, -2), draw.choice(edges)),
         lambda a, b: ir.matmul(ir.matmul(a, ir.transpose(b)), a),
-    ]  # fmt: skip
+    ]
     low, high = sorted(draw.choices(edges, k=2))
     values = [
         x,

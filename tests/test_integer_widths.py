@@ -148,6 +148,15 @@ def test_values_that_may_not_fit_stay_exact():
     assert wide_lines(check_exact(build, x=x, y=y))
 
 
+def test_a_small_value_can_shift_by_more_than_32():
+    def shifted(x, amounts):
+        amounts = elementwise("bitwise_and", ir.cast(amounts, "int64"), 63)
+        return elementwise("right_shift", ir.cast(x, "int64"), amounts)
+
+    x = np.array([[2**31 - 1], [-(2**31)]], np.int32)
+    check_exact(shifted, x=x, amounts=np.arange(64, dtype=np.uint8))
+
+
 @pytest.mark.parametrize("bad", [2**32 + 1, -(2**32) + 1, 2**63 - 1, -(2**63), 2**31])
 def test_an_id_past_32_bits_still_fails(bad):
     m = Model()
