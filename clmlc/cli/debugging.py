@@ -71,7 +71,7 @@ def verify(
 
 def doctor(
     self_test: Annotated[
-        bool, typer.Option("--self-test", help="Run every template and CLML op on the device.")
+        bool, typer.Option("--self-test", help="Check templates, integers and CLML on the device.")
     ] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also write the report to this file.")

@@ -68,7 +68,7 @@ def doctor(device: str | int | None = None, *, self_test: bool = False) -> Diagn
     """Examines the set-up. What is wrong is reported, not raised.
 
     Args:
-        self_test: also runs every kernel template and CLML op there, in every precision.
+        self_test: also runs every kernel template and CLML op there, and integer arithmetic.
     """
     return diagnose(device, self_test, lambda _: None)
 
