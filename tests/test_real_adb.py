@@ -66,9 +66,10 @@ class Network:
 
 
 @pytest.fixture(scope="module")
-def network(tmp_path_factory):
+def network(tmp_path_factory, pytestconfig):
     if not shutil.which("unshare") or call(*UNSHARE, "true").returncode:
-        pytest.skip("this user cannot make a network namespace")
+        stop = pytest.fail if pytestconfig.getoption("--all-tools") else pytest.skip
+        stop("this user cannot make a network namespace")
     folder = tmp_path_factory.mktemp("network")
     script(folder / "bin" / "getprop", "echo arm64-v8a")
     path = f"{folder / 'bin'}:{os.environ['PATH']}:/usr/sbin"

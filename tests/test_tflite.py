@@ -231,6 +231,7 @@ def test_what_would_be_misread_is_refused(m):
         "fused activation": m.ADD(x, x, options=options("Add", fusedActivationFunction=4)),
         "activation\\.": m.CONCATENATION(x, x, options=joining),
         "zero point": conv(m, m.input(1, 1, 1, 4), asymmetric, m.weight(3)),
+        "too many axes": m.BROADCAST_TO(m.input(1), m.const([1] * 33)),
         "do not lead": m.RANGE(m.const(5), m.const(1), m.const(1), dtype="int32"),
     }
     for cause, output in causes.items():

@@ -153,6 +153,17 @@ def test_a_tensors_own_name_goes_before_an_alias(m):
     m.check(*m.graph.outputs)
 
 
+def test_an_input_that_is_returned_has_other_names_as_an_output(m):
+    current, previous = m.input(2), m.input(2)
+    delta = m.SUB(current, previous)
+    ports = [("cur", current), ("prev", previous)], [("prev", current), ("cur", delta)]
+    sides = ([schema.TensorMapT(*pair) for pair in side] for side in ports)
+    m.file.signatureDefs = [schema.SignatureDefT(*sides, "serving_default", 0)]
+    clmlc.compile(m.save(current, delta)).save(saved := m.path.with_suffix(".clmlc"))
+    found = clmlc.load(saved).run({"cur": [5, 7], "prev": [1, 2]})
+    assert (found["cur"].tolist(), found["prev"].tolist()) == ([4, 5], [5, 7])
+
+
 def test_every_kernel_of_litert_is_converted_or_refused_for_a_reason(m):
     builtin = {name for name in vars(schema.BuiltinOperator) if name.isupper()} - NOT_OPS
     assert not CONVERTERS.keys() & REFUSALS.keys()

@@ -49,6 +49,22 @@ def test_elementwise_ops_that_litert_lacks(m):
     np.testing.assert_allclose([*found.values()], [*expected.values()], rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*computed in float")
+def test_scales_are_ignored_as_in_litert(m):
+    fine, coarse = {"dtype": "int8", "grid": (0.1, 5)}, {"dtype": "int8", "grid": (0.5, -3)}
+    x, y = m.input(4, 7, low=-9, high=9, **fine), m.input(4, 7, low=-9, high=9, **coarse)
+    index = m.subgraph([((), "int8", (0.1, 5))] * 2, lambda a, b: [m.MAXIMUM(a, b, **fine)])
+    window = options("StablehloReduceWindow", windowDimensions=[2, 3], bodySubgraphIndex=index)
+    m.check(
+        *(
+            getattr(m, f"STABLEHLO_{op}")(x, y, **fine)
+            for op in ("ADD", "MULTIPLY", "MAXIMUM", "AND")
+        ),
+        m.STABLEHLO_REDUCE_WINDOW(x, m.const(-128, **fine), options=window, **fine),
+        m.WHERE(m.const([0, 5, 3], **fine), dtype="int64"),
+    )
+
+
 def test_padding_between_elements(m):
     x, fill = m.input(3, 1, 5), m.input()
     widths = {"edgePaddingLow": [1, 0, -2], "edgePaddingHigh": [-1, 2, 3]}

@@ -31,7 +31,7 @@ class InputSource(Protocol):
 
 def ports_of(function: Function) -> list[Tensor]:
     ports = [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in function.params]
-    return [evolve(port, aliases=function.aliases.get(port.name, ())) for port in ports]
+    return [evolve(port, aliases=function.aliases["input"].get(port.name, ())) for port in ports]
 
 
 def named_inputs(

@@ -282,8 +282,8 @@ class Function:
         self.params = tuple(params)
         self.status: Status | None = None
         """None until the function's checks have been worked out."""
-        self.aliases: Mapping[str, tuple[str, ...]] = {}
-        """Other names for some inputs and outputs, by their own."""
+        self.aliases: Mapping[str, Mapping[str, tuple[str, ...]]] = {"input": {}, "output": {}}
+        """For each side, the other names of its tensors, by their own. A tensor can be on both."""
         if isinstance(body, Mapping):
             self.outputs = dict(body)
         elif isinstance(body, list | tuple):

@@ -25,6 +25,8 @@ def broadcast_shape(op: Op, *shapes: Shape) -> Shape:
     except ValueError:
         listed = " and ".join(map(str, shapes))
         raise ModelError(f"{op.name}: the shapes {listed} do not broadcast.") from None
+    except RuntimeError as error:
+        raise ModelError(f"{op.name}: a tensor has too many axes ({error})") from None
 
 
 def broadcast_index(index: Index, shape: Shape) -> Index:

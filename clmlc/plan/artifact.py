@@ -10,7 +10,7 @@ from clmlc.errors import ArtifactError
 from clmlc.files import PathLike, as_path, replacing
 from clmlc.plan.clml import CallLabel, ClmlStep
 from clmlc.plan.records import KernelStep, Launch, Plan, Role, Step, Tensor, round_up
-from clmlc.plan.validation import require, validate
+from clmlc.plan.validation import validate
 from clmlc.plan.wire import Reader, Writer
 
 MAGIC = b"\x89CLMLC\r\n"
@@ -91,10 +91,10 @@ def decode(content: bytes, name: str) -> Plan:
             f"{name} is damaged: {error}. Copy it or compile the model again."
         ) from error
     validate(plan)
-    aliases = plan.notes.get("aliases", {})
-    are_lists = isinstance(aliases, dict) and all(isinstance(v, list) for v in aliases.values())
-    require(are_lists, "its aliases are not lists of names")
-    return plan.with_aliases(aliases)
+    try:
+        return plan.with_aliases(plan.notes.get("aliases", {}))
+    except (AttributeError, TypeError) as error:
+        raise ArtifactError(f"{name} has damaged aliases. Compile the model again.") from error
 
 
 class _PlanWriter(Writer):

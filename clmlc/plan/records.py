@@ -176,19 +176,22 @@ class Plan:
     def arena_bytes(self) -> int:
         return max((t.offset + t.arena_bytes for t in self.tensors if t.is_temporary), default=0)
 
-    def with_aliases(self, aliases: Mapping[str, Sequence[str]]) -> "Plan":
-        """Given by the names of inputs and outputs. The notes take them into a file."""
-        if not aliases:
+    def with_aliases(self, aliases: Mapping[str, Mapping[str, Sequence[str]]]) -> "Plan":
+        """Given by role, then by name. The notes take them into a file."""
+        noted = {
+            role: {name: [*others] for name, others in side.items() if others}
+            for role, side in aliases.items()
+        }
+        if not any(noted.values()):
             return self
-        tensors = list(self.tensors)
-        for index in (*self.inputs, *self.outputs):
-            others = tuple(aliases.get(tensors[index].name, ()))
-            tensors[index] = evolve(tensors[index], aliases=others)
         return evolve(
             self,
-            tensors=tuple(tensors),
-            notes={**self.notes, "aliases": {name: [*each] for name, each in aliases.items()}},
-            fallback=self.fallback and self.fallback.with_aliases(aliases),
+            tensors=tuple(
+                evolve(t, aliases=tuple(noted.get(t.role, {}).get(t.name, ())))
+                for t in self.tensors
+            ),
+            notes={**self.notes, "aliases": noted},
+            fallback=self.fallback and self.fallback.with_aliases(noted),
         )
 
     def slots(self) -> dict[int, Tensor]:

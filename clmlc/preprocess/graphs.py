@@ -39,7 +39,9 @@ def alone(pipeline: Pipeline, batch: int, dtype: str) -> Function:
 def settle(pipeline: Pipeline, function: Function) -> Pipeline:
     """Fills in what the pipeline leaves to the model: input, size, layout and frame."""
     layouts = [pipeline.layout] if pipeline.layout else list(_CHANNEL_AXES)
-    aliases = {param.name: function.aliases.get(param.name, ()) for param in function.params}
+    aliases = {
+        param.name: function.aliases["input"].get(param.name, ()) for param in function.params
+    }
     wanted = pipeline.input and own_name(pipeline.input, aliases)
     found = {
         param: fitting[0]
@@ -72,7 +74,7 @@ def settle_for(pipeline: Pipeline, inputs: Sequence[Tensor]) -> Pipeline:
     """The same for a module that is compiled already."""
     params = [ir.var(tensor.name, tensor.shape, tensor.dtype) for tensor in inputs]
     function = Function(params, params)
-    function.aliases = {tensor.name: tensor.aliases for tensor in inputs}
+    function.aliases = {"input": {tensor.name: tensor.aliases for tensor in inputs}}
     return settle(pipeline, function)
 
 

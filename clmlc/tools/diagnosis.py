@@ -173,7 +173,7 @@ def _notes(device: Device, why_pooled: str) -> Iterator[str]:
         yield "It lacks cl_khr_fp16: half precisions save memory there, but compute in float32."
     if why_pooled:
         yield f"Images are pooled, which takes more memory than an arena: {why_pooled}."
-    yield from (f"{printable(fault)}." for fault in broken_drivers())
+    yield from (f"On this machine: {printable(fault)}." for fault in broken_drivers())
 
 
 def _versions() -> dict[str, str]:

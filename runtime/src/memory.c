@@ -11,8 +11,8 @@ static uint64_t device_bytes(const clm_plan *plan, bool on_arena) {
     return plan->fixed_bytes + (on_arena ? plan->arena_bytes : plan->pool_bytes) + plan->clml_bytes;
 }
 
-static long count_refusals(const clm_plan *plan, long more) {
-    return clm_add(&((clm_plan *)plan)->refused_arenas, more);
+static long *arena_was_refused(const clm_plan *plan) {
+    return &((clm_plan *)plan)->arena_was_refused;
 }
 
 static bool arena_is_usable(const clm_plan *plan, const clm_device *device) {
@@ -20,12 +20,13 @@ static bool arena_is_usable(const clm_plan *plan, const clm_device *device) {
     uint64_t room = MAX(device->facts.memory_bytes, device_bytes(plan, false));
     return plan->arena_bytes && plan->arena_bytes <= MIN(device->facts.max_allocation, SIZE_MAX) &&
            device_bytes(plan, true) <= room &&
-           clm_allows_arena(device, plan->has_temporary_images) && !count_refusals(plan, 0);
+           clm_allows_arena(device, plan->has_temporary_images);
 }
 
 static uint64_t peak_bytes(const clm_plan *plan, const clm_device *device) {
-    return device ? device_bytes(plan, arena_is_usable(plan, device))
-                  : MAX(device_bytes(plan, true), device_bytes(plan, false));
+    if (!device) return MAX(device_bytes(plan, true), device_bytes(plan, false));
+    bool is_refused = clm_add(arena_was_refused(plan), 0);
+    return device_bytes(plan, arena_is_usable(plan, device) && !is_refused);
 }
 
 uint64_t clmlc_model_peak_memory(const clmlc_model *model, const clmlc_workspace *workspace) {
@@ -111,9 +112,8 @@ static void try_arena(clmlc_module *module) {
                                                 CL_BUFFER_CREATE_TYPE_REGION, region, &code);
         if (!code) code = allocate(context, tensor, module->regions[i], &module->objects[i]);
     }
-    if (!code) return;
-    release_objects(module);
-    count_refusals(plan, 1);
+    clm_store(arena_was_refused(plan), code != 0);
+    if (code) release_objects(module);
 }
 
 static bool borrows_a_slot(const clmlc_module *module, size_t index) {

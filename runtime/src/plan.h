@@ -69,7 +69,7 @@ typedef struct clm_plan {
     bool reports; /* Kernels write their own faults to the last word of the status. */
     uint64_t arena_bytes, pool_bytes, fixed_bytes;
     bool has_temporary_images;
-    long refused_arenas; /* Loads count these, atomically. After one, they all take the pool. */
+    long arena_was_refused; /* At the last load; atomic. It only informs the peak memory. */
     size_t clml_steps;
     uint64_t clml_bytes; /* What the shim allocates, if the driver's layouts were dense. */
 } clm_plan;

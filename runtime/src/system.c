@@ -15,6 +15,7 @@
 void clm_lock(clm_mutex *mutex) { AcquireSRWLockExclusive((PSRWLOCK)mutex); }
 void clm_unlock(clm_mutex *mutex) { ReleaseSRWLockExclusive((PSRWLOCK)mutex); }
 long clm_add(long *count, long amount) { return InterlockedExchangeAdd(count, amount) + amount; }
+void clm_store(long *place, long value) { InterlockedExchange(place, value); }
 long clm_process(void) { return (long)GetCurrentProcessId(); }
 
 size_t clm_cores(void) { return 1; }
@@ -102,6 +103,8 @@ long clm_process(void) { return getpid(); }
 long clm_add(long *count, long amount) {
     return __atomic_add_fetch(count, amount, __ATOMIC_ACQ_REL);
 }
+
+void clm_store(long *place, long value) { __atomic_store_n(place, value, __ATOMIC_RELEASE); }
 
 typedef struct jobs {
     clm_mutex lock;

@@ -33,6 +33,7 @@ void clm_lock(clm_mutex *mutex);
 void clm_unlock(clm_mutex *mutex);
 /* Adds atomically, and returns the sum. */
 long clm_add(long *count, long amount);
+void clm_store(long *place, long value);
 
 /* Differs in a forked child. */
 long clm_process(void);

@@ -35,7 +35,9 @@ _CALLING_OPS = ("IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE")
 _OPS_WITHOUT_SCALES = (
     "AVERAGE_POOL_2D", "BITCAST", "BITWISE_XOR", "CAST", "FLOOR_DIV", "FLOOR_MOD", "MATRIX_DIAG",
     "NEG", "ONE_HOT", "REDUCE_WINDOW", "RESIZE_BILINEAR", "RIGHT_SHIFT", "SCATTER_ND",
-    "SPARSE_TO_DENSE",
+    "SPARSE_TO_DENSE", "STABLEHLO_ADD", "STABLEHLO_AND", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM",
+    "STABLEHLO_MULTIPLY", "STABLEHLO_REDUCE_WINDOW", "STABLEHLO_SCATTER", "STABLEHLO_SHIFT_LEFT",
+    "WHERE",
 )  # fmt: skip
 _OPS_THAT_MAKE_ZEROS = ("SPACE_TO_BATCH_ND", "ZEROS_LIKE")
 # On integers, LiteRT's fixed point rounds these ops' ties up, where its kernels agree at all.
@@ -53,7 +55,7 @@ def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> 
 
     subgraphs = read_tflite(path)
     main = main_subgraph(subgraphs)
-    aliases = main.aliases(main.inputs)
+    aliases = main.aliases["input"]
     shapes, params = by_own_names(shapes, aliases), by_own_names(params, aliases)
     given = {*shapes, *params}
     declared = {t.name: _declared(t, t.name in given or UNNAMED in given) for t in main.inputs}
@@ -82,7 +84,7 @@ def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> 
             _float_statement(path, importer.computed_in_float), ClmlcWarning, stacklevel=2
         )
     function = Function(inputs, outputs).reporting(tracker.guards.status({}))
-    function.aliases = {n: a for n, a in main.aliases(main.inputs + main.outputs).items() if a}
+    function.aliases = main.aliases
     return function
 
 

@@ -1,6 +1,6 @@
 """What a TFLite file holds, as plain records."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -81,11 +81,17 @@ class Subgraph:
         """The default one, or else the first."""
         return min(self.signatures, key=lambda s: s.key != DEFAULT_SIGNATURE, default=None)
 
-    def aliases(self, tensors: Iterable[Tensor]) -> dict[str, tuple[str, ...]]:
-        """By each tensor's own name, the other names that the signature has for it."""
-        signature = self.signature
-        pairs = [*signature.inputs.items(), *signature.outputs.items()] if signature else []
+    @property
+    def aliases(self) -> dict[str, dict[str, tuple[str, ...]]]:
+        """For each side, the other names that the signature has for its tensors."""
+        signature = self.signature or Signature("", {}, {})
+        sides = {
+            "input": (self.inputs, signature.inputs),
+            "output": (self.outputs, signature.outputs),
+        }
         return {
-            tensor.name: tuple(name for name, own in pairs if own is tensor and name != own.name)
-            for tensor in tensors
+            side: {
+                t.name: tuple(n for n in named if named[n] is t and n != t.name) for t in tensors
+            }
+            for side, (tensors, named) in sides.items()
         }

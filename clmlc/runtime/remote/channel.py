@@ -10,14 +10,18 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import IO
 
+import numpy as np
+
 Piece = bytes | bytearray | memoryview
 _Task = Callable[[], Piece]
 
 _GREETING = b"clmlc-runner is ready"
 _WORKING, _FINISHED_A_RUN, _REPLY = b".", b"+", b"="
-_ESCAPE = b"\x1b"
-_ESCAPED = {bytes([byte]): _ESCAPE + bytes([byte ^ 0x40]) for byte in _ESCAPE + b"\n\r\x1a"}
+_ESCAPE, _FLIP = b"\x1b", 0x40
+_ESCAPED = {bytes([byte]): _ESCAPE + bytes([byte ^ _FLIP]) for byte in _ESCAPE + b"\n\r\x1a"}
 _CHUNK_BYTES = 1 << 16
+_WRITTEN_BYTES = 1 << 20
+"""After each write, the thread may wait milliseconds for the interpreter."""
 _TICK_SECONDS = 0.1
 
 
@@ -115,8 +119,8 @@ class Channel:
         return self._read(int.from_bytes(self._read(8), "little"))
 
     def _write(self, content: memoryview) -> None:
-        for start in range(0, content.nbytes, _CHUNK_BYTES):
-            chunk = content.cast("B")[start : start + _CHUNK_BYTES]
+        for start in range(0, content.nbytes, _WRITTEN_BYTES):
+            chunk = content.cast("B")[start : start + _WRITTEN_BYTES]
             self._requests.write(_escape(bytes(chunk)) if self._is_text else chunk)
             self._note_progress()
 
@@ -144,6 +148,7 @@ def _escape(chunk: bytes) -> bytes:
 
 
 def _unescape(chunk: bytes) -> bytes:
-    for plain, escaped in reversed(_ESCAPED.items()):
-        chunk = chunk.replace(escaped, plain)
-    return chunk
+    content = np.frombuffer(chunk, np.uint8).copy()
+    is_escape = content == ord(_ESCAPE)
+    content[1:][is_escape[:-1]] ^= _FLIP
+    return content[~is_escape].tobytes()

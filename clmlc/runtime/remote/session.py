@@ -61,13 +61,19 @@ forks.in_child(session, _renew_lock)
 
 
 def _connect(link: Link) -> "Session":
-    for command in link.commands[:-1]:
+    failures: list[DeviceError] = []
+    for command in link.commands:
         try:
             return Session(link, command)
         except DeviceError as error:
             if isinstance(error.__cause__, TimeoutError):
                 raise
-    return Session(link, link.commands[-1])
+            failures.append(error)
+    first, *others = dict.fromkeys(map(str, failures))
+    if not others:
+        raise failures[0]
+    # The first says why OpenCL did not load. A later one may only have failed to start.
+    raise type(failures[0])("\nThen, with the vendor's library path: ".join([first, *others]))
 
 
 class Session:

@@ -26,7 +26,7 @@ def open_in_litert(path: Path) -> Callable[[Arrays], Arrays]:
     content = _with_weights_inside(path)
 
     def run(feeds: Arrays) -> Arrays:
-        feeds = by_own_names(feeds, main.aliases(main.inputs))
+        feeds = by_own_names(feeds, main.aliases["input"])
         # Each run gets a new interpreter, since one keeps the state of its LSTMs.
         interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
         if main is subgraphs[0] or not (signature := main.signature):

@@ -1,7 +1,6 @@
 """Recognises the subgraphs on scalars with which an op combines or compares its elements."""
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,9 +16,10 @@ _REDUCTIONS |= {"logical_or": "max", "logical_and": "min"}
 _ORDERING_OPS = {*COMPARISONS, "logical_and", "logical_or", "logical_not", "where"}
 
 
-def _traced(node: TfliteNode, subgraph: int, operands: Sequence[Node]) -> tuple[Node, Node, Node]:
-    """A subgraph takes two scalars for each operand. Gives its result, and the first two."""
-    scalars = [Node(Input(), (), TensorType((), x.dtype), side) for x in operands for side in "ab"]
+def _traced(node: TfliteNode, subgraph: int, count: int) -> tuple[Node, Node, Node]:
+    """It takes two scalars for each of `count` operands. Gives its result and the first two."""
+    dtypes = ["float32" if node.grid(n) else node[n].dtype for n in range(count)]
+    scalars = [Node(Input(), (), TensorType((), dtype), side) for dtype in dtypes for side in "ab"]
     (result,) = node.call(subgraph, scalars)
     node.tracker.require_unblocked(result)
     return result, scalars[0], scalars[1]
@@ -27,7 +27,7 @@ def _traced(node: TfliteNode, subgraph: int, operands: Sequence[Node]) -> tuple[
 
 def reduction_in(node: TfliteNode, subgraph: int) -> str:
     """How it combines an old value with a new one; `none` if it takes the new."""
-    result, old, new = _traced(node, subgraph, [node[0]])
+    result, old, new = _traced(node, subgraph, 1)
     if result is new:
         return "none"
     if result.op.name not in _REDUCTIONS or set(result.args) != {old, new}:
@@ -37,7 +37,7 @@ def reduction_in(node: TfliteNode, subgraph: int) -> str:
 
 def sorts_downwards(node: TfliteNode, subgraph: int) -> bool:
     """A comparator that only compares its keys with each other and with 0 has few cases to try."""
-    result, a, b = _traced(node, subgraph, node.operands)
+    result, a, b = _traced(node, subgraph, len(node.operands))
 
     def only_orders(part: Node) -> bool:
         if part.is_constant:
