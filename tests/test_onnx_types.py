@@ -244,6 +244,11 @@ AT_RISK = {
     "to integers": (lambda m, x: m.Mul(x, m.const(1000.0)), "int64", [1.5, 2.25], [1.5, 123456.7]),
     "overflow": (lambda m, x: m.Log(m.Exp(x)), "float", [1.0, 80.0], [1.0, 100.0]),
     "underflow": (lambda m, x: m.Log(m.Exp(x)), "float", [1.0, -80.0], [1.0, -200.0]),
+    "root": (lambda m, x: m.Pow(m.Exp(x), m.const(0.01)), "float", [1.0, -80.0], [1.0, -120.0]),
+    "remainder": (
+        lambda m, x: m.Mod(m.Mul(x, m.const(4001.0)), m.const(10.0), fmod=1),
+        "float", [3.0, 7.0], [5001.0, 7001.0],
+    ),
     "norm": (lambda m, x: m.Div(x, m.ReduceL2(x)), "float", [3.0, 4.0], [3e30, 4e30]),
 }  # fmt: skip
 
@@ -255,6 +260,30 @@ def test_a_double_is_right_or_fails_the_run(name):
     module = m.check(m.Cast(formula(m, m.Cast(x, to=DOUBLE)), to=element_type(dtype)))
     with pytest.raises(clmlc.RunError, match="float64 in float32"):
         module.run({x: np.array(unsafe, m.feeds[x].dtype)})
+
+
+@pytest.mark.parametrize("rounding", ["Ceil", "Floor", "Identity"])
+def test_lengths_that_are_scaled_in_doubles(rounding):
+    m = Model()
+    n = m.Cast(m.input(value=np.arange(1, 2000)), to=DOUBLE)
+    scaled = m.Mul(n, m.const(0.3)), m.Div(n, m.const(3.0))
+    m.check(*(m.Cast(getattr(m, rounding)(x), to=TensorProto.INT64) for x in scaled))
+
+
+def test_ordinary_doubles_pass_the_checks():
+    m = Model()
+    values = [0, 1, 2, 3], [1, 1, 0, 1], [5000, -30000, 7, 0]
+    x, mask, sound = (
+        m.Cast(m.input(value=np.array(value, dtype)), to=DOUBLE)
+        for value, dtype in zip(values, ("float32", "int64", "int16"), strict=True)
+    )
+    size = m.Abs(m.Reshape(x, m.ints(4)))
+    results = (
+        m.Softmax(m.Add(x, m.Mul(m.Sub(m.const(1.0), mask), m.const(-1e9)))),
+        m.Sqrt(m.ReduceMean(m.Mul(sound, sound))),
+        m.Where(m.Greater(size, m.const(0.0)), m.Mul(m.Div(x, size), m.Log(size)), m.const(0.0)),
+    )
+    m.check(*(m.Cast(y, to=FLOAT) for y in results))
 
 
 def test_a_double_in_the_branch_not_taken_fails_nothing():

@@ -1,29 +1,47 @@
-"""Fails a run in which float32, standing in for float64, would lose more than the last digits."""
+"""Keeps float32, standing in for float64, from losing more than the last digits unnoticed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from attrs import evolve
 
 from clmlc.frontends.onnx.arithmetic import BROADCASTING
 from clmlc.frontends.onnx.registry import OnnxNode
-from clmlc.graph import Node, post_order
-from clmlc.ops.elementwise import Cast, elementwise
+from clmlc.graph import Input, Node, post_order
+from clmlc.ops.elementwise import elementwise, where
 from clmlc.ops.lengths import Padded
 
 _WHOLE_LIMIT = 2**24
 """Below it, float32 holds every integer."""
-_KEEP_WHOLE = {
-    "Add", "Sub", "Sum", "Mul", "Pow", "Mod", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose",
+_NEAR_WHOLE = 2**-22
+_MAY_GROW = {
+    "Add", "Sub", "Sum", "Mul", "Pow", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose",
     "ReduceSum", "ReduceProd", "ReduceSumSquare", "ReduceL1", "CumSum", "CumProd",
-}  # fmt: skip
-_MAY_GROW = _KEEP_WHOLE - {"Mod"} | {
     "Div", "Reciprocal", "Mean", "Exp", "Expm1", "Sinh", "Cosh", "Log1p", "Atanh", "ReduceMean",
     "ReduceL2", "ReduceLogSum",
 }  # fmt: skip
 _WITH_POLE = ("Div", "Reciprocal", "Log")
+_OTHER_FLOATS = ("float32", "float16", "bfloat16")
+_CASTS = ("Cast", "CastLike")
+_NEVER_UNDERFLOW = {
+    "abs", "add", "cast", "clip", "concatenate", "max", "maximum", "mean", "min", "minimum",
+    "negative", "pad", "relu", "sqrt", "subtract", "sum", "take", "where",
+}  # fmt: skip
 _REMEDY = "Kernels compute float64 in float32. Rescale that step, or compute it outside the model."
 _PAST_INTEGERS = f"An integer reaches {_WHOLE_LIMIT:,}, where float32 has gaps. {_REMEDY}"
+
+
+def with_whole_results_kept(node: OnnxNode) -> OnnxNode:
+    """In float32, 50 * 0.3 is above 15, and a length that is rounded up would be one too long."""
+    if node.op_type not in ("Floor", "Ceil", *_CASTS) or not isinstance(x := node.inputs[0], Node):
+        return node
+    if x.dtype != "float64" or node.state.is_static(x) or _has_float_data(node, x):
+        return node
+    whole = elementwise("round", x)
+    gap, size = elementwise("abs", x - whole), elementwise("abs", x)
+    kept = where(elementwise("less", gap, size * _NEAR_WHOLE), whole, x)
+    return evolve(node, inputs=[kept, *node.inputs[1:]])
 
 
 def check_doubles(node: OnnxNode, result: Padded) -> None:
@@ -32,11 +50,10 @@ def check_doubles(node: OnnxNode, result: Padded) -> None:
     if not (doubles or y.dtype == "float64") or node.state.is_static(y):
         return
     with node.guards.only_if(result.is_real()):
-        if node.op_type in ("Cast", "CastLike"):
+        if node.op_type in _CASTS:
             _check_cast(node, operands[0], y)
-        elif node.op_type in _KEEP_WHOLE and doubles and all(_is_whole(node, x) for x in doubles):
-            for x in (y, *filter(node.state.is_static, doubles)):
-                _check_whole(node, x)
+        elif node.op_type == "Mod":
+            _check_whole(node, operands[0])
         elif doubles:
             _check_range(node, doubles, y)
 
@@ -53,9 +70,13 @@ def _check_whole(node: OnnxNode, x: Node) -> None:
 def _check_range(node: OnnxNode, operands: Sequence[Node], y: Node) -> None:
     """Infinities and NaNs that float64 would also give pass, where the op shows which they are."""
     last, has_pole = operands[-1], node.op_type in _WITH_POLE
-    if has_pole and not (isinstance(last.op, Cast) or node.state.is_static(last)):
+    # These magnify an underflow: a pole, and a power below a square root's.
+    is_root = node.op_type == "Pow" and last.is_constant and bool((last.value < 0.5).any())
+    if (has_pole or is_root) and _may_have_underflowed(
+        node, small := operands[0 if is_root else -1]
+    ):
         problem = f"Its operand is 0, or too small for float32. {_REMEDY}"
-        node.guards.require(elementwise("not_equal", last, 0), problem)
+        node.guards.require(elementwise("not_equal", small, 0), problem)
     if node.op_type in _MAY_GROW and not _cannot_grow(node, last):
         excuses = [elementwise("equal", last, 0)] if has_pole else []
         if node.op_type in (*BROADCASTING, "Pow", "Reciprocal"):
@@ -78,15 +99,24 @@ def _cannot_grow(node: OnnxNode, last: Node) -> bool:
     return bool(((low <= abs(last.value)) & (abs(last.value) <= high)).all())
 
 
-def _is_whole(node: OnnxNode, root: Node) -> bool:
-    """Whether it is made of integers alone. In doubt it is, which only adds a check."""
-    whole = node.state.whole_doubles
-    for x in post_order([root], lambda x: x in whole or x.dtype != "float64"):
-        if x.is_constant:
-            whole[x] = bool((np.floor(x.value) == x.value).all())
-        elif x.op.name in ("divide", "mean", "sqrt", "exp", "log"):
-            whole[x] = False
-        else:
-            of_integers = all(whole.get(arg, "float" not in arg.dtype) for arg in x.args)
-            whole[x] = of_integers or x.op.name in ("floor", "ceil", "round")
-    return whole[root]
+def _may_have_underflowed(node: OnnxNode, root: Node) -> bool:
+    def underflows(x: Node, operands: list[bool]) -> bool:
+        is_safe = not x.args or x.op.is_view or x.op.name in _NEVER_UNDERFLOW
+        return any(operands) or not (is_safe or node.state.is_static(x))
+
+    return _traced(root, node.state.small_doubles, underflows)
+
+
+def _has_float_data(node: OnnxNode, root: Node) -> bool:
+    def has(x: Node, operands: list[bool]) -> bool:
+        is_data = isinstance(x.op, Input) or any(a.dtype in _OTHER_FLOATS for a in x.args)
+        return (is_data or any(operands)) and not node.state.is_static(x)
+
+    return _traced(root, node.state.float_doubles, has)
+
+
+def _traced(root: Node, known: dict[Node, bool], rule: Callable[[Node, list[bool]], bool]) -> bool:
+    """A fact about a float64 value, from that about its float64 operands."""
+    for x in post_order([root], lambda x: x in known or x.dtype != "float64"):
+        known[x] = rule(x, [known[arg] for arg in x.args if arg in known])
+    return known.get(root, False)

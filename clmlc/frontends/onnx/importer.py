@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.onnx import lengths, stand_ins, structure
-from clmlc.frontends.onnx.doubles import check_doubles
+from clmlc.frontends.onnx.doubles import check_doubles, with_whole_results_kept
 from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
 from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
 from clmlc.frontends.onnx.screening import DEEPEST_NESTING, screen
@@ -218,7 +218,7 @@ class _Scope:
             node = OnnxNode(proto, name, self.opsets[""], inputs, self.state, subgraph)
             if node.qualified_type in lengths.RULES and lengths.involves_length(node):
                 converter = lengths.RULES[node.qualified_type]
-            converted = converter(node)
+            converted = converter(with_whole_results_kept(node))
             if not isinstance(converted, Node | Padded):
                 return converted
             check_doubles(node, Padded.of(converted))

@@ -37,7 +37,10 @@ class State:
         self.evaluate, self.is_static = statics.evaluate, statics.is_static
         # One node for each, so that the turns of a loop share their weights.
         self.cast = functools.cache(cast)
-        self.whole_doubles: dict[Node, bool] = {}
+        self.small_doubles: dict[Node, bool] = {}
+        """Whether a float64 value may have underflowed."""
+        self.float_doubles: dict[Node, bool] = {}
+        """Whether it comes from floats in the data, not from integers and constants alone."""
         self.guards = Guards(self.evaluate)
         self.measures = Measures(self.evaluate, self.guards)
         self.unrolled = 0

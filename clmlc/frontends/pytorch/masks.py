@@ -23,8 +23,8 @@ from clmlc.ops.movement import Reshape, reshape
 from clmlc.ops.reduction import reduce
 
 VARYING = (
-    "A mask picks a varying number of elements. They can only be worked on one by one or row by "
-    "row, and assigned through the same mask. Use torch.where."
+    "A mask picks a varying number of elements. They take only elementwise ops and the usual "
+    "layers within each row, and must be assigned through the same mask. Use torch.where."
 )
 
 _ELEMENTWISE = (
