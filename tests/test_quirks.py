@@ -183,6 +183,13 @@ def test_the_pool_takes_over_from_an_arena_that_is_refused(case, kind, number):
     assert case.foretold == case.plan.device_bytes(True) != case.reported
 
 
+def test_a_model_tries_the_arena_again_at_its_next_load(tmp_path):
+    case = Case(load_in_c, tmp_path)
+    case.run(LAYER_REFUSE_VIEW=1, FIRST_LOAD_ONLY="LAYER_REFUSE_VIEW")
+    assert case.refusals
+    case.check_memory(on_arena=True)
+
+
 @pytest.mark.parametrize("facts", [{"base_bits": 0}, {"pitch": 0, "LAYER_REFUSE_SUB_BUFFER": 2}])
 def test_a_gpu_gives_several_outputs_without_sub_buffers(runtime, tmp_path, facts):
     case = Case(runtime, tmp_path, more_outputs=True)

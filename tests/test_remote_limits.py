@@ -144,3 +144,9 @@ def test_a_limit_is_a_number_above_zero(monkeypatch, variable, text):
     with pytest.raises(clmlc.OptionError, match=f"{variable} is '{text}'"):
         native.request(Command.DESCRIBE)
     assert native.is_open
+
+
+def test_each_way_to_start_gives_its_reason():
+    commands = tuple(("sh", "-c", f"echo {reason} >&2") for reason in ("namespace", "dependency"))
+    with pytest.raises(clmlc.DeviceError, match=r"(?s)namespace.*library path.*dependency"):
+        sessions._connect(Link("the phone", commands))

@@ -1,8 +1,10 @@
 /* loads MODEL INPUT OUTPUT THREADS
  *
  * Each thread loads the model on a workspace of its own, runs it, and writes the output. It prints
- * the peak memory before and after the load.
+ * the peak memory before and after the load. With FIRST_LOAD_ONLY, it unsets the variable that this
+ * names, and loads again.
  */
+#define _POSIX_C_SOURCE 200809L
 #include "../../runtime/src/system.h"
 #include "check.h"
 
@@ -18,6 +20,11 @@ static void load_and_run(void *context, size_t index) {
     OK(clmlc_model_open(words[1], &model));
     unsigned long long foretold = clmlc_model_peak_memory(model, workspace);
     OK(clmlc_module_load(workspace, model, &module));
+    if (getenv("FIRST_LOAD_ONLY")) {
+        clmlc_module_release(module);
+        unsetenv(getenv("FIRST_LOAD_ONLY"));
+        OK(clmlc_module_load(workspace, model, &module));
+    }
     printf("%llu %llu\n", foretold, (unsigned long long)clmlc_model_peak_memory(model, workspace));
 
     size_t bytes = clmlc_model_output(model, 0)->bytes;
