@@ -66,12 +66,8 @@ def _detect(node: TfliteNode) -> list[Node]:
     def placed(x: Node, *sides: int) -> Node:
         """Each detection has `width` places; or, class by class, the unused ones all come last."""
         x = where(reshape(found, (most, 1, 1)), reshape(x, (most, -1, *(sides or [1]))), 0)
-        x = (
-            pad_axis(x, 0, (0, most * (width - 1)))
-            if per_class
-            else pad_axis(x, 1, (0, width - x.shape[1]))
-        )
-        return reshape(x, (1, most * width, *sides))
+        axis, extent = (0, most * width) if per_class else (1, width)
+        return reshape(pad_axis(x, axis, (0, extent - x.shape[axis])), (1, most * width, *sides))
 
     corners = take(boxes, broadcast_to(unsqueeze(anchors, [1]), (most, kept.type.size // most)), 0)
     count = reduce("sum", cast(found, "float32"), [0], keepdims=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,12 @@ from clmlc.ops.reduction import PAIRWISE, reduce
 
 Pairs = tuple[tuple[int, int], ...]
 _REDUCE_FUNCTIONS = {1: "sum", 2: "prod", 3: "min", 4: "max", 5: "min", 6: "max"}
+
+
+class _Window(NamedTuple):
+    size: Shape
+    strides: Shape
+    dilation: Shape
 
 
 def _dilated(x: Node, steps: Sequence[int], fill: Node) -> Node:
@@ -59,8 +66,8 @@ def _pad(node: TfliteNode) -> Node:
 @converts("REDUCE_WINDOW")
 def _builtin_reduce_window(node: TfliteNode) -> Node:
     function, start = _REDUCE_FUNCTIONS[node.option("ReduceFunction")], reshape(node[1], ())
-    size, strides, dilation = (tuple(node.ints(position)) for position in (2, 3, 4))
-    return _reduced(function, node[0], start, size, strides, dilation, ((0, 0),) * len(size))
+    window = _Window(*(tuple(node.ints(position)) for position in (2, 3, 4)))
+    return _reduced(function, node[0], start, window, ((0, 0),) * len(window.size))
 
 
 @converts("STABLEHLO_REDUCE_WINDOW")
@@ -70,26 +77,17 @@ def _reduce_window(node: TfliteNode) -> Node:
     function, start = reduction_in(node, node.option("BodySubgraphIndex")), reshape(node[1], ())
     rank = node[0].type.rank
     x = _dilated(node[0], _steps(node, "BaseDilations", rank), start)
-    size, strides, dilation = (
-        _steps(node, f"Window{name}", rank) for name in ("Dimensions", "Strides", "Dilations")
-    )
-    return _reduced(function, x, start, size, strides, dilation, _padding(node, rank))
+    names = "WindowDimensions", "WindowStrides", "WindowDilations"
+    window = _Window(*(_steps(node, name, rank) for name in names))
+    return _reduced(function, x, start, window, _padding(node, rank))
 
 
-def _reduced(
-    function: str,
-    x: Node,
-    start: Node,
-    size: Shape,
-    strides: Shape,
-    dilation: Shape,
-    padding: Pairs,
-) -> Node:
+def _reduced(function: str, x: Node, start: Node, window: _Window, padding: Pairs) -> Node:
     """`start` begins each window's total, and fills the padding."""
-    if pooled := _as_pool(function, x, start, size, strides, dilation, padding):
+    if pooled := _as_pool(function, x, start, window, padding):
         return pooled
     x = pad(x, padding, start)
-    for axis, (taps, stride, step) in enumerate(zip(size, strides, dilation, strict=True)):
+    for axis, (taps, stride, step) in enumerate(zip(*window, strict=True)):
         if min(taps, stride, step) < 1:
             raise ModelError("Its window, strides and dilations must be positive.")
         if taps > 1 or stride > 1:
@@ -100,16 +98,9 @@ def _reduced(
     return elementwise(PAIRWISE[function], x, start)
 
 
-def _as_pool(
-    function: str,
-    x: Node,
-    start: Node,
-    size: Shape,
-    strides: Shape,
-    dilation: Shape,
-    padding: Pairs,
-) -> Node | None:
+def _as_pool(function: str, x: Node, start: Node, window: _Window, padding: Pairs) -> Node | None:
     """The usual pools of a network have kernels of their own."""
+    size, strides, dilation = window
     neutral = {"max": -np.inf, "sum": 0}.get(function)
     if not (x.type.is_float and x.type.rank > 2 and start.is_constant and start.value == neutral):
         return None
