@@ -53,7 +53,7 @@ def check_doubles(node: OnnxNode, result: Padded) -> None:
         if node.op_type in _CASTS:
             _check_cast(node, operands[0], y)
         elif node.op_type == "Mod":
-            _check_whole(node, operands[0])
+            _check_whole(node, where(_is_finite(operands[0]), operands[0], 0))
         elif doubles:
             _check_range(node, doubles, y)
 
