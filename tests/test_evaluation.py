@@ -60,7 +60,7 @@ def test_totals_match_onnxruntime(home, ranks, tmp_path, batch, flags, count):
 
 @pytest.mark.parametrize("flags", [[], ["--batch-size", 4], ["--shape", "3,3,14,14"]])
 def test_a_pytorch_program_with_an_open_batch(home, ranks, tmp_path, flags):
-    import torch
+    torch = pytest.importorskip("torch")
 
     layers = [torch.nn.Conv2d(3, 5, 3, 2, 1), torch.nn.Linear(245, photos.CLASSES)]
     weights = map(onnx.numpy_helper.to_array, photos.classifier().graph.initializer)

@@ -110,6 +110,7 @@ def test_verify_names_a_misread_node_in_a_cache(saved, monkeypatch):
     assert clmlc.verify(path, feeds).misread_node.startswith("add")
 
 
+@pytest.mark.filterwarnings("ignore::clmlc.ClmlcWarning")
 def test_commands_in_a_cache(folder, tmp_path):
     path, ranks = folder / "model.onnx", photos.write_photos(tmp_path / "photos", 5)
     onnx.save(photos.classifier("n"), path, save_as_external_data=True, location="model.onnx_data")
