@@ -13,6 +13,7 @@ import clmlc
 from clmlc.cli import app
 from clmlc.frontends.onnx.registry import CONVERTERS
 from clmlc.testing import assert_close
+from clmlc.tools.outputs import Kind, protect
 from tests import photos
 from tests.support import Model, onnxruntime_outputs
 
@@ -128,6 +129,13 @@ def test_commands_in_a_cache(folder, tmp_path):
     for output in (data, data.resolve(), path.resolve()):
         result = CliRunner().invoke(app, ["compile", str(path), *shape, "-o", str(output)])
         assert "which is an input" in str(result.exception)
+
+
+def test_a_missing_file_leaves_the_other_protected(saved):
+    path, *_ = saved
+    path.with_name("model.onnx_data0").unlink()
+    with pytest.raises(clmlc.OptionError, match="which is an input"):
+        protect(path.with_name("model.onnx_data1"), Kind.MODULE, [path])
 
 
 @pytest.mark.parametrize(

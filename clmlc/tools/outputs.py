@@ -5,6 +5,7 @@ import re
 import stat
 import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -105,15 +106,19 @@ def _files_of(reads: Iterable[object]) -> Iterator[Path]:
             yield from _external_data(Path(read))
 
 
-def _external_data(path: Path) -> set[Path]:
+def _external_data(path: Path) -> Iterator[Path]:
     """Empty for what is no ONNX model. Whoever reads the file says what is wrong with it."""
     try:
         with path.open("rb") as stream:
             if stream.read(1) != b"\x08":
-                return set()
-        from clmlc.frontends.onnx.external import data_file, external_tensors
+                return
+        from clmlc.frontends.onnx.external import external_tensors, location_of
         from clmlc.frontends.onnx.reading import read_structure
+        from clmlc.frontends.weight_files import weight_file
 
-        return {data_file(tensor, path) for tensor in external_tensors(read_structure(path))}
+        locations = set(map(location_of, external_tensors(read_structure(path))))
     except (OSError, ModelError):
-        return set()
+        return
+    for location in locations:
+        with suppress(OSError, ModelError):
+            yield weight_file(path, location)

@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import Message
 from onnx import external_data_helper
 
-from clmlc.frontends.weight_files import read_weights, weight_file
+from clmlc.frontends.weight_files import read_weights
 
 _HOLD_TENSORS = (
     onnx.GraphProto,
@@ -35,16 +35,15 @@ def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     return list(filter(external_data_helper.uses_external_data, tensors))
 
 
-def data_file(tensor: onnx.TensorProto, model_path: Path) -> Path:
-    """ONNX's own reader refuses the links of a Hugging Face cache."""
-    return weight_file(model_path, _entries(tensor).get("location", ""))
+def location_of(tensor: onnx.TensorProto) -> str:
+    return _entries(tensor).get("location", "")
 
 
 def load_tensor(tensor: onnx.TensorProto, model_path: Path) -> None:
-    """Moves its data into it."""
+    """Moves its data into it. ONNX's own reader refuses the links of a Hugging Face cache."""
     entry = _entries(tensor).get
     tensor.raw_data = read_weights(
-        model_path, entry("location", ""), entry("offset", 0), entry("length")
+        model_path, location_of(tensor), entry("offset", 0), entry("length")
     )
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]

@@ -13,8 +13,9 @@ from onnx.reference import ReferenceEvaluator
 
 from clmlc.compiler.inputs import Arrays
 from clmlc.frontends.formats import parsed
-from clmlc.frontends.onnx.external import data_file, external_tensors, load_tensor
+from clmlc.frontends.onnx.external import external_tensors, load_tensor
 from clmlc.frontends.onnx.reading import input_dtype, read_structure
+from clmlc.frontends.weight_files import weight_file
 from clmlc.graph import Array
 from clmlc.tools.verification.plain_types import with_plain_types
 from clmlc.tools.verification.signedness import with_like_signs
@@ -65,7 +66,7 @@ def _with_files(model: Any) -> tuple[onnx.ModelProto, dict[str, Array]]:
             load_tensor(tensor, Path(model))
         for entry in tensor.external_data:
             if entry.key == "location" and entry.value not in files:
-                files[entry.value] = np.memmap(data_file(tensor, Path(model)), mode="r")
+                files[entry.value] = np.memmap(weight_file(Path(model), entry.value), mode="r")
     return proto, dict(files)
 
 
