@@ -30,8 +30,11 @@ class InputSource(Protocol):
 
 
 def ports_of(function: Function) -> list[Tensor]:
-    ports = [Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0) for p in function.params]
-    return [evolve(port, aliases=function.aliases["input"].get(port.name, ())) for port in ports]
+    aliases = function.input_aliases
+    return [
+        Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0, aliases=aliases[p.name])
+        for p in function.params
+    ]
 
 
 def named_inputs(

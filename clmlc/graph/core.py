@@ -294,6 +294,11 @@ class Function:
             raise ModelError(f"A function's body must be built with clmlc.ir, not {body!r}.")
 
     @property
+    def input_aliases(self) -> dict[str, tuple[str, ...]]:
+        """Of each parameter, even one that has none."""
+        return {param.name: self.aliases["input"].get(param.name, ()) for param in self.params}
+
+    @property
     def roots(self) -> list[Node]:
         """All that a run must compute: the outputs, then the status."""
         words = self.status and self.status.words

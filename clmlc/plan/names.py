@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from clmlc.errors import InputError
+from clmlc.errors import InputError, unknown
 from clmlc.plan.records import Tensor
 
 T = TypeVar("T")
@@ -32,8 +32,15 @@ def by_own_names(given: Mapping[str, T], aliases: Aliases) -> dict[str, T]:
     return {own: given[name] for own, name in sources.items()}
 
 
-def all_names(aliases: Aliases) -> list[str]:
-    return [name for own, others in aliases.items() for name in (own, *others)]
+def by_known_names(given: Mapping[str, T], tensors: Iterable[Tensor], role: str) -> dict[str, T]:
+    """As `by_own_names`, but it refuses a name that none of the tensors has."""
+    aliases = aliases_of(tensors)
+    named = by_own_names(given, aliases)
+    for name in named:
+        if name not in aliases:
+            known = [each for own, others in aliases.items() for each in (own, *others)]
+            raise InputError(unknown(role, name, known))
+    return named
 
 
 class _Outputs(dict[str, NDArray[Any]]):

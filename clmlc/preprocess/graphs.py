@@ -39,10 +39,7 @@ def alone(pipeline: Pipeline, batch: int, dtype: str) -> Function:
 def settle(pipeline: Pipeline, function: Function) -> Pipeline:
     """Fills in what the pipeline leaves to the model: input, size, layout and frame."""
     layouts = [pipeline.layout] if pipeline.layout else list(_CHANNEL_AXES)
-    aliases = {
-        param.name: function.aliases["input"].get(param.name, ()) for param in function.params
-    }
-    wanted = pipeline.input and own_name(pipeline.input, aliases)
+    wanted = pipeline.input and own_name(pipeline.input, function.input_aliases)
     found = {
         param: fitting[0]
         for param in function.params

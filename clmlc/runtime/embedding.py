@@ -8,9 +8,9 @@ import numpy as np
 import pyopencl as cl
 from attrs import evolve
 
-from clmlc.errors import InputError, RunError, unknown
+from clmlc.errors import InputError, RunError
 from clmlc.plan import Plan, Role, Tensor
-from clmlc.plan.names import aliases_of, all_names, by_name, by_own_names
+from clmlc.plan.names import by_known_names, by_name
 from clmlc.runtime.executor import Executor
 from clmlc.runtime.profile import profiling_requested
 from clmlc.runtime.qualcomm import Recordings
@@ -158,10 +158,7 @@ class EmbeddedExecutor(Executor):
         known = {self.plan.tensors[index].name: index for index in indices}
         if not isinstance(buffers, Mapping):
             raise InputError(f"The {role}s to bind must be a dict with keys among {list(known)}.")
-        aliases = aliases_of(self.plan.tensors[index] for index in indices)
-        buffers = by_own_names(buffers, aliases)
-        for name in buffers.keys() - known.keys():
-            raise InputError(unknown(role, name, all_names(aliases)))
+        buffers = by_known_names(buffers, (self.plan.tensors[index] for index in indices), role)
         return {known[name]: buffer for name, buffer in buffers.items()}
 
     def _check_buffer(self, index: int, bound: Mapping[int, cl.Buffer]) -> None:

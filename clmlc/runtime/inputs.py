@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from clmlc.errors import InputError, RunError, unknown
+from clmlc.errors import InputError, RunError
 from clmlc.plan import Tensor
-from clmlc.plan.names import aliases_of, all_names, by_own_names
+from clmlc.plan.names import by_known_names
 
 
 def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
@@ -19,9 +19,7 @@ def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) ->
             "To pass arrays by position, call the module: module(array)."
         )
     if any(name not in names for name in given):
-        given = by_own_names(given, aliases := aliases_of(tensors))
-        for name in given.keys() - names:
-            raise InputError(unknown("input", name, all_names(aliases)))
+        given = by_known_names(given, tensors, "input")
     for tensor in tensors:
         if tensor.name not in given:
             raise InputError(
