@@ -1,8 +1,7 @@
-"""Converters for ops on complex tensors, which exist only here, as pairs of real ones."""
+"""Converters for ops on complex tensors, which become pairs of real ones."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from attrs import evolve
 
@@ -10,6 +9,7 @@ from clmlc.frontends.pytorch.arithmetic import hypot
 from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode, as_dtype, converts
 from clmlc.graph import Node, constant
 from clmlc.ops import movement
+from clmlc.ops.complexes import Complex, complex_product
 from clmlc.ops.elementwise import elementwise, where
 from clmlc.ops.matmul import matmul
 
@@ -31,23 +31,6 @@ _DATA = ("fill_value", "other", "self", "src", "tensors", "value", "values", "we
 _MOST_FACTORS = 8
 
 
-class Complex(NamedTuple):
-    """Both have one type."""
-
-    real: Node
-    imag: Node
-
-    @classmethod
-    def unstacked(cls, x: Node) -> "Complex":
-        return cls(movement.pick(x, -1, 0), movement.pick(x, -1, 1))
-
-    def stacked(self) -> Node:
-        return movement.stack(self, -1)
-
-    def map(self, function: Callable[[Node], Node]) -> "Complex":
-        return Complex(function(self.real), function(self.imag))
-
-
 def _part(value: Any, name: str) -> Any:
     if isinstance(value, list):
         return [_part(item, name) for item in value]
@@ -67,23 +50,10 @@ def _factor(node: TorchNode, key: int) -> Complex | Node:
     return _operand(node, key) if isinstance(node[key], Complex | complex) else node.promoted(key)
 
 
-def _product(
-    a: Complex | Node, b: Complex | Node, times: Callable[[Node, Node], Node] = Node.__mul__
-) -> Complex:
-    if isinstance(a, Node):
-        assert isinstance(b, Complex)
-        return b.map(lambda part: times(a, part))
-    if isinstance(b, Node):
-        return a.map(lambda part: times(part, b))
-    return Complex(
-        times(a.real, b.real) - times(a.imag, b.imag), times(a.real, b.imag) + times(a.imag, b.real)
-    )
-
-
 def _quotient(a: Complex | Node, b: Complex) -> Complex:
     """Divides twice by the size, whose square could overflow or vanish."""
     size = hypot(*b)
-    return _product(a, Complex(b.real / size, -b.imag / size)).map(lambda part: part / size)
+    return complex_product(a, Complex(b.real / size, -b.imag / size)).map(lambda part: part / size)
 
 
 def _polar(size: Node, angle: Node) -> Complex:
@@ -164,17 +134,17 @@ def _norm(node: TorchNode) -> Any:
 
 @converts_complex("mul")
 def _mul(node: TorchNode) -> Complex:
-    return _product(_factor(node, 0), _factor(node, 1))
+    return complex_product(_factor(node, 0), _factor(node, 1))
 
 
 @converts_complex("matmul", "mm", "bmm")
 def _matmul(node: TorchNode) -> Complex:
-    return _product(_factor(node, 0), _factor(node, 1), matmul)
+    return complex_product(_factor(node, 0), _factor(node, 1), matmul)
 
 
 @converts_complex("linear")
 def _linear(node: TorchNode) -> Complex:
-    product = _product(node[0], node["weight"].map(movement.transpose), matmul)
+    product = complex_product(node[0], node["weight"].map(movement.transpose), matmul)
     return product if node["bias"] is None else Complex(*map(Node.__add__, product, node["bias"]))
 
 
@@ -205,7 +175,7 @@ def _log(node: TorchNode) -> Complex:
 def _power(node: TorchNode) -> Complex:
     z, exponent = _operand(node, 0), node.get("exponent", 0.5)
     if isinstance(exponent, int | float) and exponent in range(1, _MOST_FACTORS + 1):
-        return functools.reduce(_product, [z] * int(exponent))
+        return functools.reduce(complex_product, [z] * int(exponent))
     size, angle = hypot(*z), _angle(z)
     if not isinstance(exponent, Complex | complex):
         power = as_dtype(exponent, size.dtype)

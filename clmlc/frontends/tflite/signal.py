@@ -12,13 +12,10 @@ from clmlc.frontends.tflite.registry import (
     converts,
 )
 from clmlc.graph import Node
+from clmlc.ops.complexes import Complex, complex_product
 from clmlc.ops.elementwise import cast, elementwise
 from clmlc.ops.fourier import fourier
-from clmlc.ops.movement import move_axis, pad_axis, pick, stack, unsqueeze
-
-
-def _parts(x: Node) -> tuple[Node, Node]:
-    return pick(x, -1, 0), pick(x, -1, 1)
+from clmlc.ops.movement import move_axis, pad_axis, stack, unsqueeze
 
 
 def _is_complex(node: TfliteNode, position: int) -> bool:
@@ -26,10 +23,10 @@ def _is_complex(node: TfliteNode, position: int) -> bool:
     return tensor is not None and tensor.dtype == COMPLEX
 
 
-def _complex_input(node: TfliteNode, position: int) -> tuple[Node, Node]:
+def _complex_input(node: TfliteNode, position: int) -> Complex:
     if not _is_complex(node, position):
         raise ModelError(f"Its input {position} is not complex.")
-    return _parts(node[position])
+    return Complex.unstacked(node[position])
 
 
 @converts("RFFT2D")
@@ -54,8 +51,7 @@ def _magnitude(node: TfliteNode) -> Node:
 
 
 def _multiply(node: TfliteNode) -> Node:
-    (a, b), (c, d) = _complex_input(node, 0), _complex_input(node, 1)
-    return stack([a * c - b * d, a * d + b * c], -1)
+    return complex_product(_complex_input(node, 0), _complex_input(node, 1)).stacked()
 
 
 def _cast(node: TfliteNode) -> Node:
@@ -63,14 +59,15 @@ def _cast(node: TfliteNode) -> Node:
         return pad_axis(unsqueeze(cast(node[0], "float32"), [-1]), -1, (0, 1))
     if node.result_dtype == COMPLEX:
         return node[0]
-    return cast(_parts(node[0])[0], node.result_dtype)
+    return cast(Complex.unstacked(node[0]).real, node.result_dtype)
 
 
 def _part_by_part(node: TfliteNode) -> list[Node]:
     results = []
     for part in range(2):
         inputs = [
-            _parts(x)[part] if x and _is_complex(node, n) else x for n, x in enumerate(node.inputs)
+            Complex.unstacked(x)[part] if x and _is_complex(node, n) else x
+            for n, x in enumerate(node.inputs)
         ]
         converted = CONVERTERS[node.op_type](evolve(node, inputs=inputs))
         results.append([converted] if isinstance(converted, Node) else converted)
