@@ -7,6 +7,7 @@ import numpy as np
 
 from clmlc.errors import RunError
 from clmlc.graph import Group, Kind, Node, post_order
+from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy, Elementwise, Where
@@ -14,7 +15,7 @@ from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import Pool
-from clmlc.passes.ranges import LARGEST_HALF, finite_peak
+from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.scopes import ScopedGroup, Stored
 from clmlc.passes.weights import weights_of
 from clmlc.target import Target

@@ -11,9 +11,9 @@ from clmlc.backends.external import is_region
 from clmlc.compiler.accuracy import difference
 from clmlc.compiler.taps import Tap, read_taps
 from clmlc.graph import Array, Function, Node
-from clmlc.graph.interpreter import evaluate
+from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.graph.regions import RegionResult
-from clmlc.passes.ranges import LARGEST_HALF, finite_peak
+from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.scopes import Stored
 from clmlc.plan import KernelStep, Plan
 from clmlc.runtime.remote import DeviceRequest

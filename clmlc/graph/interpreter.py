@@ -20,6 +20,10 @@ def check_table_size(elements: int) -> None:
         )
 
 
+def finite_peak(array: Array) -> float:
+    return float(np.abs(array[np.isfinite(array)], dtype=float).max(initial=0))
+
+
 def apply(node: Node, arrays: Sequence[Array]) -> Array:
     """The node's value, given its operands'."""
     if node.is_constant:

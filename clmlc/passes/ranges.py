@@ -161,10 +161,7 @@ class Ranges:
             return _scaled(x, node.shape[op.axis])
         parts = [self[arg] for arg in _values_moved(node)]
         lows, highs, typicals = zip(*((p.low, p.high, p.typical) for p in parts), strict=True)
-        hull = Range(min(lows), max(highs), max(typicals))
-        if isinstance(op, Scatter) and op.reduction == "add":
-            return evolve(_scaled(hull, 1 + node.args[1].shape[0]), typical=hull.typical)
-        return hull
+        return Range(min(lows), max(highs), max(typicals))
 
     def _of_elementwise(self, node: Node) -> Range:
         if node.op.name in ("sin", "cos", "floor_mod", "fmod"):
@@ -241,10 +238,6 @@ def quantised_steps(node: Node) -> float | None:
         low, high = op.parameters
         return high - low + 1 if math.isfinite(high - low) else None
     return None
-
-
-def finite_peak(array: Array) -> float:
-    return float(np.abs(array[np.isfinite(array)], dtype=float).max(initial=0))
 
 
 def _is_embedding(node: Node) -> bool:

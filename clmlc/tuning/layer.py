@@ -10,10 +10,10 @@ from clmlc.backends.opencl.lowering import Schedule, default_schedule, lower
 from clmlc.backends.opencl.scheduling import rescoped
 from clmlc.backends.opencl.site import Site
 from clmlc.graph import Array, Function, Group, Node, constant
-from clmlc.graph.interpreter import evaluate
+from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.ops.elementwise import Copy
 from clmlc.passes.memory import plan_memory
-from clmlc.passes.ranges import LARGEST_HALF, finite_peak
+from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.scopes import Stored
 from clmlc.placement import Placement
 from clmlc.plan import Plan

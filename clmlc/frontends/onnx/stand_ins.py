@@ -14,6 +14,7 @@ from clmlc.errors import ModelError
 from clmlc.frontends.onnx.registry import Value
 from clmlc.frontends.onnx.state import State
 from clmlc.graph import Function, Input, Node, TensorType, constant
+from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.rewriting import adopt
 from clmlc.ops.elementwise import BitCast, Cast, Where, cast, elementwise
 from clmlc.ops.lengths import Padded
@@ -148,7 +149,7 @@ def _narrowed(node: Node, state: State) -> Node:
         (node,) = node.args
     values = state.evaluate(node)
     assert values is not None
-    peak = float(np.abs(values[np.isfinite(values)]).max(initial=0))
+    peak = finite_peak(values)
     if peak > float(_FLOAT32.max) or 0 < peak < float(_FLOAT32.tiny):
         raise ModelError(
             f"{node.name!r} holds {peak:.3g}, which is outside the range of float32, and kernels "
