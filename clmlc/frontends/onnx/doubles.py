@@ -72,9 +72,8 @@ def _check_range(node: OnnxNode, operands: Sequence[Node], y: Node) -> None:
     last, has_pole = operands[-1], node.op_type in _WITH_POLE
     # These magnify an underflow: a pole, and a power below a square root's.
     is_root = node.op_type == "Pow" and last.is_constant and bool((last.value < 0.5).any())
-    if (has_pole or is_root) and _may_have_underflowed(
-        node, small := operands[0 if is_root else -1]
-    ):
+    small = operands[0] if is_root else last
+    if (has_pole or is_root) and _may_have_underflowed(node, small):
         problem = f"Its operand is 0, or too small for float32. {_REMEDY}"
         node.guards.require(elementwise("not_equal", small, 0), problem)
     if node.op_type in _MAY_GROW and not _cannot_grow(node, last):

@@ -8,6 +8,7 @@ from attrs import frozen
 
 from clmlc.graph import Array, Shape
 
+KEEPS_STATE = "It keeps state between runs. Make the state an input and an output."
 COMPLEX = "complex64"
 DEFAULT_SIGNATURE = "serving_default"
 

@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.quantization import to_real, to_stored
-from clmlc.frontends.tflite.records import Operator, Quantization
+from clmlc.frontends.tflite.records import KEEPS_STATE, Operator, Quantization
 from clmlc.frontends.tflite.sums import LONGEST, Sum, Sums
 from clmlc.frontends.tracking import Tracker
 from clmlc.graph import Array, Node, constant
@@ -122,7 +122,7 @@ CONVERTERS: dict[str, Converter] = {}
 PICKING_OPS: set[str] = set()
 """Ops whose results are elements of their operands, or zero, and so stay on their grid."""
 _REFUSED = {
-    "It keeps state between runs. Make the state an input and an output.": """
+    KEEPS_STATE: """
         ASSIGN_VARIABLE BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN CALL_ONCE LSTM
         READ_VARIABLE RNN SVDF UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN
         VAR_HANDLE""",

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.records import COMPLEX, Quantization, Tensor, limits_of
+from clmlc.frontends.tflite.records import COMPLEX, KEEPS_STATE, Quantization, Tensor, limits_of
 from clmlc.frontends.tflite.schema import member, names, numbers, pick, schema, tables, text
 from clmlc.frontends.tflite.sparsity import Level, densify
 from clmlc.frontends.weight_files import read_weights
@@ -81,7 +81,7 @@ def _problem(table: Any, shape: Shape, stored: str) -> str | None:
     if _WIDENED.get(stored, stored) not in _NUMERIC:
         return f"Tensors of {stored} are not supported."
     if table.IsVariable():
-        return "It keeps state between runs. Make the state an input and an output."
+        return KEEPS_STATE
     if table.Quantization() and table.Quantization().DetailsType():
         return "Only quantisation per tensor and per channel is supported."
     if table.Sparsity() and math.prod(shape) > MOST_FOLDED_ELEMENTS:
