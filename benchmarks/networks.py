@@ -85,7 +85,7 @@ def model_file(name: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     if name == SELFIE:
-        from tests.downloads import from_wheel
+        from tests.support.downloads import from_wheel
 
         member = "mediapipe/modules/selfie_segmentation/selfie_segmentation.tflite"
         partial.write_bytes(from_wheel("mediapipe==0.10.14", member).read_bytes())

@@ -8,6 +8,8 @@ import pytest
 os.environ["CLMLC_POISON"] = "1"
 os.environ.pop("CLML_PROFILING", None)
 
+pytest.register_assert_rewrite("tests.support")
+
 
 def pytest_configure(config):
     config.addinivalue_line(
@@ -42,8 +44,35 @@ def rng():
 
 
 @pytest.fixture
-def m(tmp_path):
-    """A TFLite model to build."""
-    from tests.tflite_support import Model
+def simulator(monkeypatch, tmp_path):
+    """Stands in for CLML. Call it with more settings; the result gives the lines traced since."""
+    monkeypatch.setenv("CLMLC_CLML", "simulator")
+    traces = []
 
-    return Model(tmp_path / "m.tflite")
+    def pose(*settings):
+        traces.append(trace := tmp_path / f"trace{len(traces)}")
+        monkeypatch.setenv("CLMLC_SIMULATOR", ",".join([*settings, f"trace={trace}"]))
+        return lambda *starts: [
+            line for line in trace.read_text().splitlines() if line.startswith(starts or "")
+        ]
+
+    return pose
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch):
+    """Takes phones for `--device adb`."""
+    from tests.support.remote import Desk, forget_sessions
+
+    yield Desk(tmp_path, monkeypatch)
+    forget_sessions()
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """An sshd for `--device ssh://`."""
+    from tests.support.remote import forget_sessions, ssh_server
+
+    with ssh_server(tmp_path, monkeypatch) as sshd:
+        yield sshd
+    forget_sessions()

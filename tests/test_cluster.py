@@ -14,8 +14,8 @@ from clmlc.tools import cluster
 from clmlc.tools.evaluation import shards
 from clmlc.tuning import tuner
 from clmlc.tuning.cluster import _check_alike
-from tests import photos
-from tests.support import Model
+from tests.support import photos
+from tests.support.onnx_builder import Model
 
 TOTALS = ("samples", "top1", "top5", "agreement", "float32_top1", "float32_top5", "broken_files")
 

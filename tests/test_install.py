@@ -3,14 +3,13 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import onnx
 import pytest
 
-from tests.support import residual_block, run_cli, run_python
-
-ROOT = Path(__file__).parent.parent
+from tests.support.paths import ROOT
+from tests.support.processes import run_cli, run_python
+from tests.support.small_models import residual_block
 
 
 def install(tmp_path, source):

@@ -14,7 +14,7 @@ import clmlc
 from clmlc import onnx_backend
 from clmlc.frontends.onnx.stand_ins import STAND_INS
 from clmlc.plan import ITEM_SIZES
-from tests.support import Model
+from tests.support.onnx_builder import Model
 
 ELEMENT_TYPES = {
     helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in (*ITEM_SIZES, *STAND_INS)

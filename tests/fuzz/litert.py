@@ -6,7 +6,7 @@ A TFLite node also names its table of `options`, and gives the `types` of its op
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from tests.tflite_support import Model, options
+from tests.support.tflite_builder import Model, options
 
 # Those that `verify` compares with.
 _KERNELS = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

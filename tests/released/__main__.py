@@ -11,8 +11,8 @@ from clmlc.backends.opencl.records import RECORD_VERSION, Record, append_records
 from clmlc.backends.opencl.scheduling import describe, workload_of
 from clmlc.compiler import partition_into_kernels, prepare
 from clmlc.plan.artifact import FORMAT_VERSION
-from tests.clml_support import CLML
-from tests.support import TEXTURES, Model, onnxruntime_outputs
+from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.targets import CLML, TEXTURES
 
 HERE = Path(__file__).parent
 SCHEDULE = {"tile_x": 3, "split": 2, "input_scope": "global.texture-weight"}

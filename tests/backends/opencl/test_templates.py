@@ -1,0 +1,49 @@
+"""Every template gives the same answer at any setting of its knobs."""
+
+import pytest
+
+from clmlc.backends.opencl.lowering import candidates
+from clmlc.backends.opencl.templates import TEMPLATES
+from clmlc.compiler import Options, partition_into_kernels
+from clmlc.frontends import import_model
+from clmlc.target import parse_target
+from tests.support.onnx_builder import Model
+from tests.support.targets import TEXTURES
+from tests.support.template_layers import LAYERS, SETTINGS, check_random_knobs, suppression
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*unused ones are -1")
+
+
+def test_every_template_has_a_layer():
+    assert set(LAYERS) == {template.name for template in TEMPLATES}
+
+
+def test_the_tuner_is_offered_no_generic_kernel_for_suppression():
+    m = Model()
+    function = import_model(m.proto(suppression(m, None)))
+    _, sites = partition_into_kernels(function, Options(parse_target(TEXTURES)))
+    offered = [[template.name for template in candidates(site)] for site in sites]
+    assert [names for names in offered if "suppression" in names] == [["suppression"]]
+
+
+@pytest.mark.parametrize(("target", "precision"), [SETTINGS[0], SETTINGS[-1]])
+@pytest.mark.parametrize("name", LAYERS)
+def test_random_knobs(name, target, precision):
+    check_random_knobs(name, target, precision, range(1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "precision"), SETTINGS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_many_random_knobs(name, target, precision):
+    check_random_knobs(name, target, precision, range(14))
+
+
+def test_a_generic_nest_of_loops_is_not_unrolled_whole():
+    """NVIDIA's driver 580 gets this layer wrong if it may unroll both loops."""
+    m = Model()
+    y = m.conv(m.input(3, 3, 7, 8), 1, 3, size=5, group=3, strides=[2, 1], pads=[0, 2, 2, 3])
+    y = m.conv(m.HardSigmoid(y), 3, 12, size=1)
+    step = m.check(y, precision="float16_acc32", disabled_templates=["depthwise", "conv"]).steps[1]
+    assert step.template == "generic"
+    assert step.source.count("for (") == 2 * step.source.count("#pragma unroll 1") > 0

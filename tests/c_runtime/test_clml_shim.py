@@ -1,0 +1,150 @@
+"""Building the shim, what it does with bad programs, and the strictness of the simulator."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from attrs import evolve
+
+import clmlc
+from clmlc.files import c_sources
+from clmlc.plan.clml import decode_program, encode_program
+from clmlc.plan.validation import validate
+from clmlc.runtime.clml import binding
+from clmlc.runtime.clml.build import build_shim
+from tests.support.clml import ON_SIMULATOR, regions
+from tests.support.paths import C_TESTS, ROOT
+from tests.support.processes import run_cli, run_python
+from tests.support.small_models import three_regions
+from tests.support.targets import CLML
+
+pytestmark = ON_SIMULATOR
+
+SOURCES = c_sources() / "clml"
+STAND_IN = SOURCES / "simulator"
+MISTAKES = {
+    "early size": "before the tensor's op exists",
+    "weight shape": "the weights have a wrong shape",
+    "output shape": "the output has a wrong shape",
+    "arithmetic": "does not suit the type",
+    "broadcast": "no broadcasting",
+    "dense size": "a buffer is too short",
+    "no weights": "never written",
+    "unbound": "not bound",
+    "in place": "runs in place",
+    "tuning queue": "does not profile",
+    "stale tensor": "not alive",
+}
+
+
+def test_the_simulator_rejects_mistakes(tmp_path, capfd):
+    sources = [C_TESTS / "clml_misuse.c", *STAND_IN.glob("*.c")]
+    command = ["cc", "-shared", "-fPIC", "-pthread", f"-I{STAND_IN}", *sources, "-o", "misuse.so"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    misuse, workspace = ctypes.CDLL(str(tmp_path / "misuse.so")).misuse, clmlc.workspace()
+    handles = (workspace.context, workspace.device.handle, workspace.queue)
+    arguments = [binding._FIND, *(ctypes.c_void_p(handle.int_ptr) for handle in handles)]
+    assert misuse(b"none", *arguments) == 0
+    for mistake, complaint in MISTAKES.items():
+        assert misuse(mistake.encode(), *arguments) < 0, mistake
+        assert complaint in capfd.readouterr().err
+    assert misuse(b"leaked op", *arguments) == misuse(b"leaked buffer", *arguments) == 1
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
+def test_the_shim_compiles_cleanly_for_each_version_of_header(version):
+    flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{STAND_IN}"]
+    chosen = f"-DCL_QCOM_ML_OPS_H_MAJOR_VERSION={version}"
+    subprocess.run(["cc", *flags, chosen, *SOURCES.glob("*.c")], check=True)
+
+
+@pytest.mark.skipif("CLML_SDK" not in os.environ, reason="set CLML_SDK to Qualcomm's SDK")
+def test_the_shim_compiles_against_a_real_sdk(tmp_path):
+    build_shim(Path(os.environ["CLML_SDK"]), tmp_path / "shim.so")
+    assert ctypes.CDLL(str(tmp_path / "shim.so")).clmlc_clml_load
+
+
+def test_build_installs_a_shim_that_asks_for_its_own_version(tmp_path, simulator, monkeypatch):
+    shutil.copytree(STAND_IN / "CL", tmp_path / "sdk" / "inc" / "CL")
+    header = tmp_path / "sdk" / "inc" / "CL" / "cl_qcom_ml_ops.h"
+    header.write_text(header.read_text().replace("MAJOR_VERSION 5", "MAJOR_VERSION 3"))
+    # The simulator's own files always need the newest stand-in.
+    compiler = tmp_path / "cc"
+    compiler.write_text(
+        f"#!/bin/sh\ncd '{tmp_path}' && cc -c -fPIC -I'{STAND_IN}' '{STAND_IN}'/*.c\n"
+        'for a; do shift; case $a in */simulator/*.c) ;; *) set -- "$@" "$a";; esac; done\n'
+        'exec cc "$@" *.o\n'
+    )
+    compiler.chmod(0o755)
+    cache = tmp_path / "cache"
+    built = run_cli("clml", "build", "--sdk", tmp_path / "sdk", CLMLC_CACHE_DIR=cache, CC=compiler)
+    assert built.returncode == 0, built.stderr
+
+    monkeypatch.delenv("CLMLC_CLML")
+    monkeypatch.setenv("CLMLC_CACHE_DIR", str(cache))
+    traced = simulator("version=5")
+    m, y = three_regions()
+    m.check(y, target=CLML)
+    assert traced("GetInterface") == ["GetInterface 3"]
+
+
+@pytest.mark.parametrize("compiler", ["cc -O0", ["cc", "-O0"]])
+def test_build_takes_a_compiler_with_flags(compiler, tmp_path):
+    build_shim(STAND_IN, tmp_path / "shim.so", compiler)
+    assert ctypes.CDLL(str(tmp_path / "shim.so")).clmlc_clml_load
+
+
+def test_build_says_what_is_wrong(tmp_path, monkeypatch):
+    with pytest.raises(clmlc.OptionError, match=r"no CL/cl_qcom_ml_ops\.h under"):
+        build_shim(tmp_path, tmp_path / "shim.so")
+    (tmp_path / "CL").mkdir()
+    (tmp_path / "CL" / "cl_qcom_ml_ops.h").write_text("#include <a_missing_header.h>")
+    with pytest.raises(clmlc.DeviceError, match="does not compile against"):
+        build_shim(tmp_path, tmp_path / "shim.so")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(clmlc.DeviceError, match="'no-such-compiler' is not found"):
+        build_shim(STAND_IN, tmp_path / "shim.so")
+    assert not (tmp_path / "shim.so").exists()
+
+
+def test_the_shim_refuses_damaged_programs():
+    m, y = three_regions()
+    step = regions(clmlc.compile(m.proto(y), CLML))[0]
+    tensors, calls = decode_program(step.program)
+    damaged = [step.program[:size] for size in range(1, len(step.program), 29)]
+    for change in ({"operands": (0, 99, 1, 2)}, {"operands": (0, 1)}, {"operands": (None,) * 4}):
+        damaged.append(encode_program(tensors, [calls[0], evolve(calls[1], **change), calls[2]]))
+    for change in ({"place": 1000}, {"shape": (2**16,) * 4}, {"home": "view"}):
+        damaged.append(encode_program([evolve(tensors[0], **change), *tensors[1:]], calls))
+    for program in damaged:
+        with pytest.raises(binding.ClmlUnavailableError, match="program is damaged"):
+            binding.ClmlModel([evolve(step, program=program)], clmlc.workspace())
+
+
+def test_a_plan_must_fit_its_programs_and_its_fallback():
+    m, y = three_regions()
+    plan = clmlc.compile(m.proto(y), CLML)._plan
+    first, step, *rest = plan.steps
+    for fault, change in {
+        "fit its borders": {"reads": step.reads * 2},
+        "one label": {"labels": ()},
+        "wrong magic": {"program": step.program[4:]},
+    }.items():
+        with pytest.raises(clmlc.ArtifactError, match=fault):
+            validate(evolve(plan, steps=(first, evolve(step, **change), *rest)))
+    with pytest.raises(clmlc.ArtifactError, match="another model"):
+        validate(evolve(plan, fallback=clmlc.compile(m.proto(m.Relu(y)))._plan))
+
+
+@pytest.mark.slow
+def test_the_simulator_builds_from_an_installed_wheel(tmp_path):
+    site = tmp_path / "site"
+    installed = run_python("-m", "pip", "install", "--no-deps", "--target", site, ROOT)
+    assert installed.returncode == 0, installed.stderr
+    away = {"cwd": tmp_path, "PYTHONPATH": site, "CLMLC_CACHE_DIR": tmp_path / "cache"}
+    result = run_cli("clml", "check", "--precision", "float32", **away)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert list((tmp_path / "cache" / "clml").glob("simulator-*.so"))

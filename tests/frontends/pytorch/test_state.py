@@ -1,0 +1,274 @@
+"""What a call of a PyTorch model changes is refused by name, unless it is only a cache."""
+
+import copy
+import re
+import types
+from collections import deque
+
+import numpy as np
+import pytest
+
+import clmlc
+from clmlc.frontends import import_model
+from clmlc.ir import interpret
+from clmlc.testing import assert_close
+from tests.support.pytorch import nn, torch
+
+
+class Cell(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.count, self.cached, self.array = step, 0, None, np.ones(3, np.float32)
+        self.plain, self.weight = torch.ones(3), nn.Parameter(torch.ones(3), requires_grad=False)
+        self.register_buffer("buffer", torch.ones(3))
+        self.history, self.table = [], {"h": torch.ones(3)}
+        self.delay, self.box = deque([0, 0, 0], 3), types.SimpleNamespace(h=torch.ones(3))
+
+    def forward(self, x):
+        scope = {"self": self, "x": x, "torch": torch, "y": x * 2}
+        exec(self.step, scope)
+        return scope["y"] + self.plain + self.buffer + self.weight
+
+
+def contents(cell):
+    return repr([{**vars(cell), "_modules": None}, type(cell.plain)])
+
+
+IN_THE_GRAPH = [
+    ("self.buffer.add_(x)", "buffer"),
+    ("self.buffer[1:].mul_(2)", "buffer"),
+    ("self.weight.add_(x)", "weight"),
+    ("self.plain.add_(x)", "plain"),
+    ("x.add_(1)", "'input'"),
+    ("x.view(3, 1)[1] = 5", "'input'"),
+    ("x.relu_()", "'input'"),
+]
+ON_THE_MODULE = [
+    ("self.buffer = self.buffer + x", "buffer"),
+    ("self.buffer += x", "buffer"),
+    ("self.buffer.data.add_(x)", "buffer"),
+    ("self.weight.data = self.weight + x", "weight"),
+    ("self.weight = torch.nn.Parameter(self.weight + x)", "weight"),
+    ("self.plain = self.plain + x", "self.0.plain"),
+    ("self.plain += 1", "plain"),
+    ("self.plain.data += 1", "plain"),
+    ("self.plain.data = self.plain + x", "plain"),
+    ("x.data = x + 1", "input"),
+    ("x.unsqueeze_(0)", "input"),
+    ("self.count += 1; y = y * (self.count > 100)", "self.0.count"),
+    ("self.history.append(x); y = sum(self.history)", "self.0.history"),
+    ("y = self.table['h'] = self.table['h'] + x", "self.0.table['h']"),
+    ("y = self.box.h = self.box.h + x", "self.0.box.h"),
+    ("self.box.h.add_(1); y = y + self.box.h", "box.h"),
+    ("y = y + self.delay[0]; self.delay.append(x)", "self.0.delay"),
+    ("y = y + getattr(self, 'last', 0); self.last = x", "self.0.last"),
+    ("self.cached = x if self.cached is None else self.cached; y = self.cached", "self.0.cached"),
+    ("self.array += 1; y = y * float(self.array[0])", "self.0.array"),
+]
+
+
+@pytest.mark.parametrize(("step", "name"), IN_THE_GRAPH + ON_THE_MODULE)
+def test_a_module_with_state_is_refused_and_left_as_it_was(step, name):
+    model, x = nn.Sequential(Cell(step)), torch.ones(3)
+    before = contents(model[0])
+    with pytest.raises(clmlc.ModelError, match=re.escape(name)) as caught:
+        import_model(model, example_inputs=x)
+    assert "A call changes it" in str(caught.value)
+    assert contents(model[0]) == before
+    assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("step", "name"), IN_THE_GRAPH)
+def test_a_program_with_state_is_refused(step, name, tmp_path):
+    model, dynamic = nn.Sequential(Cell(step)), [{0: torch.export.Dim.AUTO}]
+    program = torch.export.export(model, (torch.ones(3),), dynamic_shapes=dynamic)
+    torch.export.save(program, tmp_path / "m.pt2")
+    before = repr([program.state_dict, program.constants])
+    for source in (program, tmp_path / "m.pt2"):
+        with pytest.raises(clmlc.ModelError, match=name) as caught:
+            import_model(source, {"input": (3,)})
+        assert "A call changes it" in str(caught.value)
+    assert repr([program.state_dict, program.constants]) == before
+
+
+def test_state_on_a_class_is_refused():
+    class Base(Cell):
+        calls = 0
+
+    class Derived(Base):
+        def forward(self, x):
+            Base.calls += 1
+            return x * self.calls
+
+    with pytest.raises(clmlc.ModelError, match=r"state: .*Base>\.calls"):
+        import_model(Derived(""), example_inputs=torch.ones(3))
+    assert Base.calls == 0
+
+
+OUTSIDE = """
+import functools, itertools, random, types
+import numpy as np
+import torch
+
+count, total, log, cached = 0, torch.ones(3), [], None
+settings, numbers = types.ModuleType("settings"), itertools.count()
+settings.count = 0
+
+class Tally:
+    calls = 0
+    def add(self):
+        Tally.calls += 1
+        return Tally.calls
+
+def closure():
+    h = 0
+    def step(x):
+        nonlocal h
+        h = h + x
+        return h
+    return step
+
+def default(x, seen=[]):
+    seen.append(x)
+    return sum(seen)
+
+tally, accumulate = Tally(), closure()
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return self.step(x)
+
+    @torch.no_grad()
+    def step(self, x):
+        global count, total, cached, fresh
+        {}
+"""
+
+
+def net_that_does(step):
+    scope = {"__name__": "script"}
+    exec(OUTSIDE.format(step), scope)
+    return scope["Net"](), scope
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        ("count += 1; return x * (count > 100)", "count"),
+        ("total = total + x; return total", "total"),
+        ("total += 1; return x * total", "total"),
+        ("log.append(x); return sum(log)", "log"),
+        ("fresh = globals().get('fresh', 0) + x; return fresh", "fresh"),
+        ("settings.count += 1; return x * settings.count", "settings.count"),
+        ("return x * tally.add()", "calls"),
+        ("return accumulate(x)", "accumulate.h"),
+        ("return default(x)", "default"),
+        ("return x * next(numbers)", "numbers"),
+        ("return x * random.random()", "random"),
+        ("return x + torch.tensor(np.random.rand(3), dtype=x.dtype)", "numpy.random"),
+    ],
+)
+def test_state_outside_the_module_is_refused_and_left_as_it_was(step, name):
+    model, scope = net_that_does(step)
+    with pytest.raises(clmlc.ModelError, match=f"has state: .*{name}"):
+        import_model(model, example_inputs=torch.ones(3))
+    assert [scope["count"], scope["settings"].count, scope["tally"].calls] == [0, 0, 0]
+    assert [scope["total"].tolist(), scope["log"], "fresh" in scope] == [[1, 1, 1], [], False]
+    assert [scope["accumulate"](2), scope["default"](2)] == [2, 2]
+
+
+def test_what_a_first_import_registers_stays(tmp_path, monkeypatch):
+    (tmp_path / "late_table.py").write_text("OPS = {}")
+    (tmp_path / "late_op.py").write_text("import late_table\nlate_table.OPS['f'] = lambda x: -x")
+    monkeypatch.syspath_prepend(tmp_path)
+    model, scope = net_that_does("import late_op; return OPS['f'](x)")
+    scope["OPS"] = __import__("late_table").OPS
+    check_later_calls(model, (3,), reference=model)
+
+
+def test_state_in_a_hook_is_refused():
+    model, scope = net_that_does("return x")
+    model.register_forward_hook(lambda module, inputs, y: scope["accumulate"](y))
+    with pytest.raises(clmlc.ModelError, match=r"has state: .*accumulate"):
+        import_model(model, example_inputs=torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "cached = torch.arange(3.0) if cached is None else cached; return x * cached * total",
+        "return x if random.random() < 0.1 and self.training else x.sin()",
+    ],
+)
+def test_what_changes_no_answer_outside_the_module_is_not_state(step):
+    model, _ = net_that_does(step)
+    check_later_calls(model.eval(), (3,), reference=model)
+
+
+@pytest.mark.parametrize(
+    "step", ["x.relu_()", "torch.nn.ReLU6(True)(x)", "x.float().clamp_(-0.5, 0.5)"]
+)
+def test_an_input_may_change_in_a_way_that_no_later_call_can_tell(step, tmp_path):
+    model, _ = net_that_does(f"{step}; return x + 1")
+    x = torch.tensor([-7, 0.25, 7])
+    torch.export.save(torch.export.export(model, (x.clone(),)), tmp_path / "m.pt2")
+    functions = import_model(model, example_inputs=x), import_model(tmp_path / "m.pt2")
+    array = x.numpy().copy()
+    assert array.tolist() == [-7, 0.25, 7]
+    for function in functions:
+        assert interpret(function, {"x": array})["output"].tolist() == model(x).tolist()
+
+
+def test_a_dict_among_the_inputs_may_gain_results_but_hold_no_state():
+    class Features(nn.Module):
+        def forward(self, features, key):
+            features[key] = features["h"] + 1
+            return features
+
+    features = {"h": torch.ones(3)}
+    assert list(import_model(Features(), example_inputs=(features, "y")).outputs) == ["h", "y"]
+    with pytest.raises(clmlc.ModelError, match="state in its input 'features'"):
+        import_model(Features(), example_inputs=(features, "h"))
+    assert {name: x.tolist() for name, x in features.items()} == {"h": [1, 1, 1]}
+
+
+def test_batch_norm_in_training_is_refused():
+    model, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    for source, example in ((model, x), (torch.export.export(model, (x,)), None)):
+        with pytest.raises(clmlc.ModelError, match=r"eval\(\).*running_mean"):
+            import_model(source, example_inputs=example)
+    assert model.num_batches_tracked == 0
+    assert not model.running_mean.any()
+
+
+def check_later_calls(model, shape, reference=None):
+    reference = reference or copy.deepcopy(model)
+    function = import_model(model, example_inputs=torch.randn(shape))
+    for x in torch.randn(3, *shape):
+        (actual,) = interpret(function, {function.params[0].name: x.numpy()}).values()
+        assert_close(actual, reference(x).detach(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "y.add_(1); y[1:].mul_(3); y.data += self.weight.data",
+        "self.cached = y; self.count = len(x); y = y * torch.tensor([1.0, 2, 3])",
+        "if self.cached is None: self.cached = torch.arange(3) * self.weight\ny = y * self.cached",
+        "self.history.clear(); self.history.append(y.sin()); y = self.history[0]",
+        "y = y + self.table.setdefault(len(x), torch.ones(3).cumsum(0))",
+        "self.cached = y = torch.cond(x.sum() > 0, torch.sin, torch.exp, (x,))",
+    ],
+)
+def test_caches_are_not_state(step):
+    model = Cell(step)
+    before = contents(model)
+    check_later_calls(model, (3,))
+    assert contents(model) == before
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
+def test_weights_that_each_call_computes_are_not_state(norm):
+    model = getattr(nn.utils, norm)(nn.Linear(3, 2)).eval()
+    check_later_calls(model, (4, 3), reference=model)

@@ -1,0 +1,66 @@
+"""Whole networks against onnxruntime."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+import skimage.data
+from PIL import Image
+
+import clmlc
+from clmlc.passes.memory import live_bytes
+from clmlc.testing import relative_error
+from clmlc.tools import zoo
+from clmlc.tools.demo import load_photo
+from tests.support.onnx_builder import onnxruntime_outputs
+
+CLASSES = {"chelsea": 285, "coffee": 967}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    path, arrays = tmp_path_factory.mktemp("photos") / "photo.png", {}
+    for name in CLASSES:
+        Image.fromarray(getattr(skimage.data, name)()).save(path)
+        arrays[name] = np.ascontiguousarray(load_photo(path))
+    return arrays
+
+
+@functools.cache
+def network(name):
+    pretrained = name in zoo.HUB_REPOSITORIES
+    return zoo.build_model(name, zoo.pretrained_weights(name) if pretrained else None)
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("float32", 1e-4), ("float16_acc32", 2e-2)])
+@pytest.mark.parametrize(
+    "name", ["resnet18", pytest.param("resnet50", marks=pytest.mark.slow), "mobilenet_v2"]
+)
+def test_matches_onnxruntime(name, precision, limit, photos, tmp_path):
+    onnx.save(network(name), tmp_path / "model.onnx")
+    module = clmlc.compile(tmp_path / "model.onnx", "opencl -device=adreno", precision=precision)
+    logits = []
+    for photo, pixels in photos.items():
+        expected = onnxruntime_outputs(network(name), {"input": pixels})["logits"]
+        logits.append(module(pixels))
+        print(name, precision, photo, relative_error(logits[-1], expected))
+        assert relative_error(logits[-1], expected) < limit
+        assert logits[-1].argmax() == expected.argmax()
+        assert name not in zoo.HUB_REPOSITORIES or logits[-1].argmax() == CLASSES[photo]
+    # A network whose output ignores its input would match anything.
+    assert relative_error(*(values - values.mean() for values in logits)) > 10 * 2e-2
+
+
+def test_resnet18_takes_few_launches_on_textures():
+    module = clmlc.compile(network("resnet18"))
+    assert len(module.steps) <= 26
+    tensors = module._plan.tensors
+    for step in module.steps:
+        assert "conv2d" not in step.ops or all(tensors[i].is_image for i in step.reads)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
+def test_resnet50_activations_stay_near_the_live_set(precision):
+    plan = clmlc.compile(network("resnet50"), precision=precision)._plan
+    assert plan.activation_bytes(arena=True) <= 1.3 * max(live_bytes(plan))

@@ -1,0 +1,67 @@
+"""The files of every released format version still open, whole."""
+
+import json
+
+import attrs
+import numpy as np
+import pytest
+
+import clmlc
+from clmlc.backends.opencl.records import RECORD_VERSION, read_records
+from clmlc.plan.artifact import FORMAT_VERSION
+from tests.support.comparing import TIGHT, assert_same
+from tests.support.paths import RELEASED
+
+ARTIFACTS = [f"artifact-{version}" for version in range(1, FORMAT_VERSION + 1)]
+RECORDS = [f"records-{version}" for version in range(1, RECORD_VERSION + 1)]
+pytestmark = pytest.mark.filterwarnings("error::clmlc.ClmlcWarning")
+in_both_runtimes = pytest.mark.parametrize(
+    "runtime", [None, pytest.param("native", marks=pytest.mark.needs("cc"))]
+)
+
+
+def check(module, folder):
+    inputs, outputs = (dict(np.load(RELEASED / folder / n)) for n in ("inputs.npz", "outputs.npz"))
+    assert_same(module.run(inputs), outputs, TIGHT[module.precision])
+    return {row.backend for row in module.profile(inputs)}
+
+
+@pytest.mark.portable
+@in_both_runtimes
+@pytest.mark.parametrize("folder", ARTIFACTS)
+def test_an_artifact_runs(folder, runtime):
+    module = clmlc.load(RELEASED / folder / "float32.clmlc", runtime)
+    assert check(module, folder) == {"opencl"}
+    assert "global.texture" in module.memory_scopes
+    assert "conv2d" in module.ir
+
+
+@pytest.mark.needs("cc")
+@in_both_runtimes
+@pytest.mark.parametrize("folder", ARTIFACTS)
+def test_an_artifact_runs_on_clml(folder, runtime, monkeypatch):
+    monkeypatch.setenv("CLMLC_CLML", "simulator")
+    module = clmlc.load(RELEASED / folder / "clml.clmlc", runtime)
+    assert check(module, folder) == {"clml", "opencl"}
+
+
+@in_both_runtimes
+@pytest.mark.parametrize("folder", ARTIFACTS)
+def test_an_artifact_falls_back_from_clml(folder, runtime, monkeypatch):
+    monkeypatch.delenv("CLMLC_CLML", raising=False)
+    with pytest.warns(clmlc.ClmlcWarning, match="CLML"):
+        assert check(clmlc.load(RELEASED / folder / "clml.clmlc", runtime), folder) == {"opencl"}
+
+
+@in_both_runtimes
+@pytest.mark.parametrize("folder", RECORDS)
+def test_a_tuning_record_still_chooses_its_schedule(folder, runtime):
+    path = RELEASED / folder / "records.jsonl"
+    (record,) = read_records(path)
+    written = json.loads(path.read_text())
+    del written["version"]
+    assert {name: attrs.asdict(record)[name] for name in written} == written
+    module = clmlc.compile(RELEASED / folder / "model.onnx", tuning=path, device=runtime)
+    check(module, folder)
+    assert module.memory_scopes[1] == record.config["input_scope"]
+    assert module.steps[1].local_size[2] == record.config["split"]

@@ -1,0 +1,89 @@
+"""Builds and runs C programs for the tests of the C runtime."""
+
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import clmlc
+from clmlc.files import c_sources, cache_directory
+from clmlc.runtime.cache import private_folder
+from clmlc.runtime.devices import opencl_environment
+from clmlc.runtime.remote import building
+from tests.support.paths import C_TESTS
+from tests.support.small_models import pooled_classifier
+
+SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# Drivers keep memory until they exit, and install signal stacks of their own.
+ASAN_WITH_A_DRIVER = "detect_leaks=0:use_sigaltstack=0"
+
+
+def runner():
+    return building.build_runner(building.host_compiler())
+
+
+def compiled(*words):
+    """The output of `cc`, cached until a C file changes."""
+    files = sorted([*c_sources().rglob("*.[ch]"), *C_TESTS.glob("*.[ch]")])
+    digest = hashlib.sha256(repr(words).encode() + b"".join(map(Path.read_bytes, files)))
+    output = private_folder(cache_directory() / "tests") / digest.hexdigest()[:32]
+    if not output.exists():
+        with tempfile.TemporaryDirectory(dir=output.parent) as folder:
+            built = Path(folder, "built")
+            succeed("cc", f"-I{c_sources() / 'include'}", *words, "-pthread", "-ldl", "-o", built)
+            built.replace(output)
+    return output
+
+
+def sanitized(*sources):
+    return compiled(*SANITIZERS, *sorted(c_sources().glob("src/*.c")), *sources)
+
+
+@functools.cache
+def layer(name="qualcomm"):
+    return compiled("-shared", "-fPIC", C_TESTS / f"{name}_layer.c")
+
+
+def call(*command, **environment):
+    """Runs a program that sees the devices that the tests do."""
+    settings = {"ASAN_OPTIONS": ASAN_WITH_A_DRIVER, **environment}
+    return subprocess.run(
+        list(map(str, command)),
+        env={**opencl_environment(), **os.environ, **{k: str(v) for k, v in settings.items()}},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=300,
+    )
+
+
+def succeed(*command, **environment):
+    result = call(*command, **environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def layered(log, **environment):
+    return {"OPENCL_LAYERS": layer(), "LAYER_LOG": log, "CLMLC_POISON": "0", **environment}
+
+
+def calls(log, *kinds):
+    """Takes the lines of these kinds from the layer's log."""
+    lines = log.read_text().splitlines() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return [line for line in lines if line.startswith(kinds)]
+
+
+def save_case(folder):
+    """Writes m.clmlc, and in0.bin, out0.bin, in1.bin and out1.bin from the Python runtime."""
+    m, y = pooled_classifier()
+    m.check(y).save(folder / "m.clmlc")
+    module = clmlc.load(folder / "m.clmlc")
+    for index, x in enumerate([m.feeds["x0"], np.float32(2) * m.feeds["x0"][:, ::-1]]):
+        x.tofile(folder / f"in{index}.bin")
+        module(x).tofile(folder / f"out{index}.bin")
+    return module

@@ -1,0 +1,53 @@
+"""The work that tests give to Oclgrind, in a process that has it as its driver."""
+
+import random
+import sys
+
+from attrs import evolve
+
+import clmlc
+from tests.fuzz import oclgrind
+from tests.fuzz.checking import check
+from tests.fuzz.generator import draw_case
+from tests.support.onnx_builder import Model
+from tests.support.targets import BUFFERS, TEXTURES
+from tests.support.template_layers import SETTINGS, check_random_knobs
+
+FAULTS = {
+    "Invalid read": (BUFFERS, "tensor0[", "tensor0[9999 + "),
+    "Invalid write": (TEXTURES, "zero_border, ", ""),
+    "data race": (BUFFERS, "barrier(CLK_LOCAL_MEM_FENCE);", ""),
+    "divergence": (BUFFERS, "barrier(", "if (get_local_id(0) + get_local_id(1)) barrier("),
+}
+
+
+def template(name, seed):
+    for target, precision in SETTINGS if int(seed) else [SETTINGS[0], SETTINGS[-1]]:
+        check_random_knobs(name, target, precision, [seed])
+
+
+def graphs(first, last):
+    for number in range(int(first), int(last)):
+        check(draw_case(random.Random(f"oclgrind/{number}")))
+
+
+def faulty(fault):
+    target, old, new = FAULTS[fault]
+    m = Model()
+    plan = clmlc.compile(
+        m.proto(m.GlobalAveragePool(m.conv(m.input(1, 3, 9, 9), 3, 4))), target
+    )._plan
+
+    def broken(step):
+        launches = (evolve(x, source=x.source.replace(old, new)) for x in step.launches)
+        return evolve(step, launches=tuple(launches))
+
+    clmlc.Module(evolve(plan, steps=tuple(map(broken, plan.steps)))).run(m.feeds)
+
+
+if __name__ == "__main__":
+    assert_clean = oclgrind.instrument()
+    try:
+        {"template": template, "graphs": graphs, "faulty": faulty}[sys.argv[1]](*sys.argv[2:])
+    finally:
+        assert_clean()

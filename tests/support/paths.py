@@ -1,0 +1,7 @@
+"""Where things are in the checkout."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests" / "released"
+C_TESTS = ROOT / "tests" / "c_runtime" / "programs"
