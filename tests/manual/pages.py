@@ -1,0 +1,51 @@
+"""Reads the manual: its pages, their code blocks and their inline code."""
+
+import re
+from typing import NamedTuple
+
+from tests.support.paths import ROOT
+
+README = ROOT / "README.md"
+# These show internals, other projects' names, or names that are gone.
+_NOT_THE_INTERFACE = {"architecture", "backends", "file-format", "operators", "changelog"}
+PAGES = sorted(ROOT.glob("docs/*.md"))
+USER_PAGES = [README, *(page for page in PAGES if page.stem not in _NOT_THE_INTERFACE)]
+
+_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+_CODE = re.compile(r"`([^`]+)`")
+
+
+class Mention(NamedTuple):
+    """A piece of inline code. In a table, `row` is the first one of its row."""
+
+    code: str
+    heading: str
+    row: str
+    in_first_column: bool
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(text):
+    """The language and the code of each."""
+    return _BLOCK.findall(text)
+
+
+def prose(text):
+    return _BLOCK.sub("", text)
+
+
+def mentions(text):
+    heading = ""
+    # A table's first line names its columns.
+    for line in re.sub(r".*\n\|---.*", "", prose(text)).splitlines():
+        assert line.count("`") % 2 == 0, f"Keep inline code on one line: {line}"
+        if line.startswith("#"):
+            heading = line.lstrip("# ")
+        first_column = _CODE.findall(line.split("|")[1]) if line.startswith("|") else []
+        codes = _CODE.findall(line)
+        for place, code in enumerate(codes):
+            row = codes[0] if line.startswith("|") else ""
+            yield Mention(code, heading, row, place < len(first_column))
