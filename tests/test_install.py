@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from tests.support.paths import ROOT
-from tests.support.processes import run_cli, run_python
+from tests.support.processes import run_python
 from tests.support.small_models import residual_block
 
 
@@ -40,7 +40,7 @@ def test_a_wheel_builds_the_c_runtime_from_its_own_sources(tmp_path):
     with open(sources / "runner" / "main.c", "a") as source:
         source.write(f"/* {tmp_path} */\n")
     outputs = [
-        run_cli("run", "m.clmlc", "--json", *device, **away).stdout
+        run_python("-m", "clmlc", "run", "m.clmlc", "--json", *device, **away).stdout
         for device in ([], ["--device", "native"])
     ]
     in_python, in_c = map(json.loads, outputs)
@@ -52,5 +52,5 @@ def test_a_wheel_builds_the_c_runtime_from_its_own_sources(tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installs_and_runs_elsewhere(tmp_path, source):
     away = install(tmp_path, source)
-    assert "(2, 5, 9, 7)" in run_cli("run", "m.clmlc", **away).stdout
-    assert "Egyptian cat" in run_cli("demo", **away).stdout
+    assert "(2, 5, 9, 7)" in run_python("-m", "clmlc", "run", "m.clmlc", **away).stdout
+    assert "Egyptian cat" in run_python("-m", "clmlc", "demo", **away).stdout

@@ -145,6 +145,6 @@ def test_the_simulator_builds_from_an_installed_wheel(tmp_path):
     installed = run_python("-m", "pip", "install", "--no-deps", "--target", site, ROOT)
     assert installed.returncode == 0, installed.stderr
     away = {"cwd": tmp_path, "PYTHONPATH": site, "CLMLC_CACHE_DIR": tmp_path / "cache"}
-    result = run_cli("clml", "check", "--precision", "float32", **away)
+    result = run_python("-m", "clmlc", "clml", "check", "--precision", "float32", **away)
     assert result.returncode == 0, result.stdout + result.stderr
     assert list((tmp_path / "cache" / "clml").glob("simulator-*.so"))

@@ -7,7 +7,7 @@ import pytest
 import clmlc
 from tests.support.onnx_builder import Model
 from tests.support.paths import ROOT
-from tests.support.processes import run_python
+from tests.support.processes import run_forked, run_python
 from tests.support.small_models import residual_block
 from tests.support.targets import TEXTURES
 
@@ -24,7 +24,7 @@ module.save(sys.argv[2])
 def in_a_new_process(call, **environment):
     """Other tests leave freed memory behind, in which a leak could hide."""
     code = f"from tests.support.memory_growth import *; print({call})"
-    result = run_python("-c", code, cwd=ROOT, **environment)
+    result = run_forked("-c", code, cwd=ROOT, **environment)
     assert result.returncode == 0, result.stderr
     return int(result.stdout)
 

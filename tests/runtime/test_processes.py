@@ -16,15 +16,15 @@ import clmlc
 from tests.support.comparing import assert_identical
 from tests.support.forking import affine, check
 from tests.support.paths import ROOT
-from tests.support.processes import run_python
+from tests.support.processes import run_forked
 from tests.support.small_models import residual_block, with_clml
 
 FEEDS = {"x": np.ones((3, 5), np.float32)}
 
 
 def run_forking(call):
-    code = f"from tests.support.forking import *; {call}"
-    result = run_python("-W", "error::ResourceWarning", "-c", code, cwd=ROOT)
+    strict = "import warnings; warnings.simplefilter('error', ResourceWarning)"
+    result = run_forked("-c", f"{strict}; from tests.support.forking import *; {call}", cwd=ROOT)
     assert (result.returncode, "Exception ignored" in result.stderr) == (0, False), result.stderr
 
 

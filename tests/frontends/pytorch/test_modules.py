@@ -10,7 +10,7 @@ import clmlc
 from clmlc.frontends import import_model
 from clmlc.frontends.binding import needs_names
 from clmlc.testing import assert_close
-from tests.support.processes import run_cli, run_python
+from tests.support.processes import run_cli, run_forked
 from tests.support.pytorch import Call, check, functional, nn, torch
 
 
@@ -342,7 +342,7 @@ def test_the_content_decides_what_is_a_pt2(tmp_path):
         clmlc.compile(tmp_path / "hollow.pt2")
     assert "warnings above" not in str(caught.value)
     script = f"import sys, clmlc; sys.modules['torch'] = None; clmlc.compile({str(path)!r})"
-    assert "`torch` extra" in run_python("-c", script).stderr
+    assert "`torch` extra" in run_forked("-c", script).stderr
     (tmp_path / "m.onnx").write_bytes(content)
     assert clmlc.compile(tmp_path / "m.onnx")([-1, 2]).tolist() == [0, 2]
     path.write_bytes(content[:-100])

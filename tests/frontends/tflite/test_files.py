@@ -11,7 +11,7 @@ import clmlc
 from clmlc.frontends import import_model
 from clmlc.testing import assert_close
 from tests.support.comparing import assert_same
-from tests.support.processes import run_cli, run_python
+from tests.support.processes import run_cli, run_forked
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.tflite_builder import (
     RELU,
@@ -339,4 +339,4 @@ def test_the_command_line_runs_a_file_without_tensorflow_or_pytorch(m):
         f"import sys, clmlc, clmlc.frontends.pytorch; clmlc.compile({str(path)!r});"
         "print({'tensorflow', 'torch'} & set(sys.modules))"
     )
-    assert run_python("-c", script).stdout.strip() == "set()"
+    assert run_forked("-c", script).stdout.strip() == "set()"

@@ -15,7 +15,7 @@ from clmlc.frontends.tflite.registry import CONVERTERS, REFUSALS
 from clmlc.preprocess import Pipeline
 from clmlc.testing import assert_close
 from tests.operator_tables import NOT_OPS
-from tests.support.processes import run_cli, run_python
+from tests.support.processes import run_cli, run_forked
 from tests.support.tflite_builder import Model, litert_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*computed in float")
@@ -178,4 +178,4 @@ def test_the_missing_reader_is_named(m):
     script = (
         f"import sys, clmlc; sys.modules['ai_edge_litert'] = None; clmlc.compile({str(path)!r})"
     )
-    assert "pip install ai-edge-litert" in run_python("-c", script).stderr
+    assert "pip install ai-edge-litert" in run_forked("-c", script).stderr

@@ -9,7 +9,7 @@ import pytest
 import clmlc
 from clmlc import ir
 from tests.support.c_programs import calls, layered, save_case
-from tests.support.processes import run_python
+from tests.support.processes import run_forked
 from tests.support.small_models import pooled_classifier, residual_block
 
 pytestmark = pytest.mark.portable
@@ -191,7 +191,7 @@ for x, y in ((x1, y1), (x0, y0)):
 @pytest.mark.parametrize("fault", ["", "refuse"])
 def test_hints_flushes_and_recordings(tmp_path, fault):
     steps, log = len(save_case(tmp_path).steps), tmp_path / "log"
-    result = run_python("-c", ON_QUALCOMM, tmp_path, **layered(log, LAYER_FAULT=fault))
+    result = run_forked("-c", ON_QUALCOMM, tmp_path, **layered(log, LAYER_FAULT=fault))
     assert result.stdout == f"{not fault}\n", result.stderr
     lines = calls(log, "")
     assert lines[:3] == ["performance 40C3", "priority 40CC", "performance 40C4"]
