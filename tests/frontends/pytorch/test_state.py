@@ -13,6 +13,7 @@ from clmlc.frontends import import_model
 from clmlc.ir import interpret
 from clmlc.testing import assert_close
 from tests.support.pytorch import nn, torch
+from tests.support.sweeps import mostly_slow
 
 
 class Cell(nn.Module):
@@ -78,7 +79,7 @@ def test_a_module_with_state_is_refused_and_left_as_it_was(step, name):
     assert x.tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize(("step", "name"), IN_THE_GRAPH)
+@mostly_slow("step, name", IN_THE_GRAPH, quick=[0, 2, 3, 5])
 def test_a_program_with_state_is_refused(step, name, tmp_path):
     model, dynamic = nn.Sequential(Cell(step)), [{0: torch.export.Dim.AUTO}]
     program = torch.export.export(model, (torch.ones(3),), dynamic_shapes=dynamic)
@@ -271,4 +272,7 @@ def test_caches_are_not_state(step):
 @pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
 def test_weights_that_each_call_computes_are_not_state(norm):
     model = getattr(nn.utils, norm)(nn.Linear(3, 2)).eval()
+    # With random signs, the spectral norm's estimate can cancel to little but rounding.
+    for tensor in model.state_dict().values():
+        tensor.abs_()
     check_later_calls(model, (4, 3), reference=model)
