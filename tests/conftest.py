@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -9,9 +10,32 @@ os.environ["CLMLC_POISON"] = "1"
 os.environ.pop("CLML_PROFILING", None)
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.sampling"]
+
+
+def choose_cheap_builds():
+    """Most of the suite's time goes on building kernels that run once, on a few values."""
+    from clmlc.files import cache_directory
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Intel's CPU runtime spends a third of a build on merging work-items, which no GPU does.
+    if os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False") == "False":
+        # The cache cannot tell such kernels from the faster ones that the user's own runs need.
+        os.environ.setdefault("CLMLC_MESA_DIR", str(cache_directory() / "mesa"))
+        os.environ["CLMLC_CACHE_DIR"] = str(cache_directory() / "unvectorized")
+
+
+def pytest_collection_finish():
+    # Otherwise the garbage collector walks PyTorch and each compiler's graph over and over.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_configure(config):
+    # The workers of xdist inherit the environment.
+    if not hasattr(config, "workerinput"):
+        choose_cheap_builds()
     config.addinivalue_line(
         "markers", "needs(*programs): skipped without them, or failed with --all-tools"
     )

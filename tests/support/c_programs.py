@@ -1,10 +1,10 @@
 """Builds and runs C programs for the tests of the C runtime."""
 
+import fcntl
 import functools
 import hashlib
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -31,16 +31,19 @@ def compiled(*words):
     files = sorted([*c_sources().rglob("*.[ch]"), *C_TESTS.glob("*.[ch]")])
     digest = hashlib.sha256(repr(words).encode() + b"".join(map(Path.read_bytes, files)))
     output = private_folder(cache_directory() / "tests") / digest.hexdigest()[:32]
-    if not output.exists():
-        with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-            built = Path(folder, "built")
+    with output.with_suffix(".lock").open("w") as lock:
+        # Another worker may be building the same.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not output.exists():
+            built = output.with_suffix(".part")
             succeed("cc", f"-I{c_sources() / 'include'}", *words, "-pthread", "-ldl", "-o", built)
             built.replace(output)
     return output
 
 
 def sanitized(*sources):
-    return compiled(*SANITIZERS, *sorted(c_sources().glob("src/*.c")), *sources)
+    library = compiled(*SANITIZERS, "-r", "-nostdlib", *sorted(c_sources().glob("src/*.c")))
+    return compiled(*SANITIZERS, library, *sources)
 
 
 @functools.cache

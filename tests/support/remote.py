@@ -28,7 +28,7 @@ ADB_STAND_IN = (sys.executable, "-S", str(Path(__file__).with_name("adb_stand_in
 
 def drivers(**more):
     """What a runner that inherits nothing needs, to use the tests' own device."""
-    names = ("CLMLC_DEVICE", "OCL_ICD_FILENAMES", "OCL_ICD_VENDORS")
+    names = ("CLMLC_DEVICE", "OCL_ICD_FILENAMES", "OCL_ICD_VENDORS", "CL_CONFIG_USE_VECTORIZER")
     return {**opencl_environment(), **{n: os.environ[n] for n in names if n in os.environ}, **more}
 
 
