@@ -15,6 +15,7 @@ from clmlc import onnx_backend
 from clmlc.frontends.onnx.stand_ins import STAND_INS
 from clmlc.plan import ITEM_SIZES
 from tests.support.onnx_builder import Model
+from tests.support.sweeps import HEAVY
 
 ELEMENT_TYPES = {
     helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in (*ITEM_SIZES, *STAND_INS)
@@ -65,7 +66,9 @@ def outcome(case):
 
 
 @pytest.mark.filterwarnings("ignore::clmlc.ClmlcWarning")
-@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "stride", [46, pytest.param(23, marks=pytest.mark.slow), pytest.param(1, marks=HEAVY)]
+)
 def test_onnx_node_tests(cases, stride):
     outcomes = {case.name: outcome(case) for case in cases[::stride]}
     counts = Counter(outcomes.values())

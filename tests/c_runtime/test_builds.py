@@ -110,6 +110,7 @@ def test_a_shim_for_android_suits_16_kb_pages(desk, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.needs("cmake", "make", "x86_64-w64-mingw32-gcc")
 def test_compiles_for_windows(tmp_path):
     cross = ["-DCMAKE_SYSTEM_NAME=Windows", "-DCMAKE_C_COMPILER=x86_64-w64-mingw32-gcc"]

@@ -1,6 +1,7 @@
 """Code quality under Mesa's Adreno compiler. `clmlc adreno-setup` installs it."""
 
 import functools
+import itertools
 import json
 import statistics
 
@@ -17,6 +18,13 @@ from tests.support.small_models import residual_block
 
 needs_mesa = pytest.mark.usefixtures("mesa_installed")
 network = functools.cache(zoo.build_model)
+QUICK = [("resnet18", "630", "float16"), ("mobilenet_v2", "740", "float32")]
+CASES = [
+    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+    for case in itertools.product(
+        ["resnet18", "mobilenet_v2"], ["630", "740", "830"], ["float32", "float16"]
+    )
+]
 
 
 @pytest.fixture
@@ -42,23 +50,7 @@ jump #l9"""
 
 
 @needs_mesa
-@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
-@pytest.mark.parametrize(
-    ("gpu", "precision"),
-    [
-        ("630", "float16"),
-        ("740", "float32"),
-        *(
-            pytest.param(*setting, marks=pytest.mark.slow)
-            for setting in [
-                ("630", "float32"),
-                ("740", "float16"),
-                ("830", "float32"),
-                ("830", "float16"),
-            ]
-        ),
-    ],
-)
+@pytest.mark.parametrize(("name", "gpu", "precision"), CASES)
 def test_no_kernel_spills_or_passes_its_work_group_limit(name, gpu, precision):
     module = clmlc.compile(
         network(name), f"opencl -device=adreno -model={gpu}", precision=precision

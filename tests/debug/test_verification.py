@@ -21,6 +21,7 @@ from tests.support.miscompiling import miscompile
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_cli
 from tests.support.small_models import overflowing, sample, three_regions, two_branches
+from tests.support.sweeps import mostly_slow
 from tests.support.targets import BUFFERS, CLML, TEXTURES
 
 NATIVE = pytest.param("native", marks=pytest.mark.needs("cc"))
@@ -93,7 +94,7 @@ def test_taps_leave_the_plan_as_it_is_and_may_take_several_runs(monkeypatch):
         assert plan.tensors[: len(shipped.tensors)] == shipped.tensors
 
 
-@pytest.mark.parametrize("precision", ["float16_acc32", "float16"])
+@mostly_slow("precision", ["float16_acc32", "float16"], quick=[0])
 def test_an_overflow_is_named_and_the_printed_pin_cures_it(tmp_path, precision):
     m, model = overflowing()
     onnx.save(model, tmp_path / "m.onnx")

@@ -1,11 +1,11 @@
 import operator
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clmlc import expr
 from clmlc.expr.vectors import vectorize
+from tests.support.sweeps import drawn
 
 EXTENTS = {"a": 7, "b": 4, "c": 24}
 OPERATIONS = {
@@ -59,8 +59,7 @@ def evaluate(value, point):
     return {"min": min, "max": max, "lt": operator.lt}[value.op](*args)
 
 
-@given(trees, trees, points)
-@settings(max_examples=1500, deadline=None, derandomize=True)
+@drawn(trees, trees, points, quick=400, slow=1500)
 def test_simplification_keeps_values_and_bounds(first, second, point):
     index, wanted = symbolic(first), in_python(first, point)
     assert evaluate(index, point) == wanted

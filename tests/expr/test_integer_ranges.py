@@ -4,8 +4,6 @@ import operator
 import random
 
 import numpy as np
-import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clmlc
@@ -18,6 +16,7 @@ from clmlc.ops import gather, movement, reduction, scatter, sorting
 from clmlc.ops.bounds import KernelBounds
 from clmlc.ops.cumulative import cumulative
 from clmlc.ops.elementwise import FORMULAS, cast, elementwise, where
+from tests.support.sweeps import drawn, mostly_slow
 
 POWERS = [2**n for n in (0, 3, 5, 7, 15, 16, 31, 32, 63, 64)]
 EDGES = sorted({n + step for power in POWERS for n in (power, -power) for step in (-1, 0, 1)})
@@ -64,8 +63,7 @@ def run_as_c(value, known):
     return known[value]
 
 
-@given(st.randoms(use_true_random=True))
-@settings(max_examples=1500, deadline=None, derandomize=True)
+@drawn(st.randoms(use_true_random=True), quick=400, slow=1500)
 def test_expressions_keep_values_and_ranges(draw):
     dtype, known, pairs = draw.choice(DTYPES), {}, []
     for number in range(3):
@@ -167,8 +165,7 @@ def random_graph(draw):
     return ir.Function([x, scores], values[-4:]).reporting(Status()), inputs
 
 
-@given(st.randoms(use_true_random=True))
-@settings(max_examples=300, deadline=None, derandomize=True)
+@drawn(st.randoms(use_true_random=True), quick=100, slow=300)
 def test_tensors_stay_in_their_bounds(draw):
     function, inputs = random_graph(draw)
     nodes, bounds = post_order(function.roots), KernelBounds()
@@ -179,9 +176,7 @@ def test_tensors_stay_in_their_bounds(draw):
             assert low <= int(array.min()) and int(array.max()) <= high, node
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))]
-)
+@mostly_slow("seed", range(60), quick=range(3))
 def test_kernels_are_exact(seed):
     function, inputs = random_graph(random.Random(seed))
     actual = clmlc.compile(function, **({} if seed % 3 else {"opt_level": 0})).run(inputs)

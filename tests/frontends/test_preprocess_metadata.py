@@ -160,6 +160,7 @@ def test_metadata_that_settles_nothing(tmp_path, pixels):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_mediapipes_detector_finds_a_face_at_the_edge(tmp_path):
     model = from_wheel("mediapipe==0.10.14", "face_detection_short_range.tflite")
     image = Image.fromarray(skimage.data.astronaut()[:272, 150:])

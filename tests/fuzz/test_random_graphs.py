@@ -9,27 +9,30 @@ from hypothesis import HealthCheck, given, note, seed, settings
 from tests.fuzz.cases import describe, evaluate
 from tests.fuzz.checking import check, compare
 from tests.fuzz.generator import cases, draw_case
+from tests.support.sweeps import mostly_slow
 
 
-@seed(0)
-@settings(max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(cases())
-def test_random_graphs_match_onnxruntime(case):
-    note(describe(case))
-    check(case)
+@mostly_slow("examples", [12, 30], quick=[0])
+def test_random_graphs_match_onnxruntime(examples):
+    @seed(0)
+    @settings(
+        max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(cases())
+    def check_noted(case):
+        note(describe(case))
+        check(case)
+
+    check_noted()
 
 
-@pytest.mark.parametrize(
-    "number", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 30))]
-)
+@mostly_slow("number", range(30), quick=range(5))
 def test_the_start_of_a_campaign(number):
     """Hypothesis prefers small graphs, and these are of the usual size."""
     check(draw_case(random.Random(f"0/{number}")))
 
 
-@pytest.mark.parametrize(
-    "number", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 150))]
-)
+@mostly_slow("number", range(150), quick=range(8))
 def test_random_tflite_graphs_match_litert(number):
     check(draw_case(random.Random(f"0/{number}"), "tflite"))
 

@@ -14,6 +14,7 @@ from clmlc.testing import relative_error
 from clmlc.tools import zoo
 from clmlc.tools.demo import load_photo
 from tests.support.onnx_builder import onnxruntime_outputs
+from tests.support.sweeps import mostly_slow
 
 CLASSES = {"chelsea": 285, "coffee": 967}
 
@@ -33,9 +34,14 @@ def network(name):
     return zoo.build_model(name, zoo.pretrained_weights(name) if pretrained else None)
 
 
-@pytest.mark.parametrize(("precision", "limit"), [("float32", 1e-4), ("float16_acc32", 2e-2)])
-@pytest.mark.parametrize(
-    "name", ["resnet18", pytest.param("resnet50", marks=pytest.mark.slow), "mobilenet_v2"]
+@mostly_slow(
+    "name, precision, limit",
+    [
+        (name, *setting)
+        for name in ("resnet18", "mobilenet_v2", "resnet50")
+        for setting in (("float32", 1e-4), ("float16_acc32", 2e-2))
+    ],
+    quick=[0, 3],
 )
 def test_matches_onnxruntime(name, precision, limit, photos, tmp_path):
     onnx.save(network(name), tmp_path / "model.onnx")
@@ -60,7 +66,7 @@ def test_resnet18_takes_few_launches_on_textures():
         assert "conv2d" not in step.ops or all(tensors[i].is_image for i in step.reads)
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
+@mostly_slow("precision", ["float32", "float16_acc32"], quick=[1])
 def test_resnet50_activations_stay_near_the_live_set(precision):
     plan = clmlc.compile(network("resnet50"), precision=precision)._plan
     assert plan.activation_bytes(arena=True) <= 1.3 * max(live_bytes(plan))

@@ -10,9 +10,10 @@ from ai_edge_litert._pywrap_tensorflow_lite_calibration_wrapper import Calibrati
 import clmlc
 from clmlc.testing import relative_error
 from tests.support.downloads import from_wheel
+from tests.support.sweeps import HEAVY
 from tests.support.tflite_builder import litert_outputs
 
-pytestmark = pytest.mark.slow
+pytestmark = HEAVY
 LIMITS = {"float32": 1e-3, "float16_acc32": 2e-2, "float16": 1e-1}
 
 

@@ -10,8 +10,9 @@ import clmlc
 from clmlc.testing import assert_close, relative_error
 from tests.support.downloads import from_wheel
 from tests.support.onnx_builder import onnxruntime_outputs
+from tests.support.sweeps import HEAVY
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The model is quantised")]
+pytestmark = [*HEAVY, pytest.mark.filterwarnings("ignore:The model is quantised")]
 LIMITS = {"float32": 1e-4, "float16_acc32": 2e-2, "float16": 5e-2}
 
 

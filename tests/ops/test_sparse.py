@@ -15,6 +15,7 @@ from clmlc.passes import folding
 from clmlc.testing import assert_close, build_run_compare
 from tests.support.onnx_builder import Model
 from tests.support.processes import run_cli
+from tests.support.sweeps import covering
 from tests.support.targets import BUFFERS, TEXTURES
 
 
@@ -107,8 +108,7 @@ def pruned_model(rng, density=0.25):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("target", [TEXTURES, BUFFERS])
-@pytest.mark.parametrize("precision", ["float32", "float16"])
+@covering(("precision", ["float32", "float16"]), ("target", [TEXTURES, BUFFERS]))
 def test_pruned_layers_run_sparse_when_asked(rng, target, precision):
     m, y = pruned_model(rng)
     module = m.check(y, target=target, precision=precision, sparse=True)

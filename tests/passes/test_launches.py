@@ -11,6 +11,7 @@ from clmlc.compiler import build_plan, prepare
 from clmlc.runtime.module import Module
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.sweeps import covering
 from tests.support.targets import BUFFERS, TEXTURES
 
 
@@ -78,8 +79,7 @@ def test_a_reshape_between_kernels_is_a_view():
     assert [step.ops for step in module.steps] == [("softmax",)] * 3
 
 
-@pytest.mark.parametrize("precision", TIGHT)
-@pytest.mark.parametrize(("outputs", "launches"), [(13, 2), (40, 3)])
+@covering(("outputs, launches", [(13, 2), (40, 3)]), ("precision", TIGHT))
 def test_a_thin_pointwise_convolution_computes_the_depthwise_one(outputs, launches, precision):
     m = Model()
     y = m.Relu(m.conv(m.input(2, 22, 9, 7), 1, 22, group=22, strides=[2, 1]))

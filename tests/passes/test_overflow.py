@@ -15,6 +15,7 @@ from tests.support.comparing import TIGHT, assert_same
 from tests.support.hazards import features
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.runtimes import in_both_runtimes
+from tests.support.sweeps import covering
 from tests.support.targets import BUFFERS, CLML, TEXTURES
 from tests.support.transformer_layers import dense
 
@@ -45,8 +46,7 @@ def assert_right(module, model, feeds, tolerance=None):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize(("target", "precision"), [(TEXTURES, "float16"), (BUFFERS, HALF)])
-@pytest.mark.parametrize("layer", LAYERS)
+@covering(("layer", LAYERS), ("target, precision", [(TEXTURES, "float16"), (BUFFERS, HALF)]))
 def test_the_named_pin_mends_the_run(layer, target, precision):
     model, _, large = hidden_overflow(layer)
     with pytest.raises(clmlc.RunError, match="Node 'loud' overflows a half") as raised:

@@ -1,7 +1,6 @@
 import random
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clmlc
@@ -9,6 +8,7 @@ from clmlc import ir
 from clmlc.testing import assert_scopes, build_run_compare
 from tests.support.ir_graphs import conv, random_const
 from tests.support.onnx_builder import Model
+from tests.support.sweeps import drawn
 from tests.support.targets import TEXTURES
 
 G, T, N, W = "global", "global.texture", "global.texture-nhwc", "global.texture-weight"
@@ -133,11 +133,12 @@ def random_model(recipe):
 KINDS = st.sampled_from(["conv", "conv", "pool", "add", "add", "mean", "softmax", "swap"])
 
 
-@given(
+@drawn(
     st.lists(st.tuples(KINDS, st.integers(0, 9), st.integers(0, 9)), min_size=3, max_size=9),
     st.integers(),
+    quick=20,
+    slow=60,
 )
-@settings(max_examples=60, deadline=None, derandomize=True)
 def test_no_scope_depends_on_the_order_of_building_or_visiting(recipe, seed):
     m, outputs = random_model(recipe)
     original = clmlc.compile(m.proto(*outputs))

@@ -10,6 +10,7 @@ import pytest
 import clmlc
 from clmlc.testing import assert_close
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.sweeps import mostly_slow
 from tests.support.transformer_layers import (
     OVER_ROOT,
     dense,
@@ -139,8 +140,8 @@ def test_softmax_spelled_out(peak_axis, recognised):
     assert (ops_of(module) == [["softmax"]]) == recognised
 
 
-@pytest.mark.parametrize(
-    ("style", "precision"),
+@mostly_slow(
+    "style, precision",
     [
         ("eager", "float32"),
         ("sdpa", "float32"),
@@ -148,6 +149,7 @@ def test_softmax_spelled_out(peak_axis, recognised):
         ("sdpa", "float16_acc32"),
         ("eager", "float16"),
     ],
+    quick=[0, 2, 3],
 )
 def test_an_encoder_layer_takes_nine_launches(style, precision):
     m, y = encoder(style, layers=2)
@@ -203,6 +205,7 @@ def test_a_scale_with_another_user_stays_before_the_product():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("float16_acc32", 5e-3)])
 def test_minilm(rng, precision, tolerance):
     from huggingface_hub import hf_hub_download

@@ -25,6 +25,7 @@ from tests.support.photos import (
     write_photos,
 )
 from tests.support.processes import run_cli
+from tests.support.sweeps import covering
 
 pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 _ORIENTATION = 0x112
@@ -46,9 +47,9 @@ def test_200_megapixels(tmp_path, rng):
     assert photos.read_photo(tmp_path / "phone", side=224).size == (2040, 1530)
 
 
-@pytest.mark.parametrize("orientation", [1, 3, 6])
-@pytest.mark.parametrize(
-    "text", ["imagenet", "resize=letterbox", "method=cubic", "antialias=false", "resize=none"]
+@covering(
+    ("text", ["imagenet", "resize=letterbox", "method=cubic", "antialias=false", "resize=none"]),
+    ("orientation", [1, 3, 6]),
 )
 def test_a_smaller_scale_gives_the_same_frame(tmp_path, rng, monkeypatch, orientation, text):
     exif, path = Image.Exif(), tmp_path / "p.jpg"

@@ -11,7 +11,7 @@ from tests.fuzz.checking import check
 from tests.fuzz.generator import draw_case
 from tests.support.onnx_builder import Model
 from tests.support.targets import BUFFERS, TEXTURES
-from tests.support.template_layers import SETTINGS, check_random_knobs
+from tests.support.template_layers import check_random_knobs
 
 FAULTS = {
     "Invalid read": (BUFFERS, "tensor0[", "tensor0[9999 + "),
@@ -21,9 +21,8 @@ FAULTS = {
 }
 
 
-def template(name, seed):
-    for target, precision in SETTINGS if int(seed) else [SETTINGS[0], SETTINGS[-1]]:
-        check_random_knobs(name, target, precision, [seed])
+def template(name, target, precision, seed):
+    check_random_knobs(name, target, precision, [seed])
 
 
 def graphs(first, last):

@@ -5,21 +5,29 @@ import pytest
 from tests.fuzz import oclgrind
 from tests.support.grinding import FAULTS
 from tests.support.paths import ROOT
-from tests.support.processes import run_python
-from tests.support.template_layers import LAYERS
+from tests.support.processes import run_forked
+from tests.support.sweeps import covering
+from tests.support.template_layers import LAYERS, SETTINGS
 
 pytestmark = pytest.mark.needs("oclgrind")
 
 
 def grind(folder, *arguments):
     settings = oclgrind.environment(folder)
-    return run_python("-m", "tests.support.grinding", *arguments, cwd=ROOT, **settings)
+    return run_forked("-m", "tests.support.grinding", *arguments, cwd=ROOT, **settings)
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@covering(("name", LAYERS), ("target, precision", [SETTINGS[0], SETTINGS[-1]]))
+def test_templates(tmp_path, name, target, precision):
+    result = grind(tmp_path, "template", name, target, precision, 0)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "precision"), SETTINGS)
 @pytest.mark.parametrize("name", LAYERS)
-def test_templates(tmp_path, name, seed):
-    result = grind(tmp_path, "template", name, seed)
+def test_templates_at_other_knobs(tmp_path, name, target, precision):
+    result = grind(tmp_path, "template", name, target, precision, 1)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

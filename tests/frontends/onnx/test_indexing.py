@@ -5,6 +5,7 @@ import pytest
 
 import clmlc
 from tests.support.onnx_builder import Model
+from tests.support.sweeps import covering
 
 
 @pytest.mark.parametrize(("centred", "limit"), [(0, 7), (1, 2**63 - 1)])
@@ -17,8 +18,7 @@ def test_non_max_suppression(centred, limit):
     m.check(y)
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-@pytest.mark.parametrize("corners", [0, 1])
+@covering(("corners", [0, 1]), ("mode", ["nearest", "linear", "cubic"]))
 def test_grid_sample_of_a_texture(mode, corners):
     m = Model(opset=20)
     x, grid = m.conv(m.input(2, 3, 5, 7), 3, 6), m.input(2, 4, 3, 2, low=-2.5, high=2.5)

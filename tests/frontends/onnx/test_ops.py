@@ -10,6 +10,7 @@ from clmlc.frontends import import_model
 from tests.support.comparing import assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.small_models import residual_block
+from tests.support.sweeps import covering, mostly_slow
 from tests.support.targets import BUFFERS, TEXTURES
 
 
@@ -53,8 +54,7 @@ CONVOLUTIONS = [
 ]
 
 
-@pytest.mark.parametrize("target", [TEXTURES, BUFFERS])
-@pytest.mark.parametrize(("data", "weight", "attributes", "template"), CONVOLUTIONS)
+@covering(("data, weight, attributes, template", CONVOLUTIONS), ("target", [TEXTURES, BUFFERS]))
 def test_convolution(target, data, weight, attributes, template):
     m = Model()
     y = m.Conv(m.input(*data), m.weight(*weight), m.weight(weight[0]), **attributes)
@@ -88,7 +88,7 @@ def test_convolution_with_weights_given_at_run_time():
     m.check(m.Conv(m.input(1, 6, 7, 5), m.input(5, 6, 3, 3), m.input(5), pads=[1] * 4))
 
 
-@pytest.mark.parametrize("channels", [1, 2, 3, 5, 7])
+@mostly_slow("channels", [1, 2, 3, 5, 7], quick=[0, 2, 3])
 def test_padding_lanes_never_leak(channels):
     m = Model()
     a, b = (m.conv(m.input(1, 3, 6, 5), 3, channels, 1) for _ in range(2))
@@ -196,8 +196,7 @@ def test_broadcasting_onto_blocked_tensors():
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("axes", [[1], [2, 3], [0, 2], [-1], [0, 1, 2, 3]])
-@pytest.mark.parametrize("keepdims", [0, 1])
+@covering(("keepdims", [0, 1]), ("axes", [[1], [2, 3], [0, 2], [-1], [0, 1, 2, 3]]))
 def test_reductions(axes, keepdims):
     m = Model(opset=18)
     x = m.conv(m.input(2, 3, 23, 19), 3, 6, 1)

@@ -7,6 +7,7 @@ import clmlc
 from clmlc.frontends import import_model
 from clmlc.testing import assert_close
 from tests.support.pytorch import Call, check, functional, torch
+from tests.support.sweeps import covering
 
 fft = torch.fft
 pytestmark = pytest.mark.filterwarnings(
@@ -167,8 +168,9 @@ def log_spectrum(audio):
     return (spectra.abs() + 1e-9).log()
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16_acc32", "float16"])
-@pytest.mark.parametrize("function", [log_mel, log_spectrum])
+@covering(
+    ("function", [log_mel, log_spectrum]), ("precision", ["float32", "float16_acc32", "float16"])
+)
 def test_logarithms_of_quiet_loud_and_tonal_spectra(function, precision):
     noise = torch.randn(4000)
     module = clmlc.compile(Call(function), example_inputs=noise, precision=precision)

@@ -6,6 +6,7 @@ from flatbuffers import flexbuffers
 
 import clmlc
 from clmlc.testing import assert_close
+from tests.support.sweeps import covering
 from tests.support.tflite_builder import litert_outputs
 
 
@@ -19,8 +20,9 @@ def post_processing(m, per_class=False, threshold=0.2, width=1):
     return m.TFLite_Detection_PostProcess(*operands, custom=custom, dtypes=dtypes)
 
 
-@pytest.mark.parametrize("width", [1, 2, 4])
-@pytest.mark.parametrize(("per_class", "threshold"), [(False, 0.2), (False, 0.96), (True, 0.8)])
+@covering(
+    ("per_class, threshold", [(False, 0.2), (False, 0.96), (True, 0.8)]), ("width", [1, 2, 4])
+)
 def test_detection_post_processing(m, per_class, threshold, width):
     path = m.save(*post_processing(m, per_class, threshold, width))
     *expected, count = litert_outputs(path, m.feeds, xnnpack=True).values()

@@ -7,6 +7,7 @@ import pytest
 
 import clmlc
 from clmlc.testing import assert_close
+from tests.support.sweeps import covering
 from tests.support.tflite_builder import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, options
 
 
@@ -294,9 +295,9 @@ def pool_struct(mode, size, strides):
     return struct.pack("<10i", mode, *strides[::-1], *size[::-1], 0, 0, 0, 0, 0)
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
-@pytest.mark.parametrize(
-    ("mode", "space", "size"), [(2, (8, 12), (2, 2)), (1, (9, 8), (3, 2)), (1, (7, 5), (2, 2))]
+@covering(
+    ("mode, space, size", [(2, (8, 12), (2, 2)), (1, (9, 8), (3, 2)), (1, (7, 5), (2, 2))]),
+    ("precision", ["float32", "float16_acc32"]),
 )
 def test_mediapipes_pooling_and_unpooling(m, mode, space, size, precision):
     x, custom = m.ADD(m.input(1, *space, 6), m.weight(6)), pool_struct(mode, size, size)

@@ -6,6 +6,7 @@ import pytest
 import clmlc
 from clmlc.testing import assert_close
 from tests.support import onnx_builder
+from tests.support.sweeps import covering
 from tests.support.tflite_builder import options
 
 
@@ -89,16 +90,18 @@ WINDOWS = {
 }
 
 
-@pytest.mark.parametrize("window", WINDOWS)
-@pytest.mark.parametrize(
-    ("op_type", "start", "dtype"),
-    [
-        ("STABLEHLO_ADD", 0, "float32"),
-        ("ADD", 0.5, "float32"),
-        ("MAXIMUM", -np.inf, "float32"),
-        ("MINIMUM", 0.3, "float32"),
-        ("MUL", 1, "int32"),
-    ],
+@covering(
+    (
+        "op_type, start, dtype",
+        [
+            ("STABLEHLO_ADD", 0, "float32"),
+            ("ADD", 0.5, "float32"),
+            ("MAXIMUM", -np.inf, "float32"),
+            ("MINIMUM", 0.3, "float32"),
+            ("MUL", 1, "int32"),
+        ],
+    ),
+    ("window", WINDOWS),
 )
 def test_reduce_window(m, window, op_type, start, dtype):
     settings = options("StablehloReduceWindow")
@@ -151,16 +154,16 @@ def test_gather(m, indices, vector_axis, indexed, sizes, dropped, offsets):
     m.check(m.STABLEHLO_GATHER(m.input(5, 6, 3), starts, options=settings, shape=shape))
 
 
-@pytest.mark.parametrize(
-    "op_type", [None, "STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM"]
-)
-@pytest.mark.parametrize(
-    ("indices", "vector_axis", "indexed", "updates", "dropped", "window"),
-    [
-        ((4, 1), 1, [1], (5, 4, 3), [1], [0, 2]),
-        ((2, 3, 2), 2, [1, 0], (2, 3, 2, 2), [0], [2, 3]),
-        ((9, 3), 1, [0, 1, 2], (9,), [0, 1, 2], []),
-    ],
+@covering(
+    (
+        "indices, vector_axis, indexed, updates, dropped, window",
+        [
+            ((4, 1), 1, [1], (5, 4, 3), [1], [0, 2]),
+            ((2, 3, 2), 2, [1, 0], (2, 3, 2, 2), [0], [2, 3]),
+            ((9, 3), 1, [0, 1, 2], (9,), [0, 1, 2], []),
+        ],
+    ),
+    ("op_type", [None, "STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM"]),
 )
 def test_scatter(m, indices, vector_axis, indexed, updates, dropped, window, op_type):
     settings = options("StablehloScatter", updateWindowDims=window, insertedWindowDims=dropped)

@@ -16,6 +16,7 @@ from tests.support.ir_graphs import conv, function_of
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_cli
 from tests.support.small_models import three_regions
+from tests.support.sweeps import mostly_slow
 from tests.support.targets import CLML, TEXTURES
 
 pytestmark = ON_SIMULATOR
@@ -28,7 +29,7 @@ def checked(**options):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("precision", TIGHT)
+@mostly_slow("precision", TIGHT, quick=[0, 1])
 def test_three_regions_between_kernels(precision, tmp_path):
     m, y = three_regions()
     module = m.check(y, target=CLML, precision=precision)

@@ -55,7 +55,7 @@ def test_a_block_gives_identical_bytes(monkeypatch, target, arena):
     ("name", "precision"),
     [
         ("resnet18", "float32"),
-        ("resnet18", "float16_acc32"),
+        pytest.param("resnet18", "float16_acc32", marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "float16_acc32", marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "float32", marks=pytest.mark.slow),
     ],
@@ -99,6 +99,7 @@ def test_without_a_shim_the_fallback_runs(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("target", [TEXTURES, CLML])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_minilm_gives_identical_bytes(rng, precision, target, simulator):
