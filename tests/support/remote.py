@@ -66,7 +66,7 @@ class Desk:
         clang = self.ndk / "toolchains/llvm/prebuilt/linux-x86_64/bin/clang"
         if not clang.exists():
             wanted = '[ "$1" = --target=aarch64-linux-android24 ] && shift'
-            script(clang, f'{wanted} && exec cc -D__ANDROID__ {SMALL_PAGES} "$@"')
+            script(clang, f'{wanted} && exec cc -D__ANDROID__ {SMALL_PAGES} "$@" -O0')
         monkeypatch.setenv("PATH", f"{folder / 'bin'}:{os.environ['PATH']}")
         monkeypatch.setenv("PHONES", str(self.phones))
         monkeypatch.setenv("ANDROID_NDK_HOME", str(self.ndk))

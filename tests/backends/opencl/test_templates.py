@@ -8,6 +8,7 @@ from clmlc.compiler import Options, partition_into_kernels
 from clmlc.frontends import import_model
 from clmlc.target import parse_target
 from tests.support.onnx_builder import Model
+from tests.support.sweeps import covering
 from tests.support.targets import TEXTURES
 from tests.support.template_layers import LAYERS, SETTINGS, check_random_knobs, suppression
 
@@ -26,8 +27,8 @@ def test_the_tuner_is_offered_no_generic_kernel_for_suppression():
     assert [names for names in offered if "suppression" in names] == [["suppression"]]
 
 
-@pytest.mark.parametrize(("target", "precision"), [SETTINGS[0], SETTINGS[-1]])
-@pytest.mark.parametrize("name", LAYERS)
+# In the default suite, test_oclgrind.py runs each template at the other of these two settings.
+@covering(("name", LAYERS), ("target, precision", [SETTINGS[-1], SETTINGS[0]]))
 def test_random_knobs(name, target, precision):
     check_random_knobs(name, target, precision, range(1))
 

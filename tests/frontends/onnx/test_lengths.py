@@ -10,6 +10,7 @@ from clmlc.frontends import import_model
 from clmlc.frontends.onnx.registry import CONVERTERS
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.sweeps import mostly_slow
 from tests.support.targets import BUFFERS, TEXTURES
 
 BOXES = 5
@@ -242,6 +243,18 @@ SOMETIMES_FAIL = {
 
 @pytest.mark.filterwarnings("ignore:The model is quantised")
 @pytest.mark.parametrize("name", ALWAYS_RUN)
+def test_the_importer_gives_ops_the_true_rows(name):
+    m = Detector()
+    model = m.proto(*ALWAYS_RUN[name](m))
+    function = import_model(model)
+    for threshold in THRESHOLDS:
+        feeds = {**m.feeds, "x2": np.float32([threshold])}
+        expected = onnxruntime_outputs(model, feeds)
+        assert_same(ir.interpret(function, feeds), expected, TIGHT["float32"])
+
+
+@pytest.mark.filterwarnings("ignore:The model is quantised")
+@mostly_slow("name", ALWAYS_RUN, quick=range(0, len(ALWAYS_RUN), 3))
 def test_ops_see_the_true_rows(name):
     m = Detector()
     assert m.check_all(*ALWAYS_RUN[name](m)) == len(THRESHOLDS)
