@@ -22,6 +22,7 @@ from tests.support import tflite_builder
 from tests.support.ir_graphs import branchy_function
 from tests.support.onnx_builder import Model
 from tests.support.small_models import residual_block
+from tests.support.sweeps import HEAVY
 from tests.support.targets import BUFFERS, TEXTURES
 
 
@@ -173,7 +174,7 @@ def calls_to_compile(model):
     return pstats.Stats(profile).total_calls
 
 
-@pytest.mark.parametrize("nodes", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("nodes", [40, pytest.param(1000, marks=HEAVY)])
 @pytest.mark.parametrize("shape", scaling.SHAPES)
 def test_work_grows_linearly(shape, nodes):
     """Counts calls, which a busy machine does not change."""

@@ -14,9 +14,10 @@ from clmlc.testing import relative_error
 from clmlc.tools import zoo
 from clmlc.tools.demo import load_photo
 from tests.support.onnx_builder import onnxruntime_outputs
-from tests.support.sweeps import mostly_slow
+from tests.support.sweeps import HEAVY, mostly_slow
 
 CLASSES = {"chelsea": 285, "coffee": 967}
+LIMITS = {"float32": 1e-4, "float16_acc32": 2e-2}
 
 
 @pytest.fixture(scope="module")
@@ -34,16 +35,18 @@ def network(name):
     return zoo.build_model(name, zoo.pretrained_weights(name) if pretrained else None)
 
 
-@mostly_slow(
-    "name, precision, limit",
+@pytest.mark.parametrize(
+    ("name", "precision"),
     [
-        (name, *setting)
-        for name in ("resnet18", "mobilenet_v2", "resnet50")
-        for setting in (("float32", 1e-4), ("float16_acc32", 2e-2))
+        ("resnet18", "float32"),
+        ("mobilenet_v2", "float16_acc32"),
+        pytest.param("resnet18", "float16_acc32", marks=pytest.mark.slow),
+        pytest.param("mobilenet_v2", "float32", marks=pytest.mark.slow),
+        pytest.param("resnet50", "float32", marks=HEAVY),
+        pytest.param("resnet50", "float16_acc32", marks=HEAVY),
     ],
-    quick=[0, 3],
 )
-def test_matches_onnxruntime(name, precision, limit, photos, tmp_path):
+def test_matches_onnxruntime(name, precision, photos, tmp_path):
     onnx.save(network(name), tmp_path / "model.onnx")
     module = clmlc.compile(tmp_path / "model.onnx", "opencl -device=adreno", precision=precision)
     logits = []
@@ -51,7 +54,7 @@ def test_matches_onnxruntime(name, precision, limit, photos, tmp_path):
         expected = onnxruntime_outputs(network(name), {"input": pixels})["logits"]
         logits.append(module(pixels))
         print(name, precision, photo, relative_error(logits[-1], expected))
-        assert relative_error(logits[-1], expected) < limit
+        assert relative_error(logits[-1], expected) < LIMITS[precision]
         assert logits[-1].argmax() == expected.argmax()
         assert name not in zoo.HUB_REPOSITORIES or logits[-1].argmax() == CLASSES[photo]
     # A network whose output ignores its input would match anything.

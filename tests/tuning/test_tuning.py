@@ -1,3 +1,4 @@
+import functools
 import json
 import signal
 import subprocess
@@ -225,7 +226,9 @@ def test_ctrl_c_keeps_the_results(m, path):
     onnx.save(m.proto(m.output), model := path.with_name("m.onnx"))
     words = ["tune", model, "-o", path, "--target", HERE, "--seconds"]
     command = [sys.executable, "-m", "clmlc", *words, "600"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # Ctrl-C is ignored where a script has started the tests in the background.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         while process.poll() is None and not (path.exists() and path.stat().st_size):
             time.sleep(0.2)
         process.send_signal(signal.SIGINT)

@@ -6,7 +6,7 @@ from tests.fuzz import oclgrind
 from tests.support.grinding import FAULTS
 from tests.support.paths import ROOT
 from tests.support.processes import run_forked
-from tests.support.sweeps import covering
+from tests.support.sweeps import HEAVY, covering
 from tests.support.template_layers import LAYERS, SETTINGS
 
 pytestmark = pytest.mark.needs("oclgrind")
@@ -31,7 +31,7 @@ def test_templates_at_other_knobs(tmp_path, name, target, precision):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("numbers", [(0, 10), pytest.param((10, 100), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("numbers", [(0, 10), pytest.param((10, 100), marks=HEAVY)])
 def test_random_graphs(tmp_path, numbers):
     result = grind(tmp_path, "graphs", *numbers)
     assert result.returncode == 0, result.stderr

@@ -8,10 +8,11 @@ from clmlc.compiler import Options, partition_into_kernels
 from clmlc.frontends import import_model
 from clmlc.target import parse_target
 from tests.support.onnx_builder import Model
-from tests.support.sweeps import covering
+from tests.support.sweeps import HEAVY, covering
 from tests.support.targets import TEXTURES
 from tests.support.template_layers import LAYERS, SETTINGS, check_random_knobs, suppression
 
+SLOW_TO_BUILD = ("conv", "winograd", "conv_transpose")
 pytestmark = pytest.mark.filterwarnings("ignore:.*unused ones are -1")
 
 
@@ -35,7 +36,9 @@ def test_random_knobs(name, target, precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "precision"), SETTINGS)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=HEAVY if name in SLOW_TO_BUILD else ()) for name in LAYERS]
+)
 def test_many_random_knobs(name, target, precision):
     check_random_knobs(name, target, precision, range(14))
 

@@ -10,6 +10,7 @@ from tests.support.onnx_builder import Model
 from tests.support.paths import ROOT
 from tests.support.processes import run_python
 from tests.support.small_models import residual_block
+from tests.support.sweeps import HEAVY
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def model():
     return m.proto(y)
 
 
-@pytest.mark.parametrize("seeds", [(0, 25), pytest.param((25, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [(0, 25), pytest.param((25, 400), marks=HEAVY)])
 def test_damaged_models_compile_or_are_refused_in_5_seconds_and_2_gigabytes(seeds):
     result = run_python("-m", "tests.fuzz.damage", *seeds, cwd=ROOT, OPENBLAS_NUM_THREADS=1)
     assert result.returncode == 0, result.stdout + result.stderr
