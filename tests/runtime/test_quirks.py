@@ -1,5 +1,6 @@
 """Both runtimes on drivers with other limits and faults, which fussy_layer.c imitates."""
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -89,20 +90,24 @@ def runtime(request):
         yield lambda *arguments: pool.submit(load_in_python, *arguments).result()
 
 
-class Case:
+@functools.cache
+def narrow_layers(target, more_outputs):
     """Its images are narrow, so that its arena is larger than its pool."""
+    m = Model()
+    first = y = m.input(1, 5, 9, 7)
+    for _ in range(4):
+        y = m.conv(y, 5, 5)
+    proto = m.proto(y, *[m.Neg(first)] * more_outputs)
+    module = clmlc.compile(proto, target, precision="float32")
+    return module, m.feeds["x0"], onnxruntime_outputs(proto, m.feeds)[y]
 
+
+class Case:
     def __init__(self, runtime, folder, target=TEXTURES, more_outputs=False):
-        m = Model()
-        first = y = m.input(1, 5, 9, 7)
-        for _ in range(4):
-            y = m.conv(y, 5, 5)
-        proto = m.proto(y, *[m.Neg(first)] * more_outputs)
         self.runtime, self.folder, self.cache = runtime, folder, folder.parent / "quirks"
-        self.expected = onnxruntime_outputs(proto, m.feeds)[y]
-        module = clmlc.compile(proto, target, precision="float32")
+        module, x, self.expected = narrow_layers(target, more_outputs)
         module.save(folder / "m.clmlc")
-        m.feeds["x0"].tofile(folder / "x")
+        x.tofile(folder / "x")
         self.plan = module._plan
 
     def run(self, threads=1, **facts):

@@ -1,5 +1,7 @@
 """Whole models on the simulator: regions between kernels, timers, fallback and the switches."""
 
+import copy
+import functools
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,9 +25,18 @@ pytestmark = ON_SIMULATOR
 slow = pytest.mark.slow
 
 
-def checked(**options):
+@functools.cache
+def compiled_regions():
     m, y = three_regions()
-    return m.check(y, target=CLML, **options), m.feeds
+    return clmlc.compile(m.proto(y), CLML)._plan, m.feeds, onnxruntime_outputs(m.proto(y), m.feeds)
+
+
+def checked(device=None):
+    """A new module each time, which loads under the test's own settings."""
+    plan, feeds, expected = compiled_regions()
+    module = clmlc.Module(plan, device)
+    assert_same(module.run(feeds), expected, TIGHT["float32"])
+    return module, copy.deepcopy(feeds)
 
 
 @pytest.mark.portable
