@@ -10,7 +10,7 @@ import sys
 import clmlc
 from benchmarks.names import CNNS, TITLES
 from benchmarks.networks import model_file
-from clmlc.tools.adreno.report import GPUS, KernelReport, compile_for_adreno
+from clmlc.debug.mesa.report import GPUS, KernelReport, compile_for_adreno
 
 
 def reports_of(name: str, gpu: str, precision: str) -> list[KernelReport]:

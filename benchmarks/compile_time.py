@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import clmlc
+from clmlc.demo import zoo
 from clmlc.passes.memory import live_bytes
-from clmlc.tools import zoo
 
 _LOAD = """
 import sys, time, clmlc, clmlc.runtime.executor, clmlc.runtime.module

@@ -18,19 +18,20 @@ from clmlc.errors import (
     RunError,
     UnreachableError,
 )
+from clmlc.version import VERSION
 
 if TYPE_CHECKING:
     from clmlc import ir, onnx_backend, preprocess, testing
     from clmlc.compiler import compile, partition_for_clml
+    from clmlc.debug.doctor import doctor
+    from clmlc.debug.inspection import inspect
+    from clmlc.debug.profiling import profile
+    from clmlc.debug.verification import verify
     from clmlc.runtime.module import Module, load
     from clmlc.runtime.workspace import workspace
-    from clmlc.tools.diagnosis import doctor
-    from clmlc.tools.inspection import inspect
-    from clmlc.tools.profiling import profile
-    from clmlc.tools.verification import verify
     from clmlc.tuning.tuner import tune
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "ArtifactError",
     "ClmlcWarning",
@@ -61,13 +62,13 @@ __all__ = [
 _HOMES = {
     "Module": "clmlc.runtime.module",
     "compile": "clmlc.compiler",
-    "doctor": "clmlc.tools.diagnosis",
-    "inspect": "clmlc.tools.inspection",
+    "doctor": "clmlc.debug.doctor",
+    "inspect": "clmlc.debug.inspection",
     "load": "clmlc.runtime.module",
     "partition_for_clml": "clmlc.compiler",
-    "profile": "clmlc.tools.profiling",
+    "profile": "clmlc.debug.profiling",
     "tune": "clmlc.tuning.tuner",
-    "verify": "clmlc.tools.verification",
+    "verify": "clmlc.debug.verification",
     "workspace": "clmlc.runtime.workspace",
 }
 

@@ -1,16 +1,9 @@
 """The exceptions that users see. Each message names the cause and the remedy."""
 
 import difflib
-import re
 from collections.abc import Iterable
 
-# All but the line feed and the tab; those that reorder text; and a file name's stray bytes.
-_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def escape_controls(text: str) -> str:
-    """Text that may hold names from a file, with nothing in it that a terminal would obey."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+from clmlc.text import escape_controls
 
 
 class Error(Exception):

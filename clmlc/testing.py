@@ -11,7 +11,7 @@ from clmlc.compiler.accuracy import TOLERANCES, relative_error
 from clmlc.errors import OptionError, unknown
 from clmlc.ir import interpret
 from clmlc.runtime.module import Module
-from clmlc.runtime.profile import text_table
+from clmlc.text import text_table
 
 __all__ = ["TOLERANCES", "assert_close", "assert_scopes", "build_run_compare", "relative_error"]
 

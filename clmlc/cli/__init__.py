@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-import clmlc
 from clmlc.cli import clml, common, debugging, demo, evaluation, inspection, models, tuning
+from clmlc.errors import Error
+from clmlc.version import VERSION
 
 _FAILED_WRITES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 
@@ -41,7 +42,7 @@ def _options(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     if version:
-        print(f"clmlc {clmlc.__version__}")
+        print(f"clmlc {VERSION}")
         raise typer.Exit
 
 
@@ -56,7 +57,7 @@ def main() -> None:
             app(prog_name="clmlc")
         finally:
             sys.stdout.flush()
-    except clmlc.Error as error:
+    except Error as error:
         sys.exit(f"error: {common.for_terminal(error)}")
     except OSError as error:
         if error.filename or error.errno not in _FAILED_WRITES:

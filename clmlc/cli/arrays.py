@@ -13,9 +13,9 @@ from clmlc.cli.frames import photo_inputs
 from clmlc.errors import Error, InputError
 from clmlc.files import replacing
 from clmlc.graph import Array
+from clmlc.photos.files import holds_photo
 from clmlc.plan import Tensor
 from clmlc.preprocess import Pipeline
-from clmlc.tools.photo_files import holds_photo
 
 
 @frozen

@@ -34,12 +34,12 @@ def build(
     as_json: common.Json = False,
 ) -> None:
     """Build the shim through which clmlc calls CLML."""
+    from clmlc.outputs import FileKind, protect
     from clmlc.runtime.clml.build import SHIM_NAME, installed_shim
-    from clmlc.tools.outputs import Kind, protect
 
     output = output or (Path(SHIM_NAME) if android else installed_shim())
     output = output / SHIM_NAME if output.is_dir() else output
-    protect(output, Kind.SHIM)
+    protect(output, FileKind.SHIM)
     _build(sdk, output, android)
     advice = "" if output == installed_shim() else ". Set CLMLC_CLML_SHIM to it to use it."
     common.report(as_json, {"output": str(output)}, f"Wrote {output}{advice}")
@@ -57,10 +57,10 @@ def check(
     """Run every op that goes to CLML on a device, and compare it with NumPy."""
     from attrs import asdict
 
+    from clmlc.debug.clml_check import TOLERANCES, check_forms
     from clmlc.runtime.clml.build import SHIM_NAME
-    from clmlc.runtime.profile import text_table
     from clmlc.runtime.remote import remote_address
-    from clmlc.tools.clml_check import TOLERANCES, check_forms
+    from clmlc.text import text_table
 
     address = (remote_address(device) or "").lower()
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +103,7 @@ def explain(
     from clmlc.errors import OptionError
     from clmlc.plan.artifact import is_artifact
     from clmlc.plan.clml import ClmlStep
-    from clmlc.runtime.profile import text_table
+    from clmlc.text import text_table
 
     if not is_artifact(model):
         options.setdefault("target", f"{DEFAULT_TARGET} -libs=clml")

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clmlc.errors import OptionError, escape_controls
+from clmlc.errors import OptionError
+from clmlc.text import escape_controls
 
 if TYPE_CHECKING:
     from clmlc.plan import Step

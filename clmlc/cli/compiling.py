@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import clmlc
 from clmlc.cli import common
 
 if TYPE_CHECKING:
@@ -102,16 +101,13 @@ def files_in(options: Options) -> list[Path | None]:
 
 def open_module(path: Path, options: Mapping[str, Any]) -> "Module":
     """Loads a saved module, or compiles a model."""
-    from clmlc.plan.artifact import is_artifact
+    from clmlc.compiler import compile
+    from clmlc.compiler.compiled import as_module, is_compiled
 
-    if not is_artifact(path):
+    if not is_compiled(path):
         with common.progress(f"Compiling {path.name}"):
-            return clmlc.compile(path, **options)
-    from clmlc.tools.opening import refuse_changes
-
-    module = clmlc.load(path, options.get("device"))
-    refuse_changes(path.name, options, module._plan)
-    return module
+            return compile(path, **options)
+    return as_module(path, options)
 
 
 def open_with_inputs(

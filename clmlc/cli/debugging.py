@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-import clmlc
 from clmlc.cli import common, compiling
 
 
@@ -22,15 +21,16 @@ def profile(
     as_json: common.Json = False,
 ) -> None:
     """Show where the time of a run goes."""
-    from clmlc.tools.outputs import Kind, protect
+    from clmlc.debug import profiling
+    from clmlc.outputs import FileKind, protect
 
-    protect(trace, Kind.TRACE, [model, input_file, *compiling.files_in(options)])
+    protect(trace, FileKind.TRACE, [model, input_file, *compiling.files_in(options)])
     common.make_way_for(trace)
     module, inputs = compiling.open_with_inputs(model, options, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)
     with common.progress("Timing"):
-        result = clmlc.profile(module, inputs, runs=runs)
+        result = profiling.profile(module, inputs, runs=runs)
     caveat = common.hardware_caveat(module.device.kind, module.steps).strip()
     common.report(as_json, result.as_dict(), f"{result}\n{caveat}".rstrip())
     if trace:
@@ -60,7 +60,7 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Check the answer, and find the first wrong step."""
-    from clmlc.tools.verification import run_verification
+    from clmlc.debug.verification import run_verification
 
     inputs = compiling.input_files(input_files, options.get("preprocess"))
     with common.progress("Starting") as tell:
@@ -80,16 +80,15 @@ def doctor(
     as_json: common.Json = False,
 ) -> None:
     """Examine the devices and CLML, and suggest remedies."""
-    from clmlc.tools.diagnosis import diagnose
-    from clmlc.tools.opening import write_text
-    from clmlc.tools.outputs import Kind, protect
+    from clmlc.debug.doctor import diagnose
+    from clmlc.outputs import FileKind, protect, write_text
 
-    protect(output, Kind.DIAGNOSIS)
+    protect(output, FileKind.DIAGNOSIS)
     common.make_way_for(output)
     with common.progress("Starting") as tell:
         result = diagnose(device, self_test, tell)
     common.report(as_json, result.as_dict(), str(result))
     if output:
         text = json.dumps(result.as_dict(), indent=2) if as_json else common.for_terminal(result)
-        write_text(output, Kind.DIAGNOSIS, f"{text}\n")
+        write_text(output, FileKind.DIAGNOSIS, f"{text}\n")
     raise typer.Exit(0 if result.ok else 1)

@@ -18,7 +18,7 @@ def demo(
 ) -> None:
     """Compile ResNet-18 and classify a photo."""
     from clmlc.compiler import DEFAULT_TARGET
-    from clmlc.tools.demo import PHOTO, run_demo
+    from clmlc.demo.classify import PHOTO, run_demo
 
     result = run_demo(
         photo or PHOTO,

@@ -13,7 +13,7 @@ from clmlc.cli import common, compiling
 from clmlc.errors import ClmlcWarning, InputError
 
 if TYPE_CHECKING:
-    from clmlc.tools.evaluation.report import Report, Scored
+    from clmlc.evaluation.report import Report, Scored
 
 Scheduler = Annotated[
     str | None,
@@ -65,14 +65,14 @@ def evaluate(
     """Measure a classifier's accuracy on photos, and what half precision costs."""
     from attrs import asdict
 
+    from clmlc import cluster
     from clmlc.compiler import DEFAULT_TARGET
+    from clmlc.compiler.compiled import refuse_changes
+    from clmlc.evaluation import classifier, dataset, report, scoring, shards
+    from clmlc.evaluation.classes import check_numbered_classes, number_classes
+    from clmlc.photos.files import require_pillow
     from clmlc.plan.artifact import is_artifact
     from clmlc.target import parse_target
-    from clmlc.tools import cluster
-    from clmlc.tools.evaluation import classifier, dataset, report, scoring, shards
-    from clmlc.tools.evaluation.classes import check_numbered_classes, number_classes
-    from clmlc.tools.opening import refuse_changes
-    from clmlc.tools.photo_files import require_pillow
 
     require_pillow()
     device = options.pop("device", None)

@@ -9,12 +9,12 @@ from attrs import evolve
 
 from clmlc import ir
 from clmlc.graph import Array
+from clmlc.photos.files import holds_photo
+from clmlc.photos.frames import frame_for, frame_inputs, read_photo, side_for
 from clmlc.plan import Tensor, artifact
 from clmlc.preprocess.graphs import settle_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import as_pipeline, for_photos, from_notes
-from clmlc.tools.photo_files import holds_photo
-from clmlc.tools.photos import frame_for, frame_inputs, read_photo, side_for
 
 
 def pipeline_for(text: str | None, model: Path, input_file: Path | None) -> Pipeline | None:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import clmlc
 from clmlc.cli import common, compiling
 from clmlc.errors import OptionError
 
@@ -45,27 +44,29 @@ def inspect(
     as_json: common.Json = False,
 ) -> None:
     """Show what the compiler made of a model."""
+    from clmlc.debug import inspection
+    from clmlc.debug.inspection.text import tensor_table
+    from clmlc.outputs import FileKind, protect
     from clmlc.plan.artifact import is_artifact
     from clmlc.target import ADRENO_COMPUTE_UNITS
-    from clmlc.tools.outputs import Kind, protect
 
     if assembly and not adreno:
         raise OptionError("--assembly needs a GPU to compile for. Add --adreno 740.")
-    protect(html, Kind.PAGE, [model, *compiling.files_in(options)])
+    protect(html, FileKind.PAGE, [model, *compiling.files_in(options)])
     common.make_way_for(html)
     if kernels:
         _check_kernel_folder(kernels, html)
     if adreno in ADRENO_COMPUTE_UNITS and not is_artifact(model):
         options.setdefault("target", f"opencl -device=adreno -model={adreno}")
     with common.progress(f"Compiling {model.name}"):
-        found = clmlc.inspect(model, **options)
+        found = inspection.inspect(model, **options)
     result, texts = found.as_dict(), []
     if after is not None:
         texts.append(result.setdefault("ir", found.ir(after)))
     if tensors:
-        texts.append(found._tensor_table())
+        texts.append(tensor_table(found.plan))
     if adreno:
-        result["adreno"], text = _with_mesa(found._plan.steps, adreno, assembly)
+        result["adreno"], text = _with_mesa(found.plan.steps, adreno, assembly)
         texts.append(text)
     if kernels:
         result["kernels"] = list(map(str, found.save_kernels(kernels)))
@@ -89,8 +90,8 @@ def _check_kernel_folder(folder: Path, html: Path | None) -> None:
 def _with_mesa(steps: "Sequence[Step]", adreno: str, assembly: bool) -> tuple[list[Any], str]:
     from attrs import asdict
 
-    from clmlc.runtime.profile import text_table
-    from clmlc.tools.adreno.report import compile_for_adreno
+    from clmlc.debug.mesa.report import compile_for_adreno
+    from clmlc.text import text_table
 
     with common.progress("Compiling with Mesa"):
         reports = compile_for_adreno(steps, adreno)
@@ -121,8 +122,8 @@ def adreno_setup(
     ] = None,
 ) -> None:
     """Download Mesa's Adreno compiler for `inspect --adreno`."""
-    from clmlc.tools.adreno import mesa
+    from clmlc.debug.mesa import driver
 
     with common.progress("Downloading and unpacking Mesa"):
-        folder = mesa.install(mirror)
+        folder = driver.install(mirror)
     common.report(False, {}, f"Mesa's Adreno compiler is in {folder}")

@@ -28,11 +28,11 @@ def compile_model(
     """Compile a model to a .clmlc file."""
     from rich import filesize
 
+    from clmlc.outputs import FileKind, protect
     from clmlc.plan import artifact
-    from clmlc.tools.outputs import Kind, protect
 
     output = output or common.beside(model, ".clmlc")
-    protect(output, Kind.MODULE, [model, *compiling.files_in(options)])
+    protect(output, FileKind.MODULE, [model, *compiling.files_in(options)])
     common.make_way_for(output)
     module = compiling.open_module(model, options)
     module.save(output)
@@ -65,10 +65,10 @@ def run(
 ) -> None:
     """Run a model once."""
     from clmlc.cli import arrays, frames
-    from clmlc.tools.opening import printable
-    from clmlc.tools.outputs import Kind, protect
+    from clmlc.outputs import FileKind, protect
+    from clmlc.text import printable
 
-    kind = Kind.NPY if output and output.suffix.lower() == ".npy" else Kind.NPZ
+    kind = FileKind.NPY if output and output.suffix.lower() == ".npy" else FileKind.NPZ
     protect(output, kind, [model, input_file, *compiling.files_in(options)])
     common.make_way_for(output)
     module, inputs = compiling.open_with_inputs(model, options, input_file)

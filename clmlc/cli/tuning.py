@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-import clmlc
 from clmlc.cli import common, compiling
 from clmlc.cli.evaluation import Scheduler
 from clmlc.errors import OptionError
@@ -27,12 +26,14 @@ def tune(
     """Find the fastest kernels for a model on a device."""
     from attrs import asdict
 
+    from clmlc.tuning import tuner
+
     output = output or common.beside(model, ".tuning.jsonl")
     with suppress(OSError):
         if output.is_fifo():
             raise OptionError(f"{output} is a pipe, and tune reads its records back. Give a file.")
     try:
-        result = clmlc.tune(model, output, seconds=seconds, scheduler=scheduler, **options)
+        result = tuner.tune(model, output, seconds=seconds, scheduler=scheduler, **options)
     except KeyboardInterrupt:
         common.say(f"Stopped. {output} has the results so far; run again to go on.")
         raise typer.Exit(130) from None

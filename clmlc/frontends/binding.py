@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from attrs import evolve, frozen
 from numpy.typing import ArrayLike
 
+from clmlc.arrays import conform
 from clmlc.errors import OptionError, unknown
 from clmlc.graph import Function, Input, Node, constant
 from clmlc.graph.rewriting import named_copy
 from clmlc.ops.guards import guarded
-from clmlc.runtime.inputs import conform
 
 
 @frozen(eq=False)

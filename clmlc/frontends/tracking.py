@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from clmlc.arrays import conform
 from clmlc.errors import OptionError, unknown
 from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.shapes import Declared, Shapes, resolve_shapes
@@ -12,7 +13,6 @@ from clmlc.graph import Input, Node, TensorType, constant
 from clmlc.graph.rewriting import adopt
 from clmlc.ops.guards import Guards
 from clmlc.ops.statics import Statics
-from clmlc.runtime.inputs import conform
 
 
 class Tracker:

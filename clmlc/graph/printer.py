@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from clmlc.errors import escape_controls
 from clmlc.graph.core import Function, Group, Input, Kind, Node, Op
 from clmlc.graph.regions import Region, RegionResult, regions_of
+from clmlc.text import escape_controls
 
 
 def format_function(function: Function) -> str:

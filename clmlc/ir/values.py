@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from clmlc.arrays import conform
 from clmlc.errors import InputError, ModelError, unknown
 from clmlc.graph import Array, Function, Input, Node, TensorType, constant, post_order
 from clmlc.graph.interpreter import evaluate
@@ -14,7 +15,6 @@ from clmlc.graph.verifier import verify
 from clmlc.ops.guards import guarded
 from clmlc.plan import ITEM_SIZES
 from clmlc.plan.status import conclude
-from clmlc.runtime.inputs import conform
 
 
 def dtype_name(dtype: DTypeLike) -> str:

@@ -1,4 +1,4 @@
-"""Turns what users pass as inputs into the dense arrays that a plan expects."""
+"""The inputs of a run: a user's, checked and in the plan's order, or seeded ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from clmlc.arrays import conform
 from clmlc.errors import InputError, RunError
 from clmlc.plan import Tensor
 from clmlc.plan.names import by_known_names
@@ -26,42 +27,6 @@ def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) ->
                 f"Input {tensor.name!r} is missing. Pass {tensor.dtype} of shape {tensor.shape}."
             )
     return [conform(t.name, given[t.name], t.shape, t.dtype) for t in tensors]
-
-
-def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    """Converts the dtype, byte order and strides, but never in a way that changes meaning."""
-    try:
-        array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"Input {name!r} is not an array: {error}. Pass a NumPy array.") from error
-    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):
-        # ONNX's bfloat16 and 4-bit arrays.
-        array = array.astype(np.float32)
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"Input {name!r} holds {array.dtype}, not numbers. Pass {dtype}.")
-    if array.shape != shape:
-        raise InputError(
-            f"Input {name!r} has shape {array.shape}, but the model was compiled for {shape}. "
-            + _shape_advice(array.shape, shape, dtype)
-        )
-    if array.dtype == dtype:
-        return np.asarray(array, order="C")
-    with np.errstate(invalid="ignore", over="ignore"):
-        converted = array.astype(dtype, order="C")
-    if converted.dtype.kind == "f":
-        kept = np.array_equal(np.isfinite(converted), np.isfinite(array))
-    else:
-        kept = np.array_equal(converted, array)
-    if not kept:
-        raise InputError(
-            f"Input {name!r} has {array.dtype} values that {dtype} cannot hold. Pass {dtype}."
-        )
-    return converted
-
-
-def _from_torch(tensor: Any) -> Any:
-    """NumPy takes neither gradients nor bfloat16."""
-    return tensor.detach().float() if str(tensor.dtype) == "torch.bfloat16" else tensor.detach()
 
 
 def seeded_inputs(tensors: Sequence[Tensor], seed: int = 0) -> dict[str, NDArray[Any]]:
@@ -91,15 +56,3 @@ def accepted_inputs(
         else:
             return inputs
     raise RunError(f"{failure} The inputs were random: give real ones (--input).")
-
-
-def _shape_advice(given: tuple[int, ...], wanted: tuple[int, ...], dtype: str) -> str:
-    if len(given) == len(wanted) == 4:
-        if (given[0], given[3], given[1], given[2]) == wanted:
-            return "It looks like NHWC, and the model takes NCHW: use x.transpose(0, 3, 1, 2)."
-        if (given[0], given[2], given[3], given[1]) == wanted:
-            return "It looks like NCHW, and the model takes NHWC: use x.transpose(0, 2, 3, 1)."
-    if (1, *given) == wanted:
-        return "Add the batch axis: use x[None]."
-    advice = "Shapes are static: resize the input, or compile again with shapes= (--shape)"
-    return advice + (" or, with preprocess=, another frame." if dtype == "uint8" else ".")

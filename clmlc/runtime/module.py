@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import ArrayLike, NDArray
 
-from clmlc.errors import DeviceError, InputError, OptionError, UnreachableError, escape_controls
+from clmlc.errors import DeviceError, InputError, OptionError, UnreachableError
 from clmlc.files import PathLike
 from clmlc.plan import Plan, Role, Step, Tensor, artifact
 from clmlc.plan.names import by_name
@@ -16,6 +16,7 @@ from clmlc.runtime.inputs import accepted_inputs, prepare_inputs, seeded_inputs
 from clmlc.runtime.profile import Profile, profiling_requested
 from clmlc.runtime.remote import DeviceRequest, remote_address
 from clmlc.runtime.timing import Timing, time_calls
+from clmlc.text import escape_controls
 
 if TYPE_CHECKING:
     from clmlc.runtime.devices import Device

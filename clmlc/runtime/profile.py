@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from attrs import frozen
 
-from clmlc.errors import escape_controls
 from clmlc.plan import Plan, Step
 from clmlc.plan.clml import ClmlStep
+from clmlc.text import escape_controls, text_table
 
 
 def profiling_requested() -> bool:
@@ -81,16 +81,3 @@ class Profile:
         ]
         cells.append(("total", "", "", f"{total:.3f}", "100.0%", ""))
         return f"Device time on {escape_controls(self.device)}\n{text_table(cells, '<<<>><')}"
-
-
-def text_table(cells: Sequence[Sequence[str]], alignments: str) -> str:
-    """Columns of text. Control characters in a model's names must not reach a terminal."""
-    rows = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in cells]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            f"{cell:{alignment}{width}}"
-            for cell, alignment, width in zip(row, alignments, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    )

@@ -13,12 +13,12 @@ from attrs import evolve
 
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.backends.opencl.records import Record
+from clmlc.cluster import Cluster, connect
 from clmlc.compiler import Options, partition_into_kernels
 from clmlc.errors import DeviceError
 from clmlc.graph import Function
 from clmlc.runtime.devices import Device, choose_device
 from clmlc.target import Target, parse_target
-from clmlc.tools.cluster import Cluster, connect
 from clmlc.tuning.verdict import Judge, Verdict
 from clmlc.tuning.worker import Worker
 

@@ -27,9 +27,9 @@ from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
+from clmlc.outputs import FileKind, protect
 from clmlc.runtime.devices import Device, choose_device
 from clmlc.target import Target, parse_target
-from clmlc.tools.outputs import Kind, protect
 from clmlc.tuning.cluster import ClusterBench, ClusterWorker, rent
 from clmlc.tuning.layer import Layer
 from clmlc.tuning.search import Search
@@ -83,7 +83,7 @@ def tune(
     if options.get("tuning") is not None:
         raise OptionError("tune goes on from the file that it appends to. Leave out tuning=.")
     earlier = read_records(records) if os.path.isfile(as_path(records)) else []
-    protect(records, Kind.RECORDS, [model])
+    protect(records, FileKind.RECORDS, [model])
     given = options.pop("samples", None)
     function, settings = prepare(
         model, DEFAULT_TARGET, shapes=shapes, precision=precision, **options

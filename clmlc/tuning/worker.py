@@ -10,10 +10,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import clmlc
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.errors import DeviceError, Error, UnreachableError
 from clmlc.plan import KernelStep
+from clmlc.runtime.workspace import workspace
 from clmlc.tuning.layer import Layer
 
 _START_SECONDS = 120
@@ -53,7 +53,7 @@ class Worker:
         return [sys.executable, "-P", "-m", __name__]
 
     def _start(self) -> None:
-        home = [str(Path(clmlc.__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
+        home = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, home)),
@@ -114,7 +114,7 @@ class _Server:
         self._layer = _read_layer(path)
         self._plan = self._layer.plan(schedule)
         if builds:
-            programs = clmlc.workspace(self._device).programs
+            programs = workspace(self._device).programs
             for step in self._plan.steps:
                 if isinstance(step, KernelStep):
                     programs.get(step.source)

@@ -10,6 +10,7 @@ import onnx
 from attrs import evolve, frozen
 from numpy.typing import ArrayLike
 
+from clmlc.arrays import conform
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.onnx import lengths, stand_ins, structure
@@ -21,7 +22,6 @@ from clmlc.frontends.onnx.state import State, UnrollingError
 from clmlc.frontends.shapes import Shapes, resolve_shapes
 from clmlc.graph import Array, Function, Node, Shape, TensorType, constant
 from clmlc.ops.lengths import Padded
-from clmlc.runtime.inputs import conform
 
 _INVALID = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 """What a converter raises when a node breaks the rules of its op."""

@@ -1,0 +1,100 @@
+"""A plan as tables for a terminal of 80 columns."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from clmlc.plan import KernelStep, Plan, Role, Step, Tensor
+from clmlc.text import printable, shorten, tail, text_table, wrap
+
+_MOST_EXAMPLES = 3
+
+
+def sides(extents: Iterable[int]) -> str:
+    return "x".join(map(str, extents)) or "scalar"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
+
+
+def short_scope(tensor: Tensor) -> str:
+    return tensor.scope.removeprefix("global.") if tensor.is_image else "buffer"
+
+
+def work_sizes(step: Step) -> str:
+    if not isinstance(step, KernelStep):
+        return ""
+    return f"{sides(step.global_size)}/{sides(step.local_size)}"
+
+
+def buffer_reasons(plan: Plan) -> dict[str, list[str]]:
+    """The activations that are not textures, by the reason."""
+    buffers = (t for t in plan.tensors if t.role is Role.ACTIVATION and not t.is_image)
+    return _by_reason((tensor.name, tensor.reason) for tensor in buffers)
+
+
+def offload_reasons(plan: Plan) -> dict[str, list[str]]:
+    return _by_reason(plan.notes.get("reasons", {}).items())
+
+
+def summary(plan: Plan, memory: Mapping[str, Any]) -> str:
+    rows = [("step", "runs on", "writes", "global/local", "node")]
+    rows += [
+        (
+            shorten(step.name, 21),
+            shorten(step.template if isinstance(step, KernelStep) else step.backend, 11),
+            short_scope(plan.tensors[step.writes[0]]).replace("texture-", "t-"),
+            work_sizes(step),
+            step.nodes[0] if step.nodes else "",
+        )
+        for step in plan.steps
+    ]
+    room = max(79 - sum(max(len(row[n]) for row in rows) + 2 for n in range(4)), 8)
+    lines = [text_table([(*row[:4], tail(row[4], room)) for row in rows], "<<<<<")]
+    for heading, reasons in (
+        ("Activations in buffers", buffer_reasons(plan)),
+        ("Not offloaded to CLML", offload_reasons(plan)),
+    ):
+        lines += ["", f"{heading}:"] * bool(reasons)
+        for reason, names in reasons.items():
+            examples = [shorten(name, 40) for name in names[:_MOST_EXAMPLES]]
+            examples += ["..."] * (len(names) > _MOST_EXAMPLES)
+            lines.append(wrap(f"{len(names)}: {printable(reason)} ({', '.join(examples)})", "  "))
+    loaded = memory.get("loaded_bytes")
+    return "\n".join(
+        [
+            *lines,
+            "",
+            wrap(f"{len(plan.steps)} steps, {plan.precision}, for {plan.target!r}"),
+            f"Weights {size(memory['weight_bytes'])}. Activations {size(memory['arena_bytes'])} "
+            f"in an arena, or {size(memory['pool_bytes'])} pooled.",
+            *([f"Loaded, it holds {size(loaded)} on its device."] if loaded else []),
+        ]
+    )
+
+
+def tensor_table(plan: Plan) -> str:
+    """Reasons are numbered, since few differ."""
+    numbers = {why: n for n, why in enumerate(dict.fromkeys(t.reason for t in plan.tensors), 1)}
+    rows = [("tensor", "shape", "storage", "scope", "image", "why")]
+    rows += [
+        (
+            shorten(tensor.name, 22),
+            shorten(sides(tensor.shape), 15),
+            tensor.storage,
+            short_scope(tensor),
+            sides((tensor.width, tensor.height)) if tensor.is_image else "",
+            str(numbers[tensor.reason]),
+        )
+        for tensor in plan.tensors
+    ]
+    notes = [wrap(f"{n}: {printable(why) or 'no reason given'}") for why, n in numbers.items()]
+    return "\n".join([text_table(rows, "<<<<>>"), "", *notes])
+
+
+def _by_reason(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name, reason in pairs:
+        names[reason].append(name)
+    return dict(sorted(names.items(), key=lambda item: -len(item[1])))

@@ -1,0 +1,128 @@
+"""Runs every kernel template, and integer arithmetic, on a device, and compares with NumPy."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from attrs import frozen
+
+from clmlc import ir
+from clmlc.backends.opencl.lowering import Schedule, default_schedule
+from clmlc.backends.opencl.templates import TEMPLATES, Template
+from clmlc.backends.stages import Stages
+from clmlc.compiler import DEFAULT_TARGET, generate, partition_into_kernels, prepare
+from clmlc.compiler.steps import check_steps
+from clmlc.debug.clml_check import TOLERANCES
+from clmlc.debug.integer_check import ARITHMETIC, share_wrong
+from clmlc.errors import DeviceError, UnreachableError
+from clmlc.graph import Node
+from clmlc.ir import nn
+from clmlc.ops.suppression import non_max_suppression
+from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.remote import DeviceRequest
+
+
+def _weights(*shape: int) -> Node:
+    return ir.const(np.random.default_rng(shape).uniform(-1, 1, shape))
+
+
+def _pruned(*shape: int) -> Node:
+    values = _weights(*shape).value
+    return ir.const(values * (np.abs(values) > 0.7))
+
+
+def _finished(x: Node) -> Node:
+    return nn.leaky_relu(nn.bias_add(x, _weights(x.shape[1])), 0.5)
+
+
+def _reduced(x: Node) -> Node:
+    """A softmax of an input would stay float32."""
+    y = nn.conv2d(x, _weights(22, 22, 1, 1))
+    return nn.softmax(y + nn.global_avg_pool2d(y), 1)
+
+
+def _suppressed(x: Node) -> Node:
+    boxes = ir.reshape(x, (1, 693, 4))
+    scores = ir.reshape(_weights(1386), (1, 2, 693))
+    return non_max_suppression(boxes, scores, 9, ir.const(0.25), None, False).data
+
+
+# At the usual shape, Intel's CPU runtime takes half a minute to build the input transform.
+_SHAPES = {"winograd": (1, 22, 13, 11)}
+# Each other takes a tensor of shape (2, 22, 9, 7): no side fills a tile or a slice of four.
+LAYERS: dict[str, Callable[[Node], Node]] = {
+    "sparse": lambda x: _finished(nn.conv2d(x, _pruned(22, 22, 1, 1))),
+    "depthwise": lambda x: _finished(nn.conv2d(x, _weights(22, 1, 3, 3), padding=1, groups=22)),
+    "conv_1x1": lambda x: _finished(nn.conv2d(x, _weights(22, 22, 1, 1))),
+    "winograd": lambda x: _finished(nn.conv2d(x, _weights(22, 22, 3, 3), padding=1)),
+    "conv": lambda x: _finished(nn.conv2d(x, _weights(13, 22, 3, 3), strides=2, padding=1)),
+    "conv_transpose": lambda x: _finished(nn.conv2d_transpose(x, _weights(22, 9, 3, 4), 2)),
+    "matmul": lambda x: _finished(nn.dense(ir.reshape(x, (7, 396)), _weights(21, 396))),
+    "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) * ir.tanh(nn.max_pool2d(x, 3, padding=1)),
+    "reduction": _reduced,
+    "suppression": _suppressed,
+    "generic": lambda x: ir.tanh(ir.concatenate([nn.max_pool2d(x, 2), nn.avg_pool2d(x, 2)], 1)),
+}
+
+
+@frozen
+class Check:
+    name: str
+    """A template, or a form of a CLML op."""
+    backend: str
+    scope: str
+    """Or the integer type whose arithmetic is checked."""
+    precision: str
+    error: float | None
+    problem: str
+    """Empty if it passed."""
+
+
+def layer_for(template: Template) -> ir.Function:
+    x = ir.var("x", shape=_SHAPES.get(template.name, (2, 22, 9, 7)))
+    result = LAYERS[template.name](x)
+    # An output is a float32 buffer, so only a further step has the layer write textures and halves.
+    if result.type.is_float:
+        result = nn.avg_pool2d(result, 2) if result.type.rank == 4 else nn.softmax(result, 0)
+    return ir.Function([x], result)
+
+
+def check_templates(device: DeviceRequest, has_images: bool) -> Iterator[Check]:
+    for template in TEMPLATES:
+        for scope in ("texture", "buffer")[not has_images :]:
+            for precision, tolerance in TOLERANCES.items():
+                measure = partial(_error_of, template, scope == "texture", precision, device)
+                verdict = _judged(measure, tolerance, "The answer is wrong.")
+                yield Check(template.name, "opencl", scope, precision, *verdict)
+    for dtype in ARITHMETIC:
+        problem = f"Its {dtype} arithmetic is wrong, so a model that uses that type may be too."
+        verdict = _judged(partial(share_wrong, dtype, device), 0, problem)
+        yield Check("generic", "opencl", dtype, "float32", *verdict)
+
+
+def _judged(
+    measure: Callable[[], float], tolerance: float, problem: str
+) -> tuple[float | None, str]:
+    try:
+        error = measure()
+    except UnreachableError:
+        raise
+    except DeviceError as failure:
+        return None, str(failure)
+    return error, "" if error <= tolerance else problem
+
+
+def _error_of(template: Template, textures: bool, precision: str, device: DeviceRequest) -> float:
+    """Of this template's steps alone, so that one bad template does not condemn the others."""
+    target = f"{DEFAULT_TARGET} -textures={textures:d}"
+    source, options = prepare(layer_for(template), target, precision=precision)
+    function, sites = partition_into_kernels(source, options)
+    kernels = [
+        (s, Schedule(template, template.default(s)) if template.accepts(s) else default_schedule(s))
+        for s in sites
+    ]
+    stages = Stages()
+    plan = generate(function, kernels, options, stages)
+    inputs = seeded_inputs([plan.tensors[index] for index in plan.inputs])
+    steps = check_steps(plan, *stages.lowered[-1], inputs, device)
+    return max(step.error for step in steps if step.template == template.name)

@@ -1,0 +1,195 @@
+"""`clmlc.verify`: is the answer right, and if not, which step is wrong."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from attrs import evolve
+
+from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, prepare
+from clmlc.compiler.accuracy import default_tolerance, difference
+from clmlc.compiler.compiled import check_options, is_compiled, options_of, refuse_changes
+from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, named_inputs
+from clmlc.compiler.pins import find_pins
+from clmlc.compiler.samples import pinned_for
+from clmlc.compiler.trial import Case, Task, Trial
+from clmlc.debug.verification.frameworks import onnx_intermediates
+from clmlc.debug.verification.made_up import NOISE, fair_part, made_up_inputs
+from clmlc.debug.verification.reference import Reference, feeds_maker, run_reference
+from clmlc.debug.verification.report import Verification
+from clmlc.errors import ClmlcWarning, DeviceError, OptionError
+from clmlc.files import PathLike
+from clmlc.graph import Node
+from clmlc.graph.interpreter import evaluate
+from clmlc.ir import interpret
+from clmlc.ops.suppression import Suppress
+from clmlc.runtime.module import Module, load
+
+_NOT_IN_A_PLAN = ("tuning", "params", "example_inputs")
+
+
+def verify(
+    model: object,
+    inputs: GivenInputs | None = None,
+    *,
+    compiled: Module | PathLike | None = None,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Verification:
+    """Compares a model on a device with its own framework, and finds the first wrong step.
+
+    Args:
+        model: whatever `compile` takes with `options`.
+        inputs: a dict, or a list of them. By default noise, and smooth, tonal and constant ones.
+        compiled: a module made from `model`, or its file, to check instead of a new one.
+        tolerance: the largest relative L2 error. The default depends on the precision.
+    """
+    return run_verification(model, inputs, compiled, tolerance, options, lambda _: None)
+
+
+def run_verification(
+    model: object,
+    inputs: GivenInputs | InputSource | None,
+    compiled: Module | PathLike | None,
+    tolerance: float | None,
+    options: Mapping[str, Any],
+    tell: Callable[[str], None],
+) -> Verification:
+    check_options(options)
+    if is_compiled(model):
+        raise OptionError(
+            "A compiled module holds nothing to compare it with. Give the model that it was made "
+            "from, and the module as compiled= (--compiled)."
+        )
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise OptionError(f"The tolerance must be a number from 0, not {tolerance!r}.")
+    shipped = compiled if compiled is None or isinstance(compiled, Module) else load(compiled)
+    arguments = {"target": DEFAULT_TARGET, **options}
+    if shipped:
+        fixed = {name: value for name, value in options.items() if name not in _NOT_IN_A_PLAN}
+        refuse_changes("The module", fixed, shipped._plan)
+        arguments = {"device": shipped._device, **options, **options_of(shipped._plan)}
+    tell("Reading the model")
+    # The samples are tried too, so they are read here.
+    given_samples = arguments.pop("samples", None)
+    source, settings = prepare(model, **arguments)
+    samples = named_inputs(given_samples, "samples", source, settings)
+    given = named_inputs(inputs, "inputs", source, settings)
+    sets = (given or made_up_inputs(source)) | samples
+    optional = sets.keys() - {*given, *samples, NOISE}
+    tell("Running the reference")
+    to_feeds = feeds_maker(model, settings.preprocess, arguments)
+    reference = run_reference(
+        model, source, sets, optional, to_feeds, options.get("example_inputs")
+    )
+    limit = default_tolerance(source, settings) if tolerance is None else tolerance
+    tell("Compiling and running")
+    given_pins = settings.keep_float32
+    settings = pinned_for(samples, source, settings, arguments.get("device"))
+    task = Task(source, list(reference.cases), limit, arguments.get("device"))
+    trial = Trial.of(task, settings, shipped._plan if shipped else None)
+    if not trial.passes and optional:
+        tell("Checking that the made-up inputs are fair")
+        task.cases[:] = [fair_part(task, c) if c.name in optional else c for c in reference.cases]
+    tell("Checking each step")
+    case = trial.failed or task.cases[0]
+    result = _with_cause(_findings(trial, case, reference, sets), trial, case)
+    if settings.keep_float32 != given_pins:
+        result = evolve(result, keep_float32=settings.keep_float32)
+    if result.cause == "import" and reference.name == "onnxruntime":
+        misread = _misread_node(model, task, case.inputs, to_feeds(case.inputs))
+        return evolve(result, misread_node=misread)
+    if not result.ok and result.first_wrong:
+        try:
+            result = _with_remedies(result, trial, tell)
+        except DeviceError as error:
+            warnings.warn(f"No remedy could be tried. {error}", ClmlcWarning, stacklevel=3)
+    if reference.not_verified:
+        cause = result.cause or "reference"
+        return evolve(result, ok=False, cause=cause, not_verified=reference.not_verified)
+    return result
+
+
+def _findings(
+    trial: Trial, checked: Case, reference: Reference, sets: Iterable[str]
+) -> Verification:
+    task = trial.task
+    cases = {case.name: case for case in task.cases}
+    tried, left_out = [], {}
+    for name in sets:
+        if not (case := cases.get(name)):
+            left_out[name] = "all outputs, since the reference rejects it"
+            continue
+        if case.expected or not trial.passes_on(case):
+            tried.append(case)
+        if unfair := [output for output in task.source.outputs if output not in case.expected]:
+            left_out[name] = f"{', '.join(map(repr, unfair))}, which rounding alone changes"
+    return Verification(
+        trial.passes,
+        str(trial.module.device),
+        reference.name,
+        trial.options.precision,
+        task.tolerance,
+        {
+            name: max(trial.errors(case).get(name, 0) for case in tried)
+            for name in task.source.outputs
+        },
+        tuple(trial.steps(checked)),
+        inputs={case.name: trial.worst_error(case) for case in tried},
+        failed_input="" if trial.passes else checked.name,
+        left_out=left_out,
+        run_error=trial.run_errors.get(checked, ""),
+    )
+
+
+def _with_cause(result: Verification, trial: Trial, case: Case) -> Verification:
+    task = trial.task
+    if wrong := next((step for step in result.steps if step.error > task.tolerance), None):
+        return evolve(result, first_wrong=wrong, cause="overflow" if wrong.overflows else "step")
+    if result.ok:
+        return result
+    for cause, function in (("import", task.source), ("passes", trial.stages.lowered[0][0])):
+        errors = task.errors(interpret(function, case.inputs), case.expected)
+        if any(error > task.tolerance for error in errors.values()):
+            return evolve(result, cause=cause)
+    drifted = (step for step in result.steps if step.accumulated_error > task.tolerance)
+    last = result.steps[-1] if result.steps else None
+    return evolve(result, first_wrong=next(drifted, last), cause="rounding")
+
+
+def _misread_node(model: object, task: Task, inputs: Arrays, feeds: Arrays) -> str:
+    nodes = [node for node in task.source.nodes() if node.origins and not node.is_constant]
+    theirs = onnx_intermediates(model, [node.name for node in nodes], feeds)
+    named = [node for node in nodes if node.name in theirs]
+    ours = evaluate(named, {param: inputs[param.name] for param in task.source.params})
+    padded: set[Node] = set()
+    for node in nodes:
+        if isinstance(node.op, Suppress) or not padded.isdisjoint(node.args):
+            padded.add(node)
+    for node, value in zip(named, ours, strict=True):
+        if node in padded and value.ndim == theirs[node.name].ndim:
+            value = value[tuple(map(slice, theirs[node.name].shape))]
+        if difference(value, theirs[node.name]) > task.tolerance:
+            return node.origins[-1]
+    return ""
+
+
+def _with_remedies(result: Verification, trial: Trial, tell: Callable[[str], None]) -> Verification:
+    """Only what runs have shown to pass on every input is suggested."""
+    options, step = trial.options, result.first_wrong
+    assert step
+    if result.cause == "step" and step.template not in ("", *ESSENTIAL_TEMPLATES):
+        tell(f"Trying without the template {step.template}")
+        disabled = (*options.disabled_templates, step.template)
+        if trial.changed(disabled_templates=disabled).passes:
+            result = evolve(result, disabled_templates=disabled)
+    if options.precision == "float32":
+        return result
+    tell("Trying float32")
+    if trial.changed(precision="float32").passes and (pins := find_pins(trial, tell)):
+        result = evolve(result, keep_float32=(*options.keep_float32, *pins))
+        if result.cause == "step" and math.isinf(step.error):
+            # The result would fit a half, but a weight or a partial sum does not.
+            result = evolve(result, cause="overflow", disabled_templates=())
+    return result

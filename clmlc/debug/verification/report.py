@@ -1,0 +1,131 @@
+"""What `verify` found, as data and as text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import asdict, field, frozen
+
+from clmlc.compiler.options import as_flags
+from clmlc.compiler.steps import StepCheck
+from clmlc.text import finite_or_none, printable, shorten, text_table, wrap
+
+_MOST_NODES = 6
+_CAUSES = {
+    "overflow": "A value there is too large for a half.",
+    "step": "Its result differs from NumPy's on the same inputs.",
+    "rounding": "No step is wrong by itself, but here their rounding has grown past the tolerance.",
+}
+
+
+@frozen
+class Verification:
+    ok: bool
+    """Whether every output is within the tolerance of the reference's. The object is true if so."""
+    device: str
+    reference: str
+    precision: str
+    tolerance: float
+    outputs: dict[str, float]
+    """The worst error of each, over all inputs."""
+    steps: tuple[StepCheck, ...]
+    """On `failed_input`, or else on the first."""
+    first_wrong: StepCheck | None = None
+    cause: str = ""
+    """`step`, `overflow`, `rounding`, `import`, `passes` or `reference`; empty if all is well."""
+    misread_node: str = ""
+    """For `import` of an ONNX model, the first node that clmlc reads otherwise."""
+    keep_float32: tuple[str, ...] = ()
+    """Pins with which the model passed, those already given included."""
+    disabled_templates: tuple[str, ...] = ()
+    """Likewise, templates without which it passed."""
+    not_verified: str = ""
+    """Why the model's framework gave nothing to compare with, and how to mend that."""
+    inputs: dict[str, float] = field(factory=dict)
+    """The sets of inputs that were tried, each with the error of its worst output."""
+    failed_input: str = ""
+    """The first of them that missed the tolerance."""
+    left_out: dict[str, str] = field(factory=dict)
+    """Made-up inputs on which a verdict on some or all outputs would not be fair, and why."""
+    run_error: str = ""
+    """The message with which the run on `failed_input` failed, if it did."""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def as_dict(self) -> dict[str, Any]:
+        """An infinite error, which means a stray NaN or infinity, becomes None."""
+        return asdict(self, value_serializer=lambda _, __, value: finite_or_none(value))
+
+    def __str__(self) -> str:
+        lines = [
+            wrap(f"{self.precision} on {printable(self.device)}, against {self.reference}"),
+            self._table("output", self.outputs),
+            "",
+            self._table("input", self.inputs),
+            *(f"Left out on {name}: {why}." for name, why in self.left_out.items()),
+            "",
+            *self._failure(),
+            *self._findings(),
+        ]
+        heading = ["", "It passes with:"]
+        for flag, values in (
+            ("--keep-float32", self.keep_float32),
+            ("--disable-template", self.disabled_templates),
+        ):
+            if values:
+                lines += [*heading, f"  {as_flags(flag, map(printable, values))}"]
+                heading = ["or with:"]
+        if self.not_verified:
+            lines += ["", wrap(f"The model is not verified: {self.not_verified}")]
+        return "\n".join(lines)
+
+    def _table(self, what: str, errors: Mapping[str, float]) -> str:
+        within = "not verified" if self.not_verified else "ok"
+        rows = [
+            (shorten(name, 50), _figure(error), within if error <= self.tolerance else "MISMATCH")
+            for name, error in errors.items()
+        ]
+        return text_table([(what, "error", f"limit {self.tolerance:g}"), *rows], "<><")
+
+    def _failure(self) -> list[str]:
+        name = printable(self.failed_input)
+        if self.run_error:
+            # Its own advice is untried, and the remedy below is not.
+            return [wrap(f"On {name}, the run fails: {self.run_error.split(' Compile with ')[0]}")]
+        return [f"On {name}:"] if name and len(self.inputs) > 1 else []
+
+    def _findings(self) -> list[str]:
+        if self.cause in ("import", "passes"):
+            culprit = "reads the model" if self.cause == "import" else "rewrites the graph"
+            where = f", first at {self.misread_node!r}" if self.misread_node else ""
+            return [
+                wrap(
+                    f"The steps are right, but clmlc {culprit} in a way that gives another answer"
+                    f"{where}. Unless the model magnifies rounding, that is a bug to report."
+                )
+            ]
+        step = self.first_wrong
+        if step is None:
+            worst = max((step.error for step in self.steps), default=0)
+            count = len(self.steps)
+            return [
+                f"Every step agrees with NumPy ({count} checked); the worst is off by {worst:.1e}."
+            ]
+        nodes = [
+            *map(printable, step.nodes[:_MOST_NODES]),
+            *["..."] * bool(step.nodes[_MOST_NODES:]),
+        ]
+        lines = [
+            "The outputs match, but other inputs may show a fault." if self.ok else "",
+            f"First wrong step: {printable(step.name)} ({step.template or step.backend})",
+            wrap(f"nodes: {', '.join(nodes)}", "  ") if nodes else "",
+            f"  error: {_figure(step.error)} by itself, {_figure(step.accumulated_error)} in all",
+            wrap(_CAUSES[self.cause]),
+        ]
+        if self.cause == "step" and not (self.ok or self.keep_float32 or self.disabled_templates):
+            lines.append("Run `clmlc doctor --self-test` there, and report what it prints.")
+        return list(filter(None, lines))
+
+
+def _figure(error: float) -> str:
+    return "NaN/inf" if finite_or_none(error) is None else f"{error:.1e}"

@@ -1,0 +1,1 @@
+"""`clmlc demo`: a network that needs no model file, and a photo for it."""

@@ -1,0 +1,1 @@
+"""Photos as the inputs of a model. Needs Pillow."""

@@ -1,0 +1,3 @@
+"""The version of clmlc."""
+
+VERSION = "0.1.0"
