@@ -8,7 +8,7 @@ from attrs import define, evolve, field, frozen
 from clmlc.backends.overflow import overflow_messages
 from clmlc.backends.work import call_work, kernel_work
 from clmlc.graph import Function, Group, Node, Status
-from clmlc.graph.printer import format_fused
+from clmlc.graph.groups import format_fused
 from clmlc.graph.regions import RegionResult
 from clmlc.passes.scopes import Stored
 from clmlc.placement import Placement

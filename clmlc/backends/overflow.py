@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from clmlc.errors import RunError
-from clmlc.graph import Group, Kind, Node, post_order
+from clmlc.graph import Elementwise, Group, Kind, Node, post_order
 from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.convolution import Filter
-from clmlc.ops.elementwise import Copy, Elementwise, Where
+from clmlc.ops.elementwise import Copy, Where
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize

@@ -6,7 +6,7 @@ from attrs import define, field
 
 from clmlc.backends.assembly import Lowered
 from clmlc.graph import Function, Group, Node
-from clmlc.graph.printer import format_function, format_fused
+from clmlc.graph.groups import format_fused
 from clmlc.passes.layout import Layouts
 from clmlc.passes.scopes import ScopedGroup, Stored
 
@@ -40,7 +40,7 @@ class Stages:
         def text() -> str:
             if groups:
                 return format_fused(function, list(map(annotated, groups)))
-            return format_function(function)
+            return str(function)
 
         if self.is_kept:
             self.ir.pop(name, None)

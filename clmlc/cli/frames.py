@@ -12,7 +12,7 @@ from clmlc.graph import Array
 from clmlc.photos.files import holds_photo
 from clmlc.photos.frames import frame_for, frame_inputs, read_photo, side_for
 from clmlc.plan import Tensor, artifact
-from clmlc.preprocess.graphs import settle_for
+from clmlc.preprocess.models import resolve_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import as_pipeline, for_photos, from_notes
 
@@ -43,7 +43,7 @@ def photo_inputs(
 ) -> dict[str, Array]:
     """The photo, all through the batch. A module with no pipeline of its `own` gets it prepared."""
     names = [tensor.name for tensor in inputs]
-    pipeline = own or settle_for(for_photos(text, declared, names), inputs)
+    pipeline = own or resolve_for(for_photos(text, declared, names), inputs)
     (fed,) = (tensor for tensor in inputs if tensor.name == pipeline.input)
     shares = frame_inputs(read_photo(path, None, side_for(pipeline)), pipeline)
     arrays = {name: np.stack([share] * fed.shape[0]) for name, share in shares.items()}

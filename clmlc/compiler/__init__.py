@@ -20,7 +20,7 @@ from clmlc.frontends.pixels import declared_pipelines
 from clmlc.graph import Function
 from clmlc.passes.precision import check_pins
 from clmlc.preprocess import Pipeline
-from clmlc.preprocess.graphs import prepend, settle
+from clmlc.preprocess.models import prepend, resolve
 from clmlc.runtime.module import Module
 from clmlc.runtime.remote import DeviceRequest
 from clmlc.target import parse_target
@@ -151,7 +151,7 @@ def prepare(
     model = parsed(model)
     function = import_model(model, shapes, params, example_inputs)
     if options.preprocess:
-        pipeline = settle(options.preprocess, function)
+        pipeline = resolve(options.preprocess, function)
         function, options = prepend(pipeline, function), evolve(options, preprocess=pipeline)
     elif any(param.type.rank == 4 and 3 in param.shape for param in function.params):
         options = evolve(options, declared=declared_pipelines(model))

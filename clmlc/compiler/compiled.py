@@ -13,7 +13,7 @@ from clmlc.frontends.shapes import UNNAMED, check_shapes
 from clmlc.plan import Plan
 from clmlc.plan.artifact import is_artifact
 from clmlc.plan.names import aliases_of, by_own_names
-from clmlc.preprocess.graphs import model_shapes
+from clmlc.preprocess.models import model_shapes
 from clmlc.preprocess.text import as_pipeline, from_notes
 from clmlc.runtime.module import Module, load
 from clmlc.target import Target, parse_target

@@ -13,7 +13,7 @@ from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ModelError
 from clmlc.frontends.shapes import Declared, OpenShapesError, Shapes
 from clmlc.plan import Plan, artifact
-from clmlc.preprocess.graphs import prepend, settle, settle_for
+from clmlc.preprocess.models import prepend, resolve, resolve_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import as_pipeline, declared_in, for_photos, from_notes
 from clmlc.runtime.remote import DeviceRequest
@@ -78,7 +78,7 @@ def compile_classifier(
             raise
         function, options = prepare(model, DEFAULT_TARGET, shapes=shapes, **settings)
     names = [param.name for param in function.params]
-    pipeline = settle(for_photos(preprocess, options.declared, names), function)
+    pipeline = resolve(for_photos(preprocess, options.declared, names), function)
     function, options = prepend(pipeline, function), evolve(options, target=target)
     named = named_inputs(samples, "samples", function, evolve(options, preprocess=pipeline))
     options = pinned_for(named, function, options, device)
@@ -96,7 +96,7 @@ def load_classifier(path: Path, preprocess: str | None) -> Classifier:
         return Classifier(plan, None, own)
     inputs = [plan.tensors[number] for number in plan.inputs]
     pipeline = for_photos(preprocess, declared_in(plan.notes), [t.name for t in inputs])
-    return Classifier(plan, None, settle_for(pipeline, inputs), on_device=False)
+    return Classifier(plan, None, resolve_for(pipeline, inputs), on_device=False)
 
 
 def _close_shapes(declared: Mapping[str, Declared], pipeline: Pipeline, batch: int) -> Shapes:

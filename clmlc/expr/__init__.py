@@ -1,7 +1,8 @@
 """Scalar and index expressions. Constructors simplify, using the ranges of integers."""
 
-from clmlc.expr.core import INDEX, Expr, Memory, const, lift, variable
+from clmlc.expr.core import Expr, Memory, const, lift, variable
 from clmlc.expr.index import all_of, clamp, inside, ravel, unravel
+from clmlc.expr.ranges import INDEX
 from clmlc.expr.values import (
     branch,
     call,

@@ -1,4 +1,7 @@
-"""The expression node. Equal expressions are one object, so sharing is found by identity."""
+"""The expression node, and the rules by which its operators simplify as they build.
+
+Equal expressions are one object, so sharing is found by identity.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +10,14 @@ import math
 import threading
 import weakref
 import zlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from attrs import field, frozen
 
-INDEX = "index"
-"""The dtype of positions: an `int` with a known range, which never overflows."""
+from clmlc.expr.ranges import INDEX, INTEGERS, LIMITS, RANGE_RULES, WIDE, Span, fits, hull, narrowed
 
 Number = bool | int | float
-Span = tuple[int, int]
-"""Both ends belong to it. Bools are 0 and 1."""
-
-INTEGERS: dict[str, Span] = {
-    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
-}
-LIMITS: dict[str, Span] = {**INTEGERS, INDEX: INTEGERS["int32"], "bool": (0, 1)}
 
 
 @frozen
@@ -224,11 +218,224 @@ def _within_float32(value: float) -> float:
 def _apply(op: str, left: Expr | Number, right: Expr | Number) -> Expr:
     first, second = lift_pair(left, right)
     if first.dtype == INDEX:
-        from clmlc.expr.index import BINARY_RULES
-
-        return BINARY_RULES[op](first, second)
+        return _INDEX_RULES[op](first, second)
     if first.dtype in INTEGERS:
-        from clmlc.expr.integers import binary
-
         return binary(op, first, second)
     return make(op, "bool" if op in ("lt", "le", "eq") else first.dtype, (first, second))
+
+
+# Indices have a canonical form: a sum of atoms with whole coefficients. Blocked layouts and fused
+# reshapes produce chains of divisions and remainders, of which ranges remove most.
+
+Terms = dict[Expr, int]
+# The lanes and pixels of a tile, and the layers of a model, repeat most of their arithmetic.
+_remembered = functools.lru_cache(1 << 14)
+
+
+def terms_of(index: Expr) -> tuple[Terms, int]:
+    """The coefficient of each atom, and the constant."""
+    if index.op == "const":
+        return {}, index.value
+    if index.op == "sum":
+        coefficients, offset = index.value
+        return dict(zip(index.args, coefficients, strict=True)), offset
+    return {index: 1}, 0
+
+
+def linear(terms: Terms, offset: int) -> Expr:
+    terms = {atom: factor for atom, factor in terms.items() if factor}
+    rejoined = _rejoin(terms, offset)
+    if rejoined is not None:
+        return rejoined
+    if not terms:
+        return const(offset)
+    atoms = sorted(terms, key=lambda atom: (-terms[atom], atom.fingerprint))
+    if offset == 0 and list(terms.values()) == [1]:
+        return atoms[0]
+    low = offset + sum(f * (atom.low if f > 0 else atom.high) for atom, f in terms.items())
+    high = offset + sum(f * (atom.high if f > 0 else atom.low) for atom, f in terms.items())
+    coefficients = tuple(terms[atom] for atom in atoms)
+    return make("sum", INDEX, tuple(atoms), (coefficients, offset), (low, high))
+
+
+def _rejoin(terms: Terms, offset: int) -> Expr | None:
+    """Finds `x // d * d + x % d`, also where the quotient is itself a remainder."""
+    if len(terms) < 2:
+        return None
+    for atom, factor in terms.items():
+        if atom.op != "mod":
+            continue
+        whole, divisor = atom.args[0], atom.value
+        for other, other_factor in terms.items():
+            if other_factor != factor * divisor or other.op not in ("floordiv", "mod"):
+                continue
+            quotient = floordiv(whole, divisor)
+            if other is quotient:
+                joined = whole
+            elif other.op == "mod" and other is mod(quotient, other.value):
+                joined = mod(whole, divisor * other.value)
+            else:
+                continue
+            rest = {a: f for a, f in terms.items() if a is not atom and a is not other}
+            return add(linear(rest, offset), scale(joined, factor))
+    return None
+
+
+@_remembered
+def add(left: Expr, right: Expr) -> Expr:
+    terms, offset = terms_of(left)
+    more, more_offset = terms_of(right)
+    for atom, factor in more.items():
+        terms[atom] = terms.get(atom, 0) + factor
+    return linear(terms, offset + more_offset)
+
+
+@_remembered
+def scale(index: Expr, factor: int) -> Expr:
+    if factor == 1:
+        return index
+    terms, offset = terms_of(index)
+    return linear({atom: f * factor for atom, f in terms.items()}, offset * factor)
+
+
+def multiply(left: Expr, right: Expr) -> Expr:
+    if left.is_const:
+        return scale(right, left.value)
+    if right.is_const:
+        return scale(left, right.value)
+    corners = [a * b for a in (left.low, left.high) for b in (right.low, right.high)]
+    return make("mul", INDEX, (left, right), bounds=(min(corners), max(corners)))
+
+
+def _split(index: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """`quotient` and `rest` with `index == quotient * divisor + rest`."""
+    terms, offset = terms_of(index)
+    quotient = {atom: f // divisor for atom, f in terms.items() if f % divisor == 0}
+    rest = {atom: f for atom, f in terms.items() if f % divisor}
+    return linear(quotient, offset // divisor), linear(rest, offset % divisor)
+
+
+def _common_factor(index: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
+    """A factor of `divisor` with `index == coarse * factor + fine` and `0 <= fine < factor`."""
+    factors = {math.gcd(f, divisor) for f in terms_of(index)[0].values()}
+    for factor in sorted(factors - {1, divisor}, reverse=True):
+        coarse, fine = _split(index, factor)
+        if fine.low >= 0 and fine.high < factor:
+            return factor, coarse, fine
+    return None
+
+
+@_remembered
+def floordiv(index: Expr, divisor: int) -> Expr:
+    quotient, rest = _split(index, divisor)
+    low, high = rest.low // divisor, rest.high // divisor
+    if low == high:
+        return add(quotient, const(low))
+    if common := _common_factor(rest, divisor):
+        return add(quotient, floordiv(common[1], divisor // common[0]))
+    if rest.op == "floordiv":
+        return add(quotient, floordiv(rest.args[0], rest.value * divisor))
+    if rest.op == "mod" and rest.value % divisor == 0:
+        return add(quotient, mod(floordiv(rest.args[0], divisor), rest.value // divisor))
+    return add(quotient, make("floordiv", INDEX, (rest,), divisor, (low, high)))
+
+
+@_remembered
+def mod(index: Expr, divisor: int) -> Expr:
+    rest = _split(index, divisor)[1]
+    if rest.low // divisor == rest.high // divisor:
+        return add(rest, const(-(rest.low // divisor) * divisor))
+    if common := _common_factor(rest, divisor):
+        factor, coarse, fine = common
+        return add(scale(mod(coarse, divisor // factor), factor), fine)
+    if rest.op == "mod" and rest.value % divisor == 0:
+        return mod(rest.args[0], divisor)
+    return make("mod", INDEX, (rest,), divisor, (0, divisor - 1))
+
+
+@_remembered
+def less(left: Expr, right: Expr) -> Expr:
+    difference = add(left, scale(right, -1))
+    if difference.high < 0 or difference.low >= 0:
+        return const(difference.high < 0, "bool")
+    # Dividing by the common factor gives the four lanes of a texel the same test.
+    terms, offset = terms_of(difference)
+    factor = math.gcd(*terms.values())
+    terms, limit = {atom: f // factor for atom, f in terms.items()}, -(offset // factor)
+    if all(f < 0 for f in terms.values()):
+        return make("lt", "bool", (const(-limit), linear({a: -f for a, f in terms.items()}, 0)))
+    return make("lt", "bool", (linear(terms, 0), const(limit)))
+
+
+def equal(left: Expr, right: Expr) -> Expr:
+    difference = add(left, scale(right, -1))
+    if difference.is_const or difference.low > 0 or difference.high < 0:
+        return const(difference.low == difference.high == 0, "bool")
+    return make("eq", "bool", (left, right))
+
+
+_INDEX_RULES: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": add,
+    "sub": lambda left, right: add(left, scale(right, -1)),
+    "mul": multiply,
+    "floordiv": lambda left, right: floordiv(left, right.value),
+    "mod": lambda left, right: mod(left, right.value),
+    "lt": less,
+    "le": lambda left, right: less(left, add(right, const(1))),
+    "eq": equal,
+}
+
+
+# Adreno's compilers E031.38 and E031.41 are reported to miscompile chains of 64-bit arithmetic. So
+# a 64-bit element that fits is a 32-bit expression under a cast, which its users look through.
+
+_COMPARISONS = ("lt", "le", "eq")
+_KEEP_LOW_BITS = ("add", "sub", "mul", "bit_and", "bit_or", "bit_xor")
+"""The low bits of their results depend only on the low bits of their operands."""
+
+
+def _shifts_past(op: str, amount: Expr, dtype: str) -> bool:
+    """OpenCL takes the amount of a shift modulo the width."""
+    low, high = LIMITS[dtype]
+    return op in ("shl", "shr") and not 0 <= amount.low <= amount.high < (high - low).bit_length()
+
+
+def binary(op: str, left: Expr, right: Expr) -> Expr:
+    dtype = left.dtype
+    result = "bool" if op in _COMPARISONS else dtype
+    if _shifts_past(op, right, dtype):
+        return make(
+            op, dtype, (left, right), bounds=hull(left.span, (0, 0)) if op == "shr" else None
+        )
+    span = RANGE_RULES[op](left.span, right.span)
+    if span[0] == span[1]:
+        return const(span[0], result)
+    # A mask drops the high bits of the other operand.
+    is_masked = op == "bit_and" and span[0] >= 0
+    narrow = narrowed(dtype, span, *(() if is_masked else (left.span, right.span)))
+    if narrow != dtype and not _shifts_past(op, right, narrow):
+        return convert(binary(op, convert(left, narrow), convert(right, narrow)), result)
+    return make(op, result, (left, right), bounds=span if fits(span, result) else None)
+
+
+@functools.lru_cache(1 << 12)
+def convert(value: Expr, dtype: str) -> Expr:
+    """An integer, an index or a bool as an integer, an index or a float32."""
+    if dtype == value.dtype:
+        return value
+    if value.op == "cast" and _only_widens(value):
+        return convert(value.args[0], dtype)
+    if dtype not in INTEGERS:
+        # An address stays clamped: what a kernel may touch never rests on a tensor's range.
+        return make("cast", dtype, (convert(value, narrowed(value.dtype, value.span)),))
+    if value.is_const:
+        return const(value.value, dtype)
+    if value.dtype in WIDE and dtype not in WIDE and value.op in _KEEP_LOW_BITS:
+        return convert(binary(value.op, *(convert(arg, "int32") for arg in value.args)), dtype)
+    return make("cast", dtype, (value,), bounds=value.span if fits(value.span, dtype) else None)
+
+
+def _only_widens(cast: Expr) -> bool:
+    (source,) = cast.args
+    is_narrow = source.dtype in LIMITS and source.dtype not in WIDE
+    return is_narrow and cast.dtype in INTEGERS and fits(source.span, cast.dtype)

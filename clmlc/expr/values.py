@@ -6,20 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 
 from clmlc.expr.core import (
-    INDEX,
-    LIMITS,
     Expr,
     Memory,
     Number,
-    Span,
+    binary,
     const,
+    convert,
     lift,
     lift_pair,
     make,
     variable,
 )
 from clmlc.expr.index import larger, smaller
-from clmlc.expr.integers import binary, convert, hull, narrowed, reduced
+from clmlc.expr.ranges import INDEX, LIMITS, RANGE_RULES, Span, fits, hull, magnitude, narrowed
 
 _LONGEST_UNROLLED_REDUCTION = 9
 
@@ -150,7 +149,7 @@ def reduce_first(kind: str, label: str, count: Expr, body: Callable[[Expr], Expr
 def _loop(op: str, kind: str, element: Expr, args: tuple[Expr, ...], counts: Span) -> Expr:
     if element.dtype not in LIMITS:
         return make(op, element.dtype, (element, *args), kind)
-    span = reduced(kind, element, counts)
+    span = _reduced(kind, element, counts)
     narrow = narrowed(element.dtype, span, element.span)
     return convert(make(op, narrow, (convert(element, narrow), *args), kind, span), element.dtype)
 
@@ -172,3 +171,21 @@ def operate(operator: str, left: Expr | Number, right: Expr | Number) -> Expr:
 def reinterpret(value: Expr, dtype: str) -> Expr:
     """The same bits as another type of the same width."""
     return make("reinterpret", dtype, (value,))
+
+
+def may_wrap(value: Expr) -> bool:
+    return value.span == LIMITS.get(value.dtype)
+
+
+def _reduced(kind: str, element: Expr, counts: Span) -> Span:
+    """The range of a reduction over a number of elements in `counts`, and of its partial sums."""
+    span = limits = LIMITS[element.dtype]
+    if kind == "sum":
+        span = RANGE_RULES["mul"](element.span, (0, max(counts[1], 0)))
+    elif kind == "prod":
+        # 64 factors of two already overflow every type.
+        most = max(magnitude(element.span), 1) ** min(max(counts[1], 0), 64)
+        span = -most if element.low < 0 else 0, most
+    elif counts[0] > 0:
+        span = element.span
+    return span if fits(span, element.dtype) else limits

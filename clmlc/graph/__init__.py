@@ -1,26 +1,27 @@
 """The typed graph. `clmlc.ops` defines what its nodes compute; `clmlc.ir` builds it."""
 
 from clmlc.graph.core import (
-    Array,
     Constant,
-    Function,
-    Group,
-    Index,
+    Elementwise,
     Input,
     Kind,
     Node,
     Op,
-    Operand,
-    Shape,
-    Status,
-    TensorType,
+    Pointwise,
+    Prologue,
+    as_nodes,
     constant,
+    elementwise,
     post_order,
 )
+from clmlc.graph.function import Function, Status
+from clmlc.graph.groups import Group
+from clmlc.graph.types import Array, Index, Operand, Shape, TensorType
 
 __all__ = [
     "Array",
     "Constant",
+    "Elementwise",
     "Function",
     "Group",
     "Index",
@@ -29,9 +30,13 @@ __all__ = [
     "Node",
     "Op",
     "Operand",
+    "Pointwise",
+    "Prologue",
     "Shape",
     "Status",
     "TensorType",
+    "as_nodes",
     "constant",
+    "elementwise",
     "post_order",
 ]

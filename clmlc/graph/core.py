@@ -1,56 +1,19 @@
-"""Types, ops, nodes and functions."""
+"""Ops and nodes. `Elementwise` is here, and not in ops/, since a node's operators make it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
-from typing import Any
 
 import numpy as np
-from attrs import define, evolve, field, frozen
-from numpy.typing import ArrayLike, NDArray
+from attrs import define, field, frozen
+from numpy.typing import ArrayLike
 
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
-
-Shape = tuple[int, ...]
-Index = tuple[Expr, ...]
-Array = NDArray[Any]
-
-
-@frozen
-class TensorType:
-    shape: Shape
-    dtype: str
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.startswith("float")
-
-    def __str__(self) -> str:
-        return f"Tensor[({', '.join(map(str, self.shape))}), {self.dtype}]"
-
-
-@frozen
-class Operand(TensorType):
-    """An argument of an op that is being lowered: `operand[index]` is one element.
-
-    Any index is safe to read. One outside the shape gives an arbitrary value.
-    """
-
-    read: Callable[[Index], Expr]
-
-    def __getitem__(self, index: Iterable[Expr]) -> Expr:
-        return self.read(tuple(index))
+from clmlc.graph.formulas import FORMULAS
+from clmlc.graph.type_rules import broadcast_shape, check, common_dtype
+from clmlc.graph.types import Array, Index, Operand, Shape, TensorType, broadcast_index
 
 
 class Kind(Enum):
@@ -137,6 +100,13 @@ class Op:
         """For an op whose loops a work-group can share: the result axes that they do not use."""
         return None
 
+    def format_call(self, arguments: Sequence[str]) -> str:
+        return f"{self.name}({', '.join(arguments)})"
+
+    def definition(self) -> str:
+        """For an op that calls a function: its text, to print before the caller's."""
+        return ""
+
     def __call__(self, *args: Node) -> Node:
         return Node(self, args, self.infer(*(arg.type for arg in args)))
 
@@ -152,6 +122,47 @@ class Constant(Op):
     name = "const"
     kind = Kind.LEAF
     value: Array = field(repr=False)
+
+
+class Pointwise(Op):
+    __slots__ = ()
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.ELEMENTWISE
+
+    def compute(self, *values: Expr) -> Expr:
+        raise NotImplementedError
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        return self.compute(*(x[broadcast_index(index, x.shape)] for x in operands))
+
+    def carries_axis(self, axis: int, source: TensorType, result: TensorType) -> int | None:
+        return axis + result.rank - source.rank
+
+
+@frozen
+class Elementwise(Pointwise):
+    function: str = field(repr=False)
+    parameters: tuple[float, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def infer(self, *types: TensorType) -> TensorType:
+        formula = FORMULAS[self.function]
+        check(self, len(types) == formula.arity, f"it takes {formula.arity} operands")
+        dtype = common_dtype(self, types)
+        check(self, np.dtype(dtype).kind in formula.accepts, f"{dtype} is not supported; cast it")
+        shape = broadcast_shape(self, *(type.shape for type in types))
+        return TensorType(shape, "bool" if formula.gives_bool else dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        return FORMULAS[self.function].reference(*arrays, *self.parameters)
+
+    def compute(self, *values: Expr) -> Expr:
+        return FORMULAS[self.function].lower(*values, *self.parameters)
 
 
 @define(eq=False, repr=False)
@@ -201,44 +212,58 @@ class Node:
         return f"<{self.op.name} {self.name!r}: {self.type}>"
 
     def __add__(self, other: Node | ArrayLike) -> Node:
-        return _arithmetic("add", self, other)
+        return elementwise("add", self, other)
 
     def __radd__(self, other: ArrayLike) -> Node:
-        return _arithmetic("add", other, self)
+        return elementwise("add", other, self)
 
     def __sub__(self, other: Node | ArrayLike) -> Node:
-        return _arithmetic("subtract", self, other)
+        return elementwise("subtract", self, other)
 
     def __rsub__(self, other: ArrayLike) -> Node:
-        return _arithmetic("subtract", other, self)
+        return elementwise("subtract", other, self)
 
     def __mul__(self, other: Node | ArrayLike) -> Node:
-        return _arithmetic("multiply", self, other)
+        return elementwise("multiply", self, other)
 
     def __rmul__(self, other: ArrayLike) -> Node:
-        return _arithmetic("multiply", other, self)
+        return elementwise("multiply", other, self)
 
     def __truediv__(self, other: Node | ArrayLike) -> Node:
-        return _arithmetic("divide", self, other)
+        return elementwise("divide", self, other)
 
     def __rtruediv__(self, other: ArrayLike) -> Node:
-        return _arithmetic("divide", other, self)
+        return elementwise("divide", other, self)
 
     def __neg__(self) -> Node:
-        return _arithmetic("negative", self)
-
-
-ELEMENTWISE_BUILDERS: dict[str, Callable[..., Node]] = {}
-"""What the arithmetic operators of a node call. `clmlc.ops.elementwise` fills it."""
-
-
-def _arithmetic(name: str, *operands: Node | ArrayLike) -> Node:
-    return ELEMENTWISE_BUILDERS[name](*operands)
+        return elementwise("negative", self)
 
 
 def constant(value: ArrayLike, dtype: str | None = None) -> Node:
     array = np.asarray(value, dtype)
     return Node(Constant(array), (), TensorType(array.shape, array.dtype.name))
+
+
+def as_nodes(*operands: Node | ArrayLike) -> list[Node]:
+    """Numbers and arrays become constants with the dtype of the node beside them."""
+    dtype = next((x.dtype for x in operands if isinstance(x, Node)), "float32")
+    return [x if isinstance(x, Node) else _constant_as(x, dtype) for x in operands]
+
+
+def _constant_as(value: ArrayLike, dtype: str) -> Node:
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub":
+        raise ModelError(f"{value!r} is not a tensor. Build operands with clmlc.ir.")
+    converted = array.astype(dtype)
+    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+        raise ModelError(f"{value!r} does not fit in {dtype}. Cast the other operand.")
+    return constant(converted)
+
+
+def elementwise(
+    function: str, *operands: Node | ArrayLike, parameters: tuple[float, ...] = ()
+) -> Node:
+    return Elementwise(function, tuple(map(float, parameters)))(*as_nodes(*operands))
 
 
 def post_order(
@@ -259,110 +284,3 @@ def post_order(
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(operands(node)))
     return order
-
-
-@frozen(eq=False)
-class Status:
-    """What a run reports beside its outputs."""
-
-    words: Node | None = None
-    """int32: the number of the fault, or 0, then each length. None if there is nothing to say."""
-    faults: tuple[str, ...] = ()
-    """The message of fault 1, 2 and so on."""
-    varying_axes: Mapping[str, tuple[int, ...]] = field(factory=dict)
-    """By output: the axes of which only the start is real."""
-
-
-class Function:
-    """Parameters and named outputs. `body` is a value, a sequence of values or a dict of them."""
-
-    def __init__(
-        self, params: Iterable[Node], body: Node | Sequence[Node] | Mapping[str, Node]
-    ) -> None:
-        self.params = tuple(params)
-        self.status: Status | None = None
-        """None until the function's checks have been worked out."""
-        self.aliases: Mapping[str, Mapping[str, tuple[str, ...]]] = {"input": {}, "output": {}}
-        """For each side, the other names of its tensors, by their own. A tensor can be on both."""
-        if isinstance(body, Mapping):
-            self.outputs = dict(body)
-        elif isinstance(body, list | tuple):
-            self.outputs = {f"output_{position}": node for position, node in enumerate(body)}
-        elif isinstance(body, Node):
-            self.outputs = {"output": body}
-        else:
-            raise ModelError(f"A function's body must be built with clmlc.ir, not {body!r}.")
-
-    @property
-    def input_aliases(self) -> dict[str, tuple[str, ...]]:
-        """Of each parameter, even one that has none."""
-        return {param.name: self.aliases["input"].get(param.name, ()) for param in self.params}
-
-    @property
-    def roots(self) -> list[Node]:
-        """All that a run must compute: the outputs, then the status."""
-        words = self.status and self.status.words
-        return [*self.outputs.values(), *([words] if words else [])]
-
-    def reporting(self, status: Status | None) -> Function:
-        function = Function(self.params, self.outputs)
-        function.status, function.aliases = status, self.aliases
-        return function
-
-    def with_roots(self, roots: Iterable[Node], params: Iterable[Node] | None = None) -> Function:
-        """The same function, computed by other nodes."""
-        given = iter(roots)
-        outputs = {name: next(given) for name in self.outputs}
-        function = Function(self.params if params is None else params, outputs)
-        function.aliases = self.aliases
-        return function.reporting(self.status and evolve(self.status, words=next(given, None)))
-
-    def rebuilt(self, new: Mapping[Node, Node], params: Iterable[Node] | None = None) -> Function:
-        return self.with_roots((new[root] for root in self.roots), params)
-
-    def nodes(self) -> list[Node]:
-        """All that the roots depend on, in an order that follows from the structure alone."""
-        return post_order(self.roots)
-
-    def users(self) -> dict[Node, list[Node]]:
-        """For each of `nodes`, in their order, one entry per use as an operand."""
-        users: dict[Node, list[Node]] = {}
-        for node in self.nodes():
-            users[node] = []
-            for arg in node.args:
-                users[arg].append(node)
-        return users
-
-    def __str__(self) -> str:
-        from clmlc.graph.printer import format_function
-
-        return format_function(self)
-
-
-@frozen(eq=False)
-class Group:
-    """The nodes of one fused kernel. Only the last, the root, is seen from outside."""
-
-    nodes: tuple[Node, ...]
-    inputs: tuple[Node, ...]
-    """The tensors that it reads, in TVM's order of arguments."""
-
-    @property
-    def root(self) -> Node:
-        return self.nodes[-1]
-
-    @property
-    def anchor(self) -> Node | None:
-        """The op that owns the kernel's loops. An anchor before it is computed as it is read."""
-        anchors = (n for n in reversed(self.nodes) if n.op.kind in (Kind.ANCHOR, Kind.OPAQUE))
-        return next(anchors, None)
-
-    @property
-    def origins(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for node in self.nodes for name in node.origins))
-
-    @property
-    def op_names(self) -> tuple[str, ...]:
-        """Leaves out the copy that makes an output flat, unless that is all there is."""
-        names = tuple(node.op.name for node in self.nodes)
-        return tuple(name for name in names if name != "output") or names

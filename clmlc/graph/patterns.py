@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from attrs import frozen
 
-from clmlc.graph.core import Array, Node
+from clmlc.graph.core import Node
+from clmlc.graph.types import Array
 
 
 @frozen

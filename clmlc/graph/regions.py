@@ -1,10 +1,15 @@
 """Parts of a graph that another backend runs."""
 
+from collections.abc import Sequence
+
 from attrs import field, frozen
 from numpy.typing import ArrayLike
 
-from clmlc.graph.core import Array, Function, Kind, Node, Op, TensorType
+from clmlc.graph.core import Kind, Node, Op
+from clmlc.graph.function import Function
 from clmlc.graph.interpreter import evaluate
+from clmlc.graph.printer import Printer
+from clmlc.graph.types import Array, TensorType
 
 
 @frozen(eq=False)
@@ -47,6 +52,16 @@ class Region:
     def results(self) -> list[Node]:
         return list(self.body.outputs.values())
 
+    def __str__(self) -> str:
+        printer, body = Printer(), self.body
+        lines = [f"{printer.header(body.params, self.name)}  // {self.precision}"]
+        for composite in self.composites:
+            new = [n for n in composite.inputs if printer.has_line(n) and n not in printer.labels]
+            lines += [f"  {printer.binding(node)}" for node in new]
+            lines.append(f"  {self.backend}.{composite.name} {{")
+            lines += [*(f"    {printer.binding(node)}" for node in composite.nodes), "  }"]
+        return "\n".join([*lines, printer.footer(body.outputs, body.roots)])
+
 
 @frozen(eq=False)
 class RegionResult(Op):
@@ -69,6 +84,14 @@ class RegionResult(Op):
     def reference(self, *arrays: Array) -> ArrayLike:
         known = dict(zip(self.region.body.params, arrays, strict=False))
         return evaluate([self.region.results[self.index]], known)[0]
+
+    def format_call(self, arguments: Sequence[str]) -> str:
+        if self.index:
+            return f"result({arguments[-1]}, {self.index})"
+        return super().format_call(arguments)
+
+    def definition(self) -> str:
+        return "" if self.index else str(self.region)
 
 
 def regions_of(function: Function) -> list[Region]:

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from clmlc.graph.core import Function, Input, Kind, Node, post_order
+from clmlc.graph.core import Input, Kind, Node, post_order
+from clmlc.graph.function import Function
 
 UseCount = Callable[[Node], int]
 Rule = Callable[[Node, UseCount], Node | None]

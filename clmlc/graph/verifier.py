@@ -3,7 +3,8 @@
 from collections import Counter
 
 from clmlc.errors import ModelError
-from clmlc.graph.core import Function, Input, Kind, Node
+from clmlc.graph.core import Input, Kind, Node
+from clmlc.graph.function import Function
 
 MOST_NODES = 200_000
 MOST_ELEMENTS = 2**30

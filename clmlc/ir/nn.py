@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from clmlc.errors import ModelError
-from clmlc.graph import Node
+from clmlc.graph import Node, as_nodes, elementwise
 from clmlc.ir import layouts
 from clmlc.ir.layouts import Ints
 from clmlc.ir.values import dtype_name
 from clmlc.ops import matmul, movement, normalization, reduction
 from clmlc.ops.convolution import Conv, ConvTranspose, Filter, outputs_first
-from clmlc.ops.elementwise import as_nodes, cast, elementwise
+from clmlc.ops.elementwise import cast
 from clmlc.ops.pooling import Pool
 from clmlc.ops.resize import Resize, scales_between
 

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from numpy.typing import ArrayLike, DTypeLike
 
 from clmlc.errors import ModelError
-from clmlc.graph import Node
+from clmlc.graph import Node, as_nodes, elementwise
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ir.values import dtype_name
 from clmlc.ops import elementwise as pointwise
 from clmlc.ops import matmul as products
 from clmlc.ops import movement, reduction
-from clmlc.ops.checks import normalize_axis
 
 Axes = int | Sequence[int] | None
 
 
 def _unary(name: str) -> Callable[[Node], Node]:
     def build(data: Node) -> Node:
-        return pointwise.elementwise(name, data)
+        return elementwise(name, data)
 
     build.__name__ = build.__qualname__ = name
     return build
@@ -26,7 +26,7 @@ def _unary(name: str) -> Callable[[Node], Node]:
 
 def _binary(name: str) -> Callable[[Node | ArrayLike, Node | ArrayLike], Node]:
     def build(lhs: Node | ArrayLike, rhs: Node | ArrayLike) -> Node:
-        return pointwise.elementwise(name, lhs, rhs)
+        return elementwise(name, lhs, rhs)
 
     build.__name__ = build.__qualname__ = name
     return build
@@ -77,7 +77,7 @@ argmax, argmin = map(_arg_reduction, ("max", "min"))
 def clip(a: Node, a_min: float, a_max: float) -> Node:
     if not a.type.is_float:
         return minimum(maximum(a, a_min), a_max)
-    return pointwise.elementwise("clip", a, parameters=(a_min, a_max))
+    return elementwise("clip", a, parameters=(a_min, a_max))
 
 
 def cast(data: Node, dtype: DTypeLike) -> Node:
@@ -90,7 +90,7 @@ def where(condition: Node, x: Node | ArrayLike, y: Node | ArrayLike) -> Node:
 
 def matmul(lhs: Node, rhs: Node) -> Node:
     """NumPy's `@`."""
-    return products.matmul(*pointwise.as_nodes(lhs, rhs))
+    return products.matmul(*as_nodes(lhs, rhs))
 
 
 def reshape(data: Node, newshape: int | Sequence[int]) -> Node:
@@ -118,7 +118,7 @@ def broadcast_to(data: Node, shape: Sequence[int]) -> Node:
 
 
 def concatenate(data: Sequence[Node], axis: int) -> Node:
-    return movement.concatenate(pointwise.as_nodes(*data), axis)
+    return movement.concatenate(as_nodes(*data), axis)
 
 
 def split(data: Node, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Node]:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from clmlc import expr
-from clmlc.expr.core import INTEGERS, LIMITS, Span
-from clmlc.expr.integers import at_corners, equality, hull, quotient
+from clmlc.expr.ranges import INTEGERS, LIMITS, Span, at_corners, equality, hull, quotient
 from clmlc.graph import Node, Op, Operand, post_order
 from clmlc.ops.cumulative import Cumulative
 from clmlc.ops.elementwise import Cast, Where

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from clmlc import expr
 from clmlc.expr import Expr
 from clmlc.graph import Array, Index, Node, Operand, Shape, TensorType
-from clmlc.ops.checks import check, common_dtype
+from clmlc.graph.type_rules import check, common_dtype
 from clmlc.ops.movement import reshape, transpose
 from clmlc.ops.window import WindowOp
 

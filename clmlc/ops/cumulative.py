@@ -6,10 +6,10 @@ from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType
+from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, elementwise
+from clmlc.graph.type_rules import check, normalize_axis
+from clmlc.graph.types import replace_at
 from clmlc.ops import movement
-from clmlc.ops.checks import check, normalize_axis, replace_at
-from clmlc.ops.elementwise import elementwise
 from clmlc.ops.reduction import PAIRWISE
 
 _LONGEST_DIRECT = 128

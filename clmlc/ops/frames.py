@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import INDEX, Expr
-from clmlc.graph import Array, Index, Kind, Op, Operand, TensorType
-from clmlc.graph.core import Prologue
-from clmlc.ops.checks import check, replace_at
+from clmlc.graph import Array, Index, Kind, Op, Operand, Prologue, TensorType
+from clmlc.graph.type_rules import check
+from clmlc.graph.types import replace_at
 
 RADII = {"linear": 1, "cubic": 2}
 _MANY_READS = 64

@@ -9,11 +9,23 @@ from numpy.typing import ArrayLike
 from clmlc import expr
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Node, Op, Operand, Shape, TensorType, constant
+from clmlc.graph import (
+    Array,
+    Index,
+    Node,
+    Op,
+    Operand,
+    Pointwise,
+    Shape,
+    TensorType,
+    constant,
+    elementwise,
+)
 from clmlc.graph.interpreter import check_table_size
+from clmlc.graph.type_rules import check, normalize_axis
+from clmlc.graph.types import replace_at
 from clmlc.ops import movement
-from clmlc.ops.checks import check, normalize_axis, replace_at
-from clmlc.ops.elementwise import Pointwise, cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 
 
 @frozen

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from attrs import frozen
 
 from clmlc.errors import ModelError
-from clmlc.graph import Array, Function, Node, Status, constant
+from clmlc.graph import Array, Function, Node, Status, constant, elementwise
 from clmlc.graph.rewriting import adopt
 from clmlc.graph.verifier import MOST_ELEMENTS
 from clmlc.ops import movement
 from clmlc.ops.bounds import Bounds
-from clmlc.ops.elementwise import elementwise, where
+from clmlc.ops.elementwise import where
 from clmlc.ops.reduction import reduce
 from clmlc.ops.statics import Statics
 

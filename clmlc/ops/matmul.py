@@ -5,9 +5,9 @@ from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType
-from clmlc.graph.core import Prologue
-from clmlc.ops.checks import broadcast_index, broadcast_shape, check, common_dtype
+from clmlc.graph import Array, Index, Kind, Node, Op, Operand, Prologue, TensorType
+from clmlc.graph.type_rules import broadcast_shape, check, common_dtype
+from clmlc.graph.types import broadcast_index
 from clmlc.ops.movement import squeeze, unsqueeze
 
 

@@ -12,14 +12,8 @@ from clmlc import expr
 from clmlc.errors import ModelError, unknown
 from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Node, Op, Operand, Shape, TensorType, constant
-from clmlc.ops.checks import (
-    broadcast_index,
-    broadcast_shape,
-    check,
-    common_dtype,
-    normalize_axis,
-    replace_at,
-)
+from clmlc.graph.type_rules import broadcast_shape, check, common_dtype, normalize_axis
+from clmlc.graph.types import broadcast_index, replace_at
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from clmlc import expr
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Node, Operand, TensorType
-from clmlc.ops.checks import check, normalize_axis, replace_at
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.graph import Array, Index, Node, Operand, TensorType, elementwise
+from clmlc.graph.type_rules import check, normalize_axis
+from clmlc.graph.types import replace_at
+from clmlc.ops.elementwise import cast
 from clmlc.ops.movement import reshape
 from clmlc.ops.reduction import RowOp
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from clmlc import expr
 from clmlc.expr import Expr
 from clmlc.graph import Array, Index, Kind, Op, Operand, Shape, TensorType
-from clmlc.ops.checks import check
+from clmlc.graph.type_rules import check
 from clmlc.ops.window import WindowOp
 
 

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType
-from clmlc.graph.core import Prologue
-from clmlc.ops.checks import check, normalize_axis, replace_at
+from clmlc.graph import Array, Index, Kind, Node, Op, Operand, Prologue, TensorType
+from clmlc.graph.type_rules import check, normalize_axis
+from clmlc.graph.types import replace_at
 
 PAIRWISE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 """The elementwise function that is one step of each reduction."""

@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 from clmlc import expr
 from clmlc.errors import unknown
 from clmlc.expr import INDEX, Expr
-from clmlc.graph import Array, Index, Kind, Node, Operand, Shape, TensorType, constant
+from clmlc.graph import Array, Index, Kind, Node, Operand, Shape, TensorType, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
-from clmlc.ops.checks import check, replace_at
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.graph.type_rules import check
+from clmlc.graph.types import replace_at
+from clmlc.ops.elementwise import cast
 from clmlc.ops.movement import KeepsAxes
 
 METHODS = ("nearest", "linear", "cubic")

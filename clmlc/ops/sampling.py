@@ -14,7 +14,7 @@ from clmlc import expr
 from clmlc.errors import unknown
 from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType
-from clmlc.ops.checks import check
+from clmlc.graph.type_rules import check
 from clmlc.ops.movement import as_position
 
 _TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}

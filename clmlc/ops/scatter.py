@@ -14,8 +14,8 @@ from clmlc import expr
 from clmlc.errors import ModelError, unknown
 from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, constant
+from clmlc.graph.type_rules import check, common_dtype, normalize_axis
 from clmlc.ops import gather, movement
-from clmlc.ops.checks import check, common_dtype, normalize_axis
 from clmlc.ops.sorting import CountBelow, argsort
 
 _UFUNCS: dict[str, np.ufunc] = {

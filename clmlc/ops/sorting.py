@@ -10,8 +10,8 @@ from clmlc import expr
 from clmlc.errors import ModelError
 from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, constant
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement
-from clmlc.ops.checks import normalize_axis
 from clmlc.ops.elementwise import cast
 from clmlc.ops.gather import gather_elements, iota
 

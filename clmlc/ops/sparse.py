@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import INDEX, Expr
-from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, constant
-from clmlc.graph.core import Prologue
-from clmlc.ops.checks import check, common_dtype
+from clmlc.graph import Array, Index, Kind, Node, Op, Operand, Prologue, TensorType, constant
+from clmlc.graph.type_rules import check, common_dtype
 
 
 @frozen(eq=False)

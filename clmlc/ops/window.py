@@ -10,7 +10,7 @@ from attrs import frozen
 from clmlc import expr
 from clmlc.expr import Expr
 from clmlc.graph import Array, Index, Kind, Op, Shape, TensorType
-from clmlc.ops.checks import check
+from clmlc.graph.type_rules import check
 
 T = TypeVar("T")
 _LONGEST_STEP = 2**24

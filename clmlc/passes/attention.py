@@ -6,8 +6,7 @@ from collections import defaultdict
 import numpy as np
 from attrs import evolve, frozen
 
-from clmlc.graph import Array, Function, Kind, Node, constant
-from clmlc.graph.core import Prologue
+from clmlc.graph import Array, Function, Kind, Node, Prologue, constant
 from clmlc.graph.patterns import per_channel, split_constant
 from clmlc.graph.rewriting import UseCount, merged_origins
 from clmlc.ops.matmul import MatMul

@@ -10,8 +10,7 @@ import networkx as nx
 from attrs import define, field
 
 from clmlc import expr
-from clmlc.graph import Function, Group, Kind, Node, post_order
-from clmlc.graph.core import Prologue
+from clmlc.graph import Function, Group, Kind, Node, Prologue, post_order
 from clmlc.ops.elementwise import Copy
 from clmlc.passes.layout import Layouts, reads_other_layout
 

@@ -2,8 +2,7 @@
 
 from attrs import evolve
 
-from clmlc.expr.core import INTEGERS, Span
-from clmlc.expr.integers import hull, narrowed
+from clmlc.expr.ranges import INTEGERS, Span, hull, narrowed
 from clmlc.graph import Function, Node
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.bounds import KernelBounds

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from attrs import evolve, frozen
 
-from clmlc.graph import Array, Kind, Node, Op
+from clmlc.graph import Array, Elementwise, Kind, Node, Op
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.bounds import Bounds
 from clmlc.ops.convolution import Filter
 from clmlc.ops.cumulative import Cumulative
-from clmlc.ops.elementwise import BitCast, Elementwise, Where
+from clmlc.ops.elementwise import BitCast, Where
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize

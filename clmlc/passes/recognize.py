@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from clmlc.graph import Function, Node
+from clmlc.graph import Elementwise, Function, Node, elementwise
 from clmlc.graph.rewriting import UseCount, rewrite
-from clmlc.ops.elementwise import Elementwise, elementwise
 from clmlc.ops.movement import Reshape
 from clmlc.ops.normalization import normalize
 from clmlc.ops.reduction import Reduce, softmax

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from attrs import field, frozen
 
-from clmlc.expr.core import Span
+from clmlc.expr.ranges import Span
 from clmlc.graph import Function, Group, Kind, Node
 from clmlc.ops.convolution import Filter
 from clmlc.ops.elementwise import Copy

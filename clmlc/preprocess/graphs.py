@@ -1,110 +1,23 @@
-"""Builds a pipeline's graph, alone or in front of a model."""
-
-from collections.abc import Sequence
+"""Builds a pipeline's graph."""
 
 import numpy as np
-from attrs import evolve
 
 from clmlc import ir
-from clmlc.errors import OptionError, unknown
-from clmlc.graph import Function, Kind, Node, Shape, post_order
+from clmlc.errors import OptionError
+from clmlc.graph import Kind, Node, Shape, post_order
 from clmlc.ops import movement
 from clmlc.ops.frames import Rescale
 from clmlc.ops.gather import GatherElements
-from clmlc.plan import Tensor
-from clmlc.plan.names import own_name
 from clmlc.preprocess.fields import Size
-from clmlc.preprocess.geometry import Axis, natural_frame, place
-from clmlc.preprocess.pipeline import Pipeline
+from clmlc.preprocess.geometry import Axis, place
+from clmlc.preprocess.spec import PipelineSpec
 
-_DTYPES = ("float32", "float16", "uint8", "int8")
-_CHANNEL_AXES = {"NCHW": 1, "NHWC": 3}
+DTYPES = ("float32", "float16", "uint8", "int8")
 # BT.601: what U and V add to red, green and blue.
 _FROM_U, _FROM_V = np.array([[0, -0.344136, 1.772], [1.402, -0.714136, 0]])
 
 
-def alone(pipeline: Pipeline, batch: int, dtype: str) -> Function:
-    if dtype not in _DTYPES:
-        raise OptionError(unknown("dtype", dtype, _DTYPES))
-    if not isinstance(batch, int) or batch < 1:
-        raise OptionError(f"batch must be a whole number from 1, not {batch!r}.")
-    size = pipeline.size or (pipeline.frame if isinstance(pipeline.resize, str) else None)
-    if size is None:
-        raise OptionError("With no model, a pipeline needs its result's size, such as size=224.")
-    settled = _settled(pipeline, "frame", size, pipeline.layout or "NCHW")
-    params, image = _build(settled, batch, dtype)
-    return Function(params, {"image": image})
-
-
-def settle(pipeline: Pipeline, function: Function) -> Pipeline:
-    """Fills in what the pipeline leaves to the model: input, size, layout and frame."""
-    layouts = [pipeline.layout] if pipeline.layout else list(_CHANNEL_AXES)
-    wanted = pipeline.input and own_name(pipeline.input, function.input_aliases)
-    found = {
-        param: fitting[0]
-        for param in function.params
-        if param.type.rank == 4 and wanted in (None, param.name)
-        if (fitting := [name for name in layouts if param.shape[_CHANNEL_AXES[name]] == 3])
-    }
-    if len(found) != 1:
-        listed = ", ".join(f"{param.name!r} {param.shape}" for param in function.params)
-        raise OptionError(
-            f"Preprocessing feeds one input of 3 channels in {' or '.join(layouts)}, and the "
-            f"model takes {listed or 'nothing'}. Set the pipeline's `input` or `layout` to fit."
-        )
-    ((param, layout),) = found.items()
-    height, width = param.shape[2:] if layout == "NCHW" else param.shape[1:3]
-    if pipeline.size not in (None, (height, width)):
-        raise OptionError(
-            f"The pipeline makes images of {pipeline.size}, but input {param.name!r} takes "
-            f"{(height, width)}. Leave its size out."
-        )
-    if param.dtype not in _DTYPES:
-        raise OptionError(
-            f"Input {param.name!r} is {param.dtype}, and preprocessing gives one of "
-            f"{', '.join(_DTYPES)}. Prepare that input yourself."
-        )
-    return _settled(pipeline, param.name, (height, width), layout)
-
-
-def settle_for(pipeline: Pipeline, inputs: Sequence[Tensor]) -> Pipeline:
-    """The same for a module that is compiled already."""
-    params = [ir.var(tensor.name, tensor.shape, tensor.dtype) for tensor in inputs]
-    function = Function(params, params)
-    function.aliases = {"input": {tensor.name: tensor.aliases for tensor in inputs}}
-    return settle(pipeline, function)
-
-
-def model_shapes(pipeline: Pipeline, inputs: Sequence[Tensor]) -> dict[str, Shape]:
-    """Those of the model's own inputs, from a module's that has this settled pipeline."""
-    assert pipeline.input and pipeline.size
-    added = [name for name in ("box", "mirror") if getattr(pipeline, name)]
-    shapes = {tensor.name: tensor.shape for tensor in inputs if tensor.name not in added}
-    image = (3, *pipeline.size) if pipeline.layout == "NCHW" else (*pipeline.size, 3)
-    return {**shapes, pipeline.input: (shapes[pipeline.input][0], *image)}
-
-
-def prepend(pipeline: Pipeline, function: Function) -> Function:
-    """The model, with frames in place of its image input and under the same name."""
-    pipeline = settle(pipeline, function)
-    (fed,) = (param for param in function.params if param.name == pipeline.input)
-    (frame, *added), image = _build(pipeline, fed.shape[0], fed.dtype)
-    for name in {param.name for param in added} & {param.name for param in function.params}:
-        raise OptionError(f"The pipeline adds an input {name!r}, which the model has. Rename it.")
-    copies = {fed: image}
-    for node in function.nodes():
-        if node is not fed:
-            copies[node] = node.with_args(*(copies[arg] for arg in node.args))
-    params = [frame if param is fed else param for param in function.params]
-    return function.rebuilt(copies, [*params, *added])
-
-
-def _settled(pipeline: Pipeline, name: str, size: Size, layout: str) -> Pipeline:
-    frame = pipeline.frame or natural_frame(pipeline.resize, size)
-    return evolve(pipeline, input=name, size=size, layout=layout, frame=frame)
-
-
-def _build(pipeline: Pipeline, batch: int, dtype: str) -> tuple[list[Node], Node]:
+def build_graph(pipeline: PipelineSpec, batch: int, dtype: str) -> tuple[list[Node], Node]:
     """The inputs, frames first, and the result."""
     assert pipeline.frame and pipeline.size and pipeline.input
     frame = ir.var(pipeline.input, (batch, *_frame_shape(pipeline.frame, pipeline.format)), "uint8")
@@ -134,7 +47,7 @@ def _frame_shape(frame: Size, format: str) -> Shape:
     return height * 3 // 2, width
 
 
-def _decoded(frame: Node, pipeline: Pipeline) -> Node:
+def _decoded(frame: Node, pipeline: PipelineSpec) -> Node:
     """As uint8 NHWC, in the result's order of channels."""
     if pipeline.format.startswith("nv21"):
         return _from_nv21(frame, pipeline)
@@ -142,7 +55,7 @@ def _decoded(frame: Node, pipeline: Pipeline) -> Node:
     return image if pipeline.format[:3] == pipeline.channels else movement.flip(image, [3])
 
 
-def _from_nv21(frame: Node, pipeline: Pipeline) -> Node:
+def _from_nv21(frame: Node, pipeline: PipelineSpec) -> Node:
     batch, height, width = frame.shape[0], frame.shape[1] * 2 // 3, frame.shape[2]
     planes = movement.split(frame, [height, height // 2], 1)
     # Each 2x2 cell of luma shares one V and one U.
@@ -157,7 +70,9 @@ def _from_nv21(frame: Node, pipeline: Pipeline) -> Node:
     return ir.reshape(levels, (batch, height, width, 3))
 
 
-def _resized(image: Node, pipeline: Pipeline, rows: Axis, columns: Axis, boxes: list[Node]) -> Node:
+def _resized(
+    image: Node, pipeline: PipelineSpec, rows: Axis, columns: Axis, boxes: list[Node]
+) -> Node:
     # Each pass rounds and clips, so the order shows. This is Pillow 13's, which also saves work.
     lost_rows, lost_columns = image.shape[1] - rows.resized, image.shape[2] - columns.resized
     rows_first = lost_rows > max(2 * lost_columns, 0) and not boxes
@@ -179,7 +94,7 @@ def _mirrored(image: Node, mirror: Node) -> Node:
     return GatherElements(2)(image, ir.broadcast_to(columns, image.shape))
 
 
-def _normalized(image: Node, pipeline: Pipeline, dtype: str) -> Node:
+def _normalized(image: Node, pipeline: PipelineSpec, dtype: str) -> Node:
     mean, std = np.array(pipeline.mean), np.array(pipeline.std)
     real = ir.cast(image, "float32") * (pipeline.scale / std) - mean / std
     if dtype.startswith("float"):
@@ -192,7 +107,7 @@ def _normalized(image: Node, pipeline: Pipeline, dtype: str) -> Node:
     remedy = "the input's own scale and zero point, as in quantize=0.0078125,"
     if dtype == "int8":
         raise OptionError(f"An int8 input cannot take pixels as they are. Add {remedy}0.")
-    if mean.any() or (std != 1).any() or pipeline.scale not in (1, Pipeline().scale):
+    if mean.any() or (std != 1).any() or pipeline.scale not in (1, PipelineSpec().scale):
         raise OptionError(
             "A uint8 input takes pixels as they are, with no scale, mean or std. Leave those out "
             f"(imagenet without them is resize=0.875), or add {remedy}128."

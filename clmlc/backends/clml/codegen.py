@@ -6,10 +6,9 @@ from attrs import asdict
 
 from clmlc.backends.clml.listing import Form, Listing, usual_form
 from clmlc.backends.clml.rules import activation_of, channel_constant
-from clmlc.graph import Array, Node
+from clmlc.graph import Array, Elementwise, Node
 from clmlc.graph.regions import Composite, Region
 from clmlc.ops.convolution import ConvTranspose, Filter
-from clmlc.ops.elementwise import Elementwise
 from clmlc.ops.movement import DepthToSpace
 from clmlc.ops.pooling import Pool
 from clmlc.ops.resize import Resize

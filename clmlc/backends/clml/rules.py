@@ -2,11 +2,10 @@
 
 import math
 
-from clmlc.graph import Array, Node
+from clmlc.graph import Array, Elementwise, Node
 from clmlc.graph.patterns import Link, is_op, per_channel, split_constant
 from clmlc.graph.regions import Composite
 from clmlc.ops.convolution import ConvTranspose, Filter
-from clmlc.ops.elementwise import Elementwise
 from clmlc.ops.movement import Concatenate, DepthToSpace, Transpose
 from clmlc.ops.pooling import Pool
 from clmlc.ops.reduction import Reduce, Softmax

@@ -9,8 +9,7 @@ from clmlc import expr
 from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.statements import Statements
 from clmlc.expr import INDEX, Expr, Memory
-from clmlc.expr.core import make
-from clmlc.expr.index import linear, terms_of
+from clmlc.expr.core import linear, make, terms_of
 
 _WRITTEN_IN_PLACE = {"const", "var", "sum", "splat", "lane"}
 

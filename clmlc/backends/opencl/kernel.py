@@ -15,7 +15,7 @@ from clmlc.backends.overflow import may_have_overflowed
 from clmlc.expr import Expr, Memory
 from clmlc.expr.vectors import aligned_vector, vectorize
 from clmlc.graph import Index, Node, Operand
-from clmlc.ops.checks import replace_at
+from clmlc.graph.types import replace_at
 from clmlc.passes.scopes import Stored
 from clmlc.plan import Launch, round_up
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clmlc.expr import INDEX, Expr, Memory
-from clmlc.expr.integers import may_wrap
+from clmlc.expr.values import may_wrap
 
 _TYPES = {
     INDEX: "int",

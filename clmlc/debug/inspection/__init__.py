@@ -8,7 +8,7 @@ from clmlc.backends.stages import Stages
 from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
 from clmlc.compiler.compiled import as_module, check_options, is_compiled
 from clmlc.debug.inspection.page import render_page
-from clmlc.debug.inspection.text import summary, tensor_table
+from clmlc.debug.inspection.text import summary
 from clmlc.errors import Error, OptionError, unknown
 from clmlc.files import PathLike, as_path
 from clmlc.outputs import FileKind, protect, write_text

@@ -8,9 +8,8 @@ import onnx
 
 from clmlc.errors import ModelError
 from clmlc.frontends.onnx.registry import OnnxNode, Subgraph, Value, as_padded, as_tensor, converts
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import gather, movement
-from clmlc.ops.elementwise import elementwise
 from clmlc.ops.lengths import Padded, choose
 
 Values = Sequence[Value | None]

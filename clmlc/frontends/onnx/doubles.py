@@ -8,8 +8,8 @@ from attrs import evolve
 
 from clmlc.frontends.onnx.arithmetic import BROADCASTING
 from clmlc.frontends.onnx.registry import OnnxNode
-from clmlc.graph import Input, Node, post_order
-from clmlc.ops.elementwise import elementwise, where
+from clmlc.graph import Input, Node, elementwise, post_order
+from clmlc.ops.elementwise import where
 from clmlc.ops.lengths import Padded
 
 _WHOLE_LIMIT = 2**24

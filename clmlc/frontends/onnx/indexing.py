@@ -6,10 +6,10 @@ import numpy as np
 
 from clmlc.errors import ModelError, unknown
 from clmlc.frontends.onnx.registry import OnnxNode, converts
-from clmlc.graph import Array, Node, constant
+from clmlc.graph import Array, Node, constant, elementwise
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement, scatter, sorting
-from clmlc.ops.checks import normalize_axis
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.lengths import Extent, Padded
 from clmlc.ops.suppression import non_max_suppression
 

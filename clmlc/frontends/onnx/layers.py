@@ -9,12 +9,12 @@ from attrs import evolve
 
 from clmlc.errors import ModelError, unknown
 from clmlc.frontends.onnx.registry import OnnxNode, Value, converts
-from clmlc.graph import Node, Shape, constant
+from clmlc.graph import Node, Shape, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement, normalization, reduction
-from clmlc.ops.checks import normalize_axis
 from clmlc.ops.convolution import Conv, ConvTranspose, outputs_first
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.elementwise import cast
 from clmlc.ops.lengths import Padded
 from clmlc.ops.matmul import matmul
 from clmlc.ops.pooling import PeakPositions, Pool

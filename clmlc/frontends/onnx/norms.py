@@ -3,10 +3,10 @@
 from clmlc.errors import ModelError
 from clmlc.frontends.onnx.reading import dtype_of
 from clmlc.frontends.onnx.registry import OnnxNode, converts
-from clmlc.graph import Node
+from clmlc.graph import Node, elementwise
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement, normalization, reduction
-from clmlc.ops.checks import normalize_axis
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.layers import group_norm
 from clmlc.ops.normalization import along_axis, normalize
 from clmlc.ops.pooling import Pool

@@ -10,10 +10,10 @@ from clmlc.frontends.onnx import layers
 from clmlc.frontends.onnx.reading import dtype_of
 from clmlc.frontends.onnx.registry import OnnxNode, converts
 from clmlc.frontends.onnx.stand_ins import NARROW_INTEGERS, stand_in
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement, reduction
-from clmlc.ops.checks import normalize_axis
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.matmul import matmul
 from clmlc.ops.quantization import dequantize, quantize
 

@@ -6,9 +6,9 @@ from attrs import frozen
 
 from clmlc.errors import ModelError, unknown
 from clmlc.frontends.onnx.registry import OnnxNode, converts
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import gather, movement
-from clmlc.ops.elementwise import elementwise, where
+from clmlc.ops.elementwise import where
 from clmlc.ops.gather import reverse_sequences
 from clmlc.ops.matmul import matmul
 

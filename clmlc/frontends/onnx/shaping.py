@@ -7,11 +7,11 @@ import numpy as np
 from clmlc.errors import ModelError
 from clmlc.frontends.onnx.reading import dtype_of
 from clmlc.frontends.onnx.registry import OnnxNode, Value, converts
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement
-from clmlc.ops.checks import normalize_axis
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.elementwise import cast
 from clmlc.ops.gather import iota
 
 _CONSTANT_FORMS = {

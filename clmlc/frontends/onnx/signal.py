@@ -2,8 +2,8 @@
 
 from clmlc.frontends.onnx.registry import OnnxNode, converts
 from clmlc.graph import Node
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement
-from clmlc.ops.checks import normalize_axis
 from clmlc.ops.fourier import fourier
 
 _REMARK = "Matrix products; a length over 1024 is split, unless it is prime"

@@ -13,10 +13,10 @@ from attrs import evolve
 from clmlc.errors import ModelError
 from clmlc.frontends.onnx.registry import Value
 from clmlc.frontends.onnx.state import State
-from clmlc.graph import Function, Input, Node, TensorType, constant
+from clmlc.graph import Function, Input, Node, TensorType, constant, elementwise
 from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.rewriting import adopt
-from clmlc.ops.elementwise import BitCast, Cast, Where, cast, elementwise
+from clmlc.ops.elementwise import BitCast, Cast, Where, cast
 from clmlc.ops.lengths import Padded
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.quantization import to_bfloat16

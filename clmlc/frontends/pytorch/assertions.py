@@ -9,8 +9,8 @@ import torch
 from clmlc.errors import ModelError
 from clmlc.frontends.pytorch import masks
 from clmlc.frontends.pytorch.programs import op_type_of
-from clmlc.graph import Node, constant
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.graph import Node, constant, elementwise
+from clmlc.ops.elementwise import cast
 from clmlc.ops.guards import Guards
 from clmlc.ops.movement import reshape
 

@@ -7,10 +7,10 @@ from attrs import evolve
 
 from clmlc.frontends.pytorch.arithmetic import hypot
 from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode, as_dtype, converts
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import movement
 from clmlc.ops.complexes import Complex, complex_product
-from clmlc.ops.elementwise import elementwise, where
+from clmlc.ops.elementwise import where
 from clmlc.ops.matmul import matmul
 
 ON_COMPLEX: dict[str, Converter] = {}

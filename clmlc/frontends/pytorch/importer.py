@@ -20,10 +20,10 @@ from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode
 from clmlc.frontends.pytorch.tracing import CHANGES_INPUT, KEEPS_NO_STATE, ends_of, is_settled
 from clmlc.frontends.shapes import Shapes
 from clmlc.frontends.tracking import Tracker, input_shapes
-from clmlc.graph import Function, Node, TensorType, constant
+from clmlc.graph import Function, Node, TensorType, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
 from clmlc.ops.complexes import Complex
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.movement import reshape
 from clmlc.plan import ITEM_SIZES
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from clmlc.errors import ModelError
 from clmlc.frontends.pytorch.registry import TorchNode, as_dtype, converts
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import gather, movement, scatter
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.movement import broadcast_to, reshape, slice_axes, transpose
 from clmlc.ops.reduction import reduce
 

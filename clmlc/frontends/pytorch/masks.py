@@ -15,10 +15,10 @@ from torch.utils import _pytree as pytree
 
 from clmlc.errors import ModelError
 from clmlc.frontends.tracking import Tracker
-from clmlc.graph import Kind, Node, Shape, constant
+from clmlc.graph import Kind, Node, Shape, constant, elementwise
 from clmlc.ops import gather
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.movement import Reshape, reshape
 from clmlc.ops.reduction import reduce
 

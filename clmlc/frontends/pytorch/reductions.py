@@ -3,10 +3,10 @@
 import math
 
 from clmlc.frontends.pytorch.registry import TorchNode, converts
-from clmlc.graph import Node
+from clmlc.graph import Node, elementwise
 from clmlc.ops import movement, sorting
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.elementwise import cast
 from clmlc.ops.layers import log_sum_exp
 from clmlc.ops.reduction import arg_reduce, reduce, softmax
 

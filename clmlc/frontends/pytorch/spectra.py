@@ -5,9 +5,8 @@ import math
 from clmlc.errors import ModelError
 from clmlc.frontends.pytorch.complexes import converts_complex
 from clmlc.frontends.pytorch.registry import TorchNode
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
 from clmlc.ops.complexes import Complex
-from clmlc.ops.elementwise import elementwise
 from clmlc.ops.fourier import fourier
 from clmlc.ops.movement import (
     broadcast_to,

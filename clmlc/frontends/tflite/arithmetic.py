@@ -9,10 +9,10 @@ import numpy as np
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.records import limits_of
 from clmlc.frontends.tflite.registry import TfliteNode, converts
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import matmul, movement, reduction
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import BitCast, cast, elementwise, where
+from clmlc.ops.elementwise import BitCast, cast, where
 from clmlc.ops.sorting import top_k
 
 _FUNCTIONS = {

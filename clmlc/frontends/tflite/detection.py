@@ -8,8 +8,8 @@ from flatbuffers import flexbuffers
 
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
-from clmlc.graph import Node, constant
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.graph import Node, constant, elementwise
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.gather import take
 from clmlc.ops.movement import (
     broadcast_to,

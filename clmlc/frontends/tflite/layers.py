@@ -7,10 +7,10 @@ import numpy as np
 
 from clmlc.frontends.tflite.quantization import averaged
 from clmlc.frontends.tflite.registry import TfliteNode, converts
-from clmlc.graph import Node, Shape, constant
+from clmlc.graph import Node, Shape, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
 from clmlc.ops.convolution import Conv, ConvTranspose
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.elementwise import cast
 from clmlc.ops.movement import pad_axis, reshape, slice_axes, transpose
 from clmlc.ops.pooling import Pool
 from clmlc.ops.reduction import reduce

@@ -8,8 +8,8 @@ from clmlc.errors import ModelError
 from clmlc.frontends.tflite.arithmetic import fused_activation
 from clmlc.frontends.tflite.layers import spread
 from clmlc.frontends.tflite.registry import TfliteNode, converts
-from clmlc.graph import Node, constant
-from clmlc.ops.elementwise import Cast, cast, elementwise, where
+from clmlc.graph import Node, constant, elementwise
+from clmlc.ops.elementwise import Cast, cast, where
 from clmlc.ops.gather import iota
 from clmlc.ops.movement import pad, slice_axes, transpose
 from clmlc.ops.pooling import Pool

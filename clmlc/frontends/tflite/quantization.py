@@ -6,8 +6,8 @@ from fractions import Fraction
 import numpy as np
 
 from clmlc.frontends.tflite.records import COMPLEX, Quantization, Tensor
-from clmlc.graph import Array, Node
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.graph import Array, Node, elementwise
+from clmlc.ops.elementwise import cast
 
 _LARGEST_FLOAT_IN_INT32 = 2**31 - 128
 # Float rounding must not decide a tie, so a value this close to one counts as one.

@@ -11,9 +11,9 @@ from clmlc.frontends.tflite.registry import (
     TfliteNode,
     converts,
 )
-from clmlc.graph import Node
+from clmlc.graph import Node, elementwise
 from clmlc.ops.complexes import Complex, complex_product
-from clmlc.ops.elementwise import cast, elementwise
+from clmlc.ops.elementwise import cast
 from clmlc.ops.fourier import fourier
 from clmlc.ops.movement import move_axis, pad_axis, stack, unsqueeze
 

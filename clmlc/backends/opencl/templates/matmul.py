@@ -11,7 +11,7 @@ from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Ti
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Index, Shape
-from clmlc.ops.checks import broadcast_index
+from clmlc.graph.types import broadcast_index
 from clmlc.ops.matmul import MatMul
 
 

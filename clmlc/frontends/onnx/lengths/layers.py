@@ -11,8 +11,8 @@ from clmlc.frontends.onnx.lengths.registry import (
 )
 from clmlc.frontends.onnx.registry import VARYING_INPUT, OnnxNode
 from clmlc.graph import constant
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import lengths
-from clmlc.ops.checks import normalize_axis
 from clmlc.ops.lengths import Padded
 
 

@@ -14,10 +14,10 @@ from clmlc.frontends.onnx.lengths.registry import (
     scalars,
 )
 from clmlc.frontends.onnx.registry import OnnxNode, as_padded
-from clmlc.graph import Node, constant
+from clmlc.graph import Node, constant, elementwise
+from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import lengths, movement
-from clmlc.ops.checks import normalize_axis
-from clmlc.ops.elementwise import cast, elementwise, where
+from clmlc.ops.elementwise import cast, where
 from clmlc.ops.lengths import Extent, Extents, Padded, counter
 
 

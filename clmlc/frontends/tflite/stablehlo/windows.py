@@ -9,10 +9,9 @@ import numpy as np
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.frontends.tflite.stablehlo.bodies import reduction_in
-from clmlc.graph import Node, Shape, constant
+from clmlc.graph import Node, Shape, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
 from clmlc.ops.convolution import Conv, ConvTranspose
-from clmlc.ops.elementwise import elementwise
 from clmlc.ops.gather import iota, take
 from clmlc.ops.movement import flip, pad, reshape, slice_axes, transpose, unsqueeze
 from clmlc.ops.pooling import Pool
