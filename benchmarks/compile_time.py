@@ -12,9 +12,10 @@ from pathlib import Path
 import clmlc
 from clmlc.demo import zoo
 from clmlc.passes.memory import live_bytes
+from clmlc.runtime.module import internals
 
 _LOAD = """
-import sys, time, clmlc, clmlc.runtime.executor, clmlc.runtime.module
+import sys, time, clmlc, clmlc.runtime.local.embedding, clmlc.runtime.module
 clmlc.workspace()
 start = time.perf_counter()
 clmlc.load(sys.argv[1]).workspace.queue.finish()
@@ -35,8 +36,8 @@ def measure(name: str) -> str:
     start = time.perf_counter()
     module = clmlc.compile(model, target="opencl -device=adreno")
     seconds = time.perf_counter() - start
-    live = max(live_bytes(module._plan))
-    arena, pool = (module._plan.activation_bytes(arena) / live for arena in (True, False))
+    live = max(live_bytes(internals(module).plan))
+    arena, pool = (internals(module).plan.activation_bytes(arena) / live for arena in (True, False))
     return (
         f"| {name} | {seconds:.2f} | {seconds_to_load(module):.2f} | {len(module.steps)} "
         f"| {live / 1e6:.1f} | {arena:.2f} | {pool:.2f} |"

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from clmlc.debug.inspection import inspect
     from clmlc.debug.profiling import profile
     from clmlc.debug.verification import verify
+    from clmlc.runtime.local.workspace import workspace
     from clmlc.runtime.module import Module, load
-    from clmlc.runtime.workspace import workspace
     from clmlc.tuning.tuner import tune
 
 __version__ = VERSION
@@ -69,7 +69,7 @@ _HOMES = {
     "profile": "clmlc.debug.profiling",
     "tune": "clmlc.tuning.tuner",
     "verify": "clmlc.debug.verification",
-    "workspace": "clmlc.runtime.workspace",
+    "workspace": "clmlc.runtime.local.workspace",
 }
 
 

@@ -7,8 +7,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from clmlc.errors import InputError
 
+Array = NDArray[Any]
 
-def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+
+def conform(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: str) -> Array:
     """Converts the dtype, byte order and strides, but never in a way that changes meaning."""
     try:
         array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)

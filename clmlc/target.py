@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from clmlc.errors import OptionError, unknown
-from clmlc.runtime.remote import DeviceRequest
+from clmlc.runtime.device import DeviceRequest
 
 ADRENO_COMPUTE_UNITS = {
     "630": 2,
@@ -124,7 +124,7 @@ def _base_profile(text: str, attributes: dict[str, str], device: DeviceRequest) 
 
 
 def _profile_of_device(text: str, request: DeviceRequest) -> Target:
-    from clmlc.runtime.devices import choose_device
+    from clmlc.runtime.selection import choose_device
 
     device = choose_device(request)
     adreno = device.kind == "adreno"

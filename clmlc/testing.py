@@ -10,7 +10,7 @@ from clmlc.compiler import DEFAULT_TARGET, compile, prepare
 from clmlc.compiler.accuracy import TOLERANCES, relative_error
 from clmlc.errors import OptionError, unknown
 from clmlc.ir import interpret
-from clmlc.runtime.module import Module
+from clmlc.runtime.module import Module, internals
 from clmlc.text import text_table
 
 __all__ = ["TOLERANCES", "assert_close", "assert_scopes", "build_run_compare", "relative_error"]
@@ -83,7 +83,7 @@ def build_run_compare(
     module = compile(model, target, **options)
     if scopes is not None:
         assert_scopes(module, scopes)
-    inputs = module._sample_inputs() if inputs is None else inputs
+    inputs = internals(module).sample_inputs() if inputs is None else inputs
     outputs = module.run(inputs)
     if expected is None:
         expected = interpret(prepare(model, target, **{**options, "samples": None})[0], inputs)

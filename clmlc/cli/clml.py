@@ -16,7 +16,7 @@ _SDK_HELP = "The folder of Qualcomm's Adreno OpenCL ML SDK."
 
 
 def _build(sdk: Path, output: Path, android: bool) -> None:
-    from clmlc.runtime.clml.build import build_shim
+    from clmlc.runtime.clml_shim import build_shim
     from clmlc.runtime.remote.building import android_compiler
 
     with common.progress("Building the shim"):
@@ -35,7 +35,7 @@ def build(
 ) -> None:
     """Build the shim through which clmlc calls CLML."""
     from clmlc.outputs import FileKind, protect
-    from clmlc.runtime.clml.build import SHIM_NAME, installed_shim
+    from clmlc.runtime.clml_shim import SHIM_NAME, installed_shim
 
     output = output or (Path(SHIM_NAME) if android else installed_shim())
     output = output / SHIM_NAME if output.is_dir() else output
@@ -58,8 +58,8 @@ def check(
     from attrs import asdict
 
     from clmlc.debug.clml_check import TOLERANCES, check_forms
-    from clmlc.runtime.clml.build import SHIM_NAME
-    from clmlc.runtime.remote import remote_address
+    from clmlc.runtime.clml_shim import SHIM_NAME
+    from clmlc.runtime.device import remote_address
     from clmlc.text import text_table
 
     address = (remote_address(device) or "").lower()
@@ -103,12 +103,13 @@ def explain(
     from clmlc.errors import OptionError
     from clmlc.plan.artifact import is_artifact
     from clmlc.plan.clml import ClmlStep
+    from clmlc.runtime.module import internals
     from clmlc.text import text_table
 
     if not is_artifact(model):
         options.setdefault("target", f"{DEFAULT_TARGET} -libs=clml")
     module = compiling.open_module(model, options)
-    reasons = module._plan.notes.get("reasons")
+    reasons = internals(module).plan.notes.get("reasons")
     if reasons is None:
         raise OptionError(f"The target {module.target!r} has no CLML. Add -libs=clml to it.")
     regions = [step for step in module.steps if isinstance(step, ClmlStep)]

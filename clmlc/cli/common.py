@@ -118,7 +118,7 @@ def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:
 
 def hardware_caveat(device_kind: str, steps: "Sequence[Step]" = ()) -> str:
     """What a time on this kind of device does not mean."""
-    from clmlc.runtime.clml.build import wants_simulator
+    from clmlc.runtime.clml_shim import wants_simulator
 
     caveats = [] if device_kind == "adreno" else ["not an Adreno: a phone's time will differ"]
     if any(step.backend == "clml" for step in steps) and wants_simulator():

@@ -115,12 +115,16 @@ def open_with_inputs(
 ) -> tuple["Module", dict[str, Any]]:
     from clmlc.cli import arrays, frames
     from clmlc.preprocess.text import declared_in, from_notes
+    from clmlc.runtime.module import internals
 
     text = options.get("preprocess")
     others = {name: value for name, value in options.items() if name != "preprocess"}
     pipeline = frames.pipeline_for(text, path, input_file)
     module = open_module(path, {**others, "preprocess": pipeline} if pipeline else others)
-    own, declared = from_notes(module._plan.notes), declared_in(module._plan.notes)
+    own, declared = (
+        from_notes(internals(module).plan.notes),
+        declared_in(internals(module).plan.notes),
+    )
     if input_file is None:
-        return module, module._sample_inputs()
+        return module, internals(module).sample_inputs()
     return module, arrays.read_inputs(input_file, module.inputs, own, declared, text)

@@ -30,6 +30,7 @@ def compile_model(
 
     from clmlc.outputs import FileKind, protect
     from clmlc.plan import artifact
+    from clmlc.runtime.module import internals
 
     output = output or common.beside(model, ".clmlc")
     protect(output, FileKind.MODULE, [model, *compiling.files_in(options)])
@@ -39,7 +40,7 @@ def compile_model(
     result: dict[str, Any] = {
         "output": str(output),
         # A pipe has no size.
-        "bytes": output.stat().st_size or sum(map(len, artifact.encode(module._plan))),
+        "bytes": output.stat().st_size or sum(map(len, artifact.encode(internals(module).plan))),
         "target": module.target,
         "precision": module.precision,
         "keep_float32": list(module.keep_float32),

@@ -21,8 +21,8 @@ from clmlc.graph import Function
 from clmlc.passes.precision import check_pins
 from clmlc.preprocess import Pipeline
 from clmlc.preprocess.models import prepend, resolve
+from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.module import Module
-from clmlc.runtime.remote import DeviceRequest
 from clmlc.target import parse_target
 
 __all__ = [

@@ -15,7 +15,7 @@ from clmlc.plan.artifact import is_artifact
 from clmlc.plan.names import aliases_of, by_own_names
 from clmlc.preprocess.models import model_shapes
 from clmlc.preprocess.text import as_pipeline, from_notes
-from clmlc.runtime.module import Module, load
+from clmlc.runtime.module import Module, internals, load
 from clmlc.target import Target, parse_target
 
 
@@ -37,10 +37,10 @@ def as_module(model: Any, options: Mapping[str, Any]) -> Module:
     if not is_compiled(model):
         return compile(model, **options)
     if isinstance(model, Module):
-        refuse_changes("The module", options, model._plan)
-        return Module(model._plan, options["device"]) if "device" in options else model
+        refuse_changes("The module", options, internals(model).plan)
+        return Module(internals(model).plan, options["device"]) if "device" in options else model
     module = load(model, options.get("device"))
-    refuse_changes(os.path.basename(model), options, module._plan)
+    refuse_changes(os.path.basename(model), options, internals(module).plan)
     return module
 
 

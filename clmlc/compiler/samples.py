@@ -14,8 +14,8 @@ from clmlc.compiler.pipeline import build_plan
 from clmlc.compiler.trial import Case, Task, Trial, quietly
 from clmlc.errors import ClmlcWarning, InputError, OptionError
 from clmlc.graph import Function
+from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.module import Module
-from clmlc.runtime.remote import DeviceRequest
 
 
 def pinned_for(

@@ -16,7 +16,7 @@ from clmlc.graph.regions import RegionResult
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.scopes import Stored
 from clmlc.plan import KernelStep, Plan
-from clmlc.runtime.remote import DeviceRequest
+from clmlc.runtime.device import DeviceRequest
 
 
 @frozen

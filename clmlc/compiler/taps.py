@@ -12,8 +12,8 @@ from attrs import evolve, frozen
 from clmlc.graph import Array
 from clmlc.plan import ITEM_SIZES, KernelStep, Launch, Plan, Role, Step, Tensor
 from clmlc.plan.status import free_name, never_failing
+from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.module import Module
-from clmlc.runtime.remote import DeviceRequest
 
 _MOST_BYTES_A_RUN = 1 << 28
 _LARGEST_GROUP = 64

@@ -17,8 +17,8 @@ from clmlc.compiler.steps import StepCheck, check_steps
 from clmlc.errors import ClmlcWarning, OptionError, RunError
 from clmlc.graph import Function
 from clmlc.plan import Plan
-from clmlc.runtime.module import Module
-from clmlc.runtime.remote import DeviceRequest
+from clmlc.runtime.device import DeviceRequest
+from clmlc.runtime.module import Module, internals
 
 
 @frozen(eq=False)
@@ -123,7 +123,7 @@ class Trial:
 
     def steps(self, case: Case) -> list[StepCheck]:
         if case not in self._steps:
-            plan = (self.module._runner or self.module._executor).plan
+            plan = internals(self.module).executor.plan
             function, lowered = self.stages.lowered[-1 if plan is self.plan else 0]
             self._steps[case] = check_steps(plan, function, lowered, case.inputs, self.task.device)
         return self._steps[case]

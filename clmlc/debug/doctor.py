@@ -16,8 +16,10 @@ from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, compile
 from clmlc.debug.clml_check import TOLERANCES, check_forms
 from clmlc.debug.self_test import Check, check_templates
 from clmlc.errors import Error
-from clmlc.runtime.devices import Device, broken_drivers, choose_device, list_devices
+from clmlc.runtime.device import Device
+from clmlc.runtime.local.devices import broken_drivers, list_devices
 from clmlc.runtime.quirks import why_no_arena
+from clmlc.runtime.selection import choose_device
 from clmlc.text import finite_or_none, printable, text_table, wrap
 from clmlc.version import VERSION
 

@@ -8,7 +8,7 @@ import numpy as np
 from clmlc import ir
 from clmlc.compiler import DEFAULT_TARGET, compile
 from clmlc.graph import Array, Node, Status, elementwise
-from clmlc.runtime.remote import DeviceRequest
+from clmlc.runtime.device import DeviceRequest
 
 _SHAPE = (1, 6, 7, 8)
 """The channels leave padding lanes, and a row is whole vectors."""

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -15,8 +16,9 @@ from clmlc.files import PathLike
 from clmlc.outputs import FileKind, write_text
 from clmlc.plan import Plan
 from clmlc.runtime.inputs import prepare_inputs
-from clmlc.runtime.module import Module
+from clmlc.runtime.module import internals
 from clmlc.runtime.profile import Profile, StepTime
+from clmlc.runtime.protocol import Executor
 from clmlc.runtime.timeline import PROBE_LAUNCHES, Span, Timeline, duration, probe_plan
 from clmlc.text import printable, shorten, tail, text_table
 
@@ -24,9 +26,6 @@ _FEWEST_RUNS, _MOST_RUNS, _ROUNDS = 5, 500, 5
 _PROBE_ROUNDS, _PROBE_RUNS = 3, 6
 # A probe must outlast the host's work of launching it, or the host's cost would be measured.
 _SHORTEST_PROBE_MS, _LONGEST_PROBE_MS = 0.03, 0.3
-
-Sampler = Callable[[int, bool], list[Timeline]]
-"""Makes so many runs, with events or without."""
 
 
 @frozen
@@ -149,10 +148,12 @@ def profile(
         runs: by default, as many as fit in a second, and at least five.
     """
     module = as_module(model, options)
-    inputs = module._sample_inputs() if inputs is None else inputs
+    inputs = internals(module).sample_inputs() if inputs is None else inputs
     warm_up = module.benchmark(inputs, runs)
     runs = runs or min(max(warm_up.runs, _FEWEST_RUNS), _MOST_RUNS)
-    plan, device, sample = _sampler(module, inputs)
+    executor = internals(module).executor
+    plan, device = executor.plan, executor.description
+    sample = partial(executor.timelines, prepare_inputs(internals(module).unbound_inputs, inputs))
     timelines, plain = [], []
     # The two kinds take turns, since a device's speed drifts as it warms.
     for count in filter(None, ((runs + turn) // _ROUNDS for turn in range(_ROUNDS))):
@@ -176,7 +177,7 @@ def profile(
         row("download", len(typical.downloads), lambda run: duration(*run.downloads)),
         row("gaps", len(typical.gaps), lambda run: duration(*run.gaps)),
         row("host", 1, lambda run: max(run.wall_ms - run.device_ms, 0)),
-        Total("events", events, 0 - min(events * _event_cost(module), slack)),
+        Total("events", events, 0 - min(events * _event_cost(executor), slack)),
     )
     total = sum(times) + sum(row.milliseconds for row in overheads)
     return ProfileReport(
@@ -184,23 +185,12 @@ def profile(
     )
 
 
-def _sampler(module: Module, inputs: Mapping[str, ArrayLike]) -> tuple[Plan, str, Sampler]:
-    """The plan that really runs, which may be the fallback; where it runs; and how to time it."""
-    arrays = prepare_inputs(module._unbound_inputs, inputs)
-    executor = module._runner or module._executor
-    return (
-        executor.plan,
-        executor.description,
-        lambda runs, with_events: executor.timelines(arrays, runs, with_events),
-    )
-
-
-def _event_cost(module: Module) -> float:
+def _event_cost(executor: Executor) -> float:
     """How much an event lengthens a launch on a busy device, measured on a kernel of our own."""
-    probe = Module(probe_plan(), module._device if module._runner else module.workspace)
+    probe = executor.beside(probe_plan())
     turns = 1 << 8
     while True:
-        sample = _sampler(probe, {"turns": np.array([turns], np.int32)})[2]
+        sample = partial(probe.timelines, [np.array([turns], np.int32)])
         runs = sample(3, True)
         length = min(median(map(duration, run.launches)) for run in runs)
         launch = min(run.launching_ms for run in runs) / PROBE_LAUNCHES

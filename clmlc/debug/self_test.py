@@ -18,8 +18,8 @@ from clmlc.errors import DeviceError, UnreachableError
 from clmlc.graph import Node
 from clmlc.ir import nn
 from clmlc.ops.suppression import non_max_suppression
+from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.inputs import seeded_inputs
-from clmlc.runtime.remote import DeviceRequest
 
 
 def _weights(*shape: int) -> Node:

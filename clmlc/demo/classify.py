@@ -18,7 +18,7 @@ from clmlc.demo import zoo
 from clmlc.errors import ClmlcWarning, Error
 from clmlc.graph import Array
 from clmlc.photos.frames import read_photo
-from clmlc.runtime.devices import choose_device
+from clmlc.runtime.selection import choose_device
 
 PHOTO = Path(__file__).with_name("chelsea.jpg")
 _CLASS_NAMES_REPOSITORY = "microsoft/resnet-50"

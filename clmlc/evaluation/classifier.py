@@ -16,7 +16,7 @@ from clmlc.plan import Plan, artifact
 from clmlc.preprocess.models import prepend, resolve, resolve_for
 from clmlc.preprocess.pipeline import Pipeline
 from clmlc.preprocess.text import as_pipeline, declared_in, for_photos, from_notes
-from clmlc.runtime.remote import DeviceRequest
+from clmlc.runtime.device import DeviceRequest
 from clmlc.target import Target
 
 _USUAL_SIDE = 224

@@ -1,5 +1,6 @@
 """The typed graph. `clmlc.ops` defines what its nodes compute; `clmlc.ir` builds it."""
 
+from clmlc.arrays import Array
 from clmlc.graph.core import (
     Constant,
     Elementwise,
@@ -16,7 +17,7 @@ from clmlc.graph.core import (
 )
 from clmlc.graph.function import Function, Status
 from clmlc.graph.groups import Group
-from clmlc.graph.types import Array, Index, Operand, Shape, TensorType
+from clmlc.graph.types import Index, Operand, Shape, TensorType
 
 __all__ = [
     "Array",

@@ -9,11 +9,12 @@ import numpy as np
 from attrs import define, field, frozen
 from numpy.typing import ArrayLike
 
+from clmlc.arrays import Array
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
 from clmlc.graph.formulas import FORMULAS
 from clmlc.graph.type_rules import broadcast_shape, check, common_dtype
-from clmlc.graph.types import Array, Index, Operand, Shape, TensorType, broadcast_index
+from clmlc.graph.types import Index, Operand, Shape, TensorType, broadcast_index
 
 
 class Kind(Enum):

@@ -10,8 +10,8 @@ from attrs import frozen
 from numpy.typing import ArrayLike
 
 from clmlc import expr
+from clmlc.arrays import Array
 from clmlc.expr import Expr, call, maximum, minimum, select
-from clmlc.graph.types import Array
 
 
 @frozen

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from clmlc.arrays import Array
 from clmlc.errors import ModelError
 from clmlc.graph.core import Node, post_order
-from clmlc.graph.types import Array
 
 MOST_FOLDED_ELEMENTS = 2**26
 """What an importer may compute to settle one shape or attribute, or to make one table."""

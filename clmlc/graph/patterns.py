@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from attrs import frozen
 
+from clmlc.arrays import Array
 from clmlc.graph.core import Node
-from clmlc.graph.types import Array
 
 
 @frozen

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from attrs import field, frozen
 from numpy.typing import ArrayLike
 
+from clmlc.arrays import Array
 from clmlc.graph.core import Kind, Node, Op
 from clmlc.graph.function import Function
 from clmlc.graph.interpreter import evaluate
 from clmlc.graph.printer import Printer
-from clmlc.graph.types import Array, TensorType
+from clmlc.graph.types import TensorType
 
 
 @frozen(eq=False)

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from attrs import frozen
-from numpy.typing import NDArray
 
 from clmlc.expr import Expr
 
 Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
-Array = NDArray[Any]
 
 
 @frozen

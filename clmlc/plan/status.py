@@ -1,15 +1,12 @@
 """The words with which a run says whether it failed, and how long its outputs are."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from attrs import evolve
-from numpy.typing import NDArray
 
+from clmlc.arrays import Array
 from clmlc.errors import DeviceError, RunError
 from clmlc.plan.records import KernelStep, Plan, Role, Step
-
-Array = NDArray[Any]
 
 
 def conclude(

@@ -1,1 +1,1 @@
-"""Runs plans. The only layer that uses pyopencl; it knows no ops."""
+"""Runs plans, and knows no ops: in this process (`local`), or in the C runtime (`remote`)."""

@@ -2,7 +2,7 @@
 
 from clmlc.plan import Plan
 from clmlc.plan.clml import ClmlStep, decode_program
-from clmlc.runtime.devices import Device
+from clmlc.runtime.device import Device
 from clmlc.runtime.quirks import why_no_arena
 
 

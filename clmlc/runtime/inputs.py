@@ -1,18 +1,17 @@
 """The inputs of a run: a user's, checked and in the plan's order, or seeded ones."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from clmlc.arrays import conform
+from clmlc.arrays import Array, conform
 from clmlc.errors import InputError, RunError
 from clmlc.plan import Tensor
 from clmlc.plan.names import by_known_names
 
 
-def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) -> list[Array]:
     names = [tensor.name for tensor in tensors]
     if not isinstance(given, Mapping):
         raise InputError(
@@ -29,7 +28,7 @@ def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) ->
     return [conform(t.name, given[t.name], t.shape, t.dtype) for t in tensors]
 
 
-def seeded_inputs(tensors: Sequence[Tensor], seed: int = 0) -> dict[str, NDArray[Any]]:
+def seeded_inputs(tensors: Sequence[Tensor], seed: int = 0) -> dict[str, Array]:
     """Normal floats; integers are 0 or 1, which are valid as indices and as masks."""
     random = np.random.default_rng(seed)
 
@@ -42,8 +41,8 @@ def seeded_inputs(tensors: Sequence[Tensor], seed: int = 0) -> dict[str, NDArray
 
 
 def accepted_inputs(
-    tensors: Sequence[Tensor], run: Callable[[dict[str, NDArray[Any]]], object]
-) -> dict[str, NDArray[Any]]:
+    tensors: Sequence[Tensor], run: Callable[[dict[str, Array]], object]
+) -> dict[str, Array]:
     """Seeded inputs with which `run` does not fail. Divisors need ones, and short tables zeros."""
     seeded = seeded_inputs(tensors)
     integers = {name: array for name, array in seeded.items() if array.dtype.kind in "iu"}

@@ -5,7 +5,7 @@ import re
 
 from clmlc.errors import OptionError
 from clmlc.plan import ARENA_ALIGNMENT, PITCH_ALIGNMENT
-from clmlc.runtime.devices import Device
+from clmlc.runtime.device import Device
 
 _MIDGARD_OR_BIFROST = re.compile(r"Mali-(T\d|G(31|51|52|71|72|76)(?!\d))")
 _FIRST_SOUND_POWERVR_DRIVER = 24

@@ -17,7 +17,8 @@ from clmlc.cluster import Cluster, connect
 from clmlc.compiler import Options, partition_into_kernels
 from clmlc.errors import DeviceError
 from clmlc.graph import Function
-from clmlc.runtime.devices import Device, choose_device
+from clmlc.runtime.device import Device
+from clmlc.runtime.selection import choose_device
 from clmlc.target import Target, parse_target
 from clmlc.tuning.verdict import Judge, Verdict
 from clmlc.tuning.worker import Worker

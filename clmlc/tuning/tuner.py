@@ -28,7 +28,8 @@ from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
 from clmlc.outputs import FileKind, protect
-from clmlc.runtime.devices import Device, choose_device
+from clmlc.runtime.device import Device
+from clmlc.runtime.selection import choose_device
 from clmlc.target import Target, parse_target
 from clmlc.tuning.cluster import ClusterBench, ClusterWorker, rent
 from clmlc.tuning.layer import Layer

@@ -13,7 +13,7 @@ from typing import Any
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.errors import DeviceError, Error, UnreachableError
 from clmlc.plan import KernelStep
-from clmlc.runtime.workspace import workspace
+from clmlc.runtime.local.workspace import workspace
 from clmlc.tuning.layer import Layer
 
 _START_SECONDS = 120

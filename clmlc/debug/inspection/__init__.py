@@ -15,6 +15,7 @@ from clmlc.outputs import FileKind, protect, write_text
 from clmlc.passes.memory import live_bytes
 from clmlc.plan import KernelStep, Plan, Role, Step, Tensor
 from clmlc.plan.clml import ClmlStep
+from clmlc.runtime.module import internals
 from clmlc.text import escape_controls
 
 
@@ -80,8 +81,8 @@ def inspect(model: object, **options: Any) -> Inspection:
     stages = Stages()
     if is_compiled(model):
         module = as_module(model, options)
-        found = Inspection(module._plan, stages, title)
-        if module._loaded or module._remote:
+        found = Inspection(internals(module).plan, stages, title)
+        if internals(module).loaded:
             found.memory["loaded_bytes"] = module.peak_memory
         return found
     check_options(options)

@@ -11,7 +11,7 @@ from attrs import field, frozen
 from clmlc.debug.mesa import driver, probe
 from clmlc.errors import Error, OptionError, unknown
 from clmlc.plan import KernelStep, Step
-from clmlc.runtime.programs import BUILD_OPTIONS
+from clmlc.runtime.local.programs import BUILD_OPTIONS
 
 GPUS = ("630", "660", "740", "750", "830")
 _MULTIPLY_ADD = re.compile(r"\bmad\.f(?:16|32)\b")

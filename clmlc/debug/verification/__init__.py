@@ -24,7 +24,7 @@ from clmlc.graph import Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.ir import interpret
 from clmlc.ops.suppression import Suppress
-from clmlc.runtime.module import Module, load
+from clmlc.runtime.module import Module, internals, load
 
 _NOT_IN_A_PLAN = ("tuning", "params", "example_inputs")
 
@@ -68,8 +68,12 @@ def run_verification(
     arguments = {"target": DEFAULT_TARGET, **options}
     if shipped:
         fixed = {name: value for name, value in options.items() if name not in _NOT_IN_A_PLAN}
-        refuse_changes("The module", fixed, shipped._plan)
-        arguments = {"device": shipped._device, **options, **options_of(shipped._plan)}
+        refuse_changes("The module", fixed, internals(shipped).plan)
+        arguments = {
+            "device": internals(shipped).device_request,
+            **options,
+            **options_of(internals(shipped).plan),
+        }
     tell("Reading the model")
     # The samples are tried too, so they are read here.
     given_samples = arguments.pop("samples", None)
@@ -88,7 +92,7 @@ def run_verification(
     given_pins = settings.keep_float32
     settings = pinned_for(samples, source, settings, arguments.get("device"))
     task = Task(source, list(reference.cases), limit, arguments.get("device"))
-    trial = Trial.of(task, settings, shipped._plan if shipped else None)
+    trial = Trial.of(task, settings, internals(shipped).plan if shipped else None)
     if not trial.passes and optional:
         tell("Checking that the made-up inputs are fair")
         task.cases[:] = [fair_part(task, c) if c.name in optional else c for c in reference.cases]

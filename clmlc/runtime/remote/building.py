@@ -13,7 +13,7 @@ from clmlc.errors import UnreachableError
 from clmlc.files import c_sources
 from clmlc.runtime import cache
 from clmlc.runtime.c_compiler import compile_and_link, page_flags
-from clmlc.runtime.clml.build import SHIM_NAME, build_shim, choose_shim, wants_simulator
+from clmlc.runtime.clml_shim import SHIM_NAME, build_shim, choose_shim, wants_simulator
 
 _FLAGS = ("-std=c11", "-O2", "-pthread")
 # Android 7 is the first with `base64`, and with an `adb shell` that needs no terminal.

@@ -7,13 +7,13 @@ import struct
 import warnings
 import weakref
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NoReturn, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from clmlc.errors import ClmlcWarning
+from clmlc.arrays import Array
+from clmlc.errors import ClmlcWarning, DeviceError
 from clmlc.plan import Plan, artifact
 from clmlc.plan.clml import ClmlStep
 from clmlc.plan.wire import Reader, Writer
@@ -23,7 +23,7 @@ from clmlc.runtime.remote.session import Command, Session, read_text, session
 from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.timing import Timing
 
-Array = NDArray[Any]
+T = TypeVar("T")
 _SMALLEST_STORED_BYTES = 1 << 15
 _identifiers = itertools.count()
 
@@ -56,6 +56,19 @@ class RemoteExecutor:
         command = Command.TIMELINES if with_events else Command.PLAIN_TIMELINES
         reply = self._request(command, runs, inputs)
         return [self._timeline(reply) for _ in range(runs)]
+
+    def exclusively(self, work: Callable[[], T]) -> T:
+        """No buffer can be bound here."""
+        return work()
+
+    def beside(self, plan: Plan) -> "RemoteExecutor":
+        return RemoteExecutor(plan, self._address)
+
+    def embedded(self) -> NoReturn:
+        raise DeviceError(
+            f"This module runs in another process, on {self.device}. For its workspace or "
+            "its buffers, choose a local device such as 'gpu'."
+        )
 
     @property
     def description(self) -> str:

@@ -16,9 +16,11 @@ from attrs import evolve, frozen
 
 from clmlc.errors import OptionError, UnreachableError
 from clmlc.files import cache_directory
-from clmlc.runtime import cache, devices
-from clmlc.runtime.clml.build import choose_shim
-from clmlc.runtime.remote import building, limits, remote_address
+from clmlc.runtime import cache
+from clmlc.runtime.clml_shim import choose_shim
+from clmlc.runtime.device import remote_address
+from clmlc.runtime.drivers import opencl_environment
+from clmlc.runtime.remote import building, limits
 from clmlc.runtime.remote.folder import ANSWER, survey
 
 EXIT_NOTICE = "clmlc-runner exited with "
@@ -60,7 +62,7 @@ def open_link(address: str) -> Link:
 
 def _native(device: str) -> Link:
     runner = building.build_runner(building.host_compiler())
-    environment = {**devices.opencl_environment(), **os.environ}
+    environment = {**opencl_environment(), **os.environ}
     environment["CLMLC_CACHE_DIR"] = str(cache_directory())
     environment["CLMLC_CLML_SHIM"] = str(choose_shim() or "")
     cache.usable_folder("programs")  # Warns here, since nobody reads the runner's own warning.

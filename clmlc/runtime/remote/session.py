@@ -16,7 +16,7 @@ from typing import IO
 from clmlc.errors import ArtifactError, DeviceError, Error, RunError, UnreachableError
 from clmlc.plan.wire import Reader, Writer
 from clmlc.runtime import forks
-from clmlc.runtime.devices import Device
+from clmlc.runtime.device import Device
 from clmlc.runtime.remote import limits
 from clmlc.runtime.remote.channel import Channel, NoiseError, Piece, SilenceError, StallError
 from clmlc.runtime.remote.links import EXIT_NOTICE, Link, open_link, printable_tail

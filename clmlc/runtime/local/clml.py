@@ -15,9 +15,9 @@ from clmlc.errors import ClmlcWarning, DeviceError
 from clmlc.plan import Plan
 from clmlc.plan.clml import ClmlStep
 from clmlc.runtime import forks
-from clmlc.runtime.clml.build import choose_shim, installed_shim
-from clmlc.runtime.libraries import open_library, opencl_library
-from clmlc.runtime.workspace import Workspace
+from clmlc.runtime.clml_shim import choose_shim, installed_shim
+from clmlc.runtime.local.libraries import open_library, opencl_library
+from clmlc.runtime.local.workspace import Workspace
 
 _ABI = 1
 _MESSAGE_BYTES = 512

@@ -1,20 +1,17 @@
-"""Finds the OpenCL devices and chooses one."""
+"""Finds the OpenCL devices of this machine, and chooses one."""
 
 import functools
 import os
 import re
-import site
-import sys
 from ctypes import byref, c_size_t, c_uint32, c_void_p
-from pathlib import Path
 
 import pyopencl as cl
-from attrs import field, frozen
 
 from clmlc.errors import DeviceError
 from clmlc.runtime import forks
-from clmlc.runtime.libraries import driver_faults, opencl_library
-from clmlc.runtime.remote import DeviceRequest, remote_address
+from clmlc.runtime.device import Device, DeviceRequest
+from clmlc.runtime.drivers import intel_cpu_library
+from clmlc.runtime.local.libraries import driver_faults, opencl_library
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or a CPU runtime: `pip install intel-opencl-rt "
@@ -24,35 +21,6 @@ INSTALL_ADVICE = (
 _KINDS_BY_PREFERENCE = ("adreno", "gpu", "cpu")
 _PLATFORM_NICKNAMES = {"pocl": "portable computing language"}
 _IMAGE_PITCH_ALIGNMENT, _IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104A, 0x104B
-
-
-@frozen
-class Device:
-    name: str
-    platform: str
-    driver: str
-    kind: str
-    """`adreno`, `gpu` or `cpu`."""
-    adreno_model: int | None
-    compute_units: int
-    max_work_group: int
-    local_bytes: int
-    max_image_side: int
-    """0 without image support."""
-    max_allocation: int
-    memory_bytes: int
-    base_alignment_bits: int
-    extensions: frozenset[str]
-    handle: cl.Device = field(repr=False)
-    link: str = ""
-    """How the C runtime is reached, such as `native` or `adb:SERIAL`. Then there is no handle."""
-    pitch_alignment: int = 0
-    image_base_alignment: int = 0
-    """Both are in texels, for an image on a buffer. Any alignment is 0 if it is not known."""
-
-    def __str__(self) -> str:
-        runtime = f"; C runtime, {self.link}" if self.link else ""
-        return f"{self.name} ({self.platform}{runtime})"
 
 
 @functools.cache
@@ -70,14 +38,9 @@ def list_devices() -> tuple[Device, ...]:
     return tuple(sorted(found.values(), key=_rank))
 
 
-def choose_device(request: DeviceRequest = None) -> Device:
-    """`request` is an index, a kind, part of a name, an address or a workspace."""
+def choose_local_device(request: DeviceRequest) -> Device:
     if isinstance(of_workspace := getattr(request, "device", None), Device):
         return of_workspace
-    if address := remote_address(request):
-        from clmlc.runtime.remote.session import session
-
-        return session(address).device
     devices = list_devices()
     if not devices:
         raise DeviceError(f"No OpenCL device was found. {INSTALL_ADVICE}{_listed_faults()}")
@@ -97,7 +60,7 @@ def choose_device(request: DeviceRequest = None) -> Device:
 
 def broken_drivers() -> list[str]:
     """Why each driver that is installed, but cannot be loaded, cannot be."""
-    return driver_faults(str(_intel_cpu_library() or ""))
+    return driver_faults(str(intel_cpu_library() or ""))
 
 
 def _listed_faults() -> str:
@@ -122,19 +85,9 @@ def _rank(device: Device) -> tuple[int, bool, bool, int]:
     )
 
 
-def opencl_environment() -> dict[str, str]:
-    """The variables with which the C runtime finds the devices that this process does."""
-    package = Path(cl.__file__).parent
-    loaders = (*package.glob(".libs/libOpenCL*"), *package.parent.glob("pyopencl.libs/libOpenCL*"))
-    environment = {"CLMLC_OPENCL_LIBRARY": str(loaders[0])} if loaders else {}
-    if library := _intel_cpu_library():
-        environment["OCL_ICD_FILENAMES"] = str(library)
-    return environment
-
-
 def _platforms() -> list[cl.Platform]:
     # The loader reads the variable once, at its first call.
-    library = _intel_cpu_library()
+    library = intel_cpu_library()
     if library:
         os.environ["OCL_ICD_FILENAMES"] = str(library)
     try:
@@ -144,19 +97,6 @@ def _platforms() -> list[cl.Platform]:
     finally:
         if library:
             del os.environ["OCL_ICD_FILENAMES"]
-
-
-def _intel_cpu_library() -> Path | None:
-    # The .icd file in Intel's wheel names a path that does not exist, so name the library itself.
-    # A user's own settings win.
-    if os.environ.keys() & {"OCL_ICD_FILENAMES", "OCL_ICD_VENDORS"}:
-        return None
-    candidates = (
-        Path(prefix, name)
-        for prefix in (sys.prefix, site.getuserbase(), sys.base_prefix)
-        for name in ("lib/libintelocl.so", "Library/bin/intelocl64.dll")
-    )
-    return next((path for path in candidates if path.exists()), None)
 
 
 def describe(handle: cl.Device) -> Device:

@@ -14,7 +14,8 @@ from pyopencl._cl import _Program as Program
 
 from clmlc.errors import DeviceError
 from clmlc.runtime import cache
-from clmlc.runtime.devices import INSTALL_ADVICE, Device
+from clmlc.runtime.device import Device
+from clmlc.runtime.local.devices import INSTALL_ADVICE
 from clmlc.runtime.quirks import build_threads
 
 BUILD_OPTIONS = b"-cl-mad-enable"

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from clmlc.errors import DeviceError
 from clmlc.plan import KernelStep, Launch
-from clmlc.runtime.workspace import Workspace
+from clmlc.runtime.local.workspace import Workspace
 
 
 def entry_point(name: str) -> Any:

@@ -13,8 +13,9 @@ import pyopencl as cl
 
 from clmlc.errors import DeviceError, OptionError, unknown
 from clmlc.runtime import forks
-from clmlc.runtime.devices import Device, query_number
-from clmlc.runtime.libraries import opencl_library
+from clmlc.runtime.device import Device
+from clmlc.runtime.local.devices import query_number
+from clmlc.runtime.local.libraries import opencl_library
 
 # The values of a hint follow its property, in this order.
 _LEVELS = ("high", "normal", "low")

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from clmlc.arrays import Array
 from clmlc.plan import Plan
 from clmlc.plan.status import conclude
-from clmlc.runtime.kernels import entry_point
-from clmlc.runtime.memory import LARGEST_STAGED_BYTES, Results
-from clmlc.runtime.workspace import Workspace
+from clmlc.runtime.local.kernels import entry_point
+from clmlc.runtime.local.memory import LARGEST_STAGED_BYTES, Results
+from clmlc.runtime.local.workspace import Workspace
 
-Array = NDArray[Any]
 _RawCall = tuple[object, ...]
 # pyopencl makes an event for every transfer, which costs as much as a launch.
 _READ, _WRITE = entry_point("clEnqueueReadBuffer"), entry_point("clEnqueueWriteBuffer")

@@ -6,9 +6,9 @@ from attrs import frozen
 
 from clmlc.errors import DeviceError
 from clmlc.plan import Plan, Role, Tensor
-from clmlc.runtime.devices import Device
+from clmlc.runtime.device import Device
 from clmlc.runtime.footprint import arena_is_usable, device_bytes
-from clmlc.runtime.workspace import Workspace
+from clmlc.runtime.local.workspace import Workspace
 
 _CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
 LARGEST_STAGED_BYTES = 1 << 26

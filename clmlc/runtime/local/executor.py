@@ -4,30 +4,36 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_void_p
+from typing import TypeVar
 
 import pyopencl as cl
 
+from clmlc.arrays import Array
 from clmlc.plan import KernelStep, Plan
 from clmlc.plan.clml import ClmlStep
-from clmlc.runtime.clml.binding import BoundRegion, load_or_fall_back
-from clmlc.runtime.kernels import BoundKernel
-from clmlc.runtime.memory import DeviceMemory
+from clmlc.runtime.local.clml import BoundRegion, load_or_fall_back
+from clmlc.runtime.local.kernels import BoundKernel
+from clmlc.runtime.local.memory import DeviceMemory
+from clmlc.runtime.local.transfers import Transfers
+from clmlc.runtime.local.workspace import Workspace, device_errors
 from clmlc.runtime.profile import Profile
 from clmlc.runtime.timeline import Timeline
-from clmlc.runtime.transfers import Array, Transfers
-from clmlc.runtime.workspace import Workspace, device_errors
+from clmlc.runtime.timing import Timing, time_calls
 
 # Lets the GPU start while the host still enqueues. MNN uses this interval on Adreno.
 _ADRENO_FLUSH_INTERVAL = 10
 
 
-class Executor:
+T = TypeVar("T")
+
+
+class LocalExecutor:
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
         plan, self.clml = load_or_fall_back(plan, workspace)
         self.plan = plan
-        self.workspace = workspace
+        self.workspace, self.device = workspace, workspace.device
         self.flush_interval = _ADRENO_FLUSH_INTERVAL if workspace.device.kind == "adreno" else 0
         """Launches between flushes of the queue; 0 for none."""
         self._poison = os.environ.get("CLMLC_POISON") == "1"
@@ -40,7 +46,6 @@ class Executor:
         self._bound = self._in_launch_order()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """`inputs` are dense arrays of the plan's own shapes and dtypes."""
         with self.workspace.lock, device_errors("run the model"):
             return self._execute(inputs)[0]
 
@@ -50,6 +55,15 @@ class Executor:
             times = [(e.profile.end - e.profile.start) / 1e6 if e else 0.0 for e in events]
         return outputs, Profile.of(self.plan, self.description, times)
 
+    def profile(self, inputs: Sequence[Array]) -> Profile:
+        return self.run_profiled(inputs)[1]
+
+    def benchmark(self, inputs: Sequence[Array], runs: int | None) -> Timing:
+        return time_calls(lambda: self.run(inputs), runs)
+
+    def exclusively(self, work: Callable[[], T]) -> T:
+        return self.workspace.leaving_no_timer(work)
+
     @property
     def uses_arena(self) -> bool:
         return self.memory.uses_arena
@@ -57,10 +71,9 @@ class Executor:
     @property
     def description(self) -> str:
         library = f", with {self.clml.description}" if self.clml else ""
-        return f"{self.workspace.device}{library}"
+        return f"{self.device}{library}"
 
     def timelines(self, inputs: Sequence[Array], runs: int, with_events: bool) -> list[Timeline]:
-        """Runs so many times on one queue."""
         workspace = self.workspace
 
         def sample() -> list[Timeline]:

@@ -3,19 +3,21 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from typing import Self
 
 import numpy as np
 import pyopencl as cl
 from attrs import evolve
 
+from clmlc.arrays import Array
 from clmlc.errors import InputError, RunError
 from clmlc.plan import Plan, Role, Tensor
 from clmlc.plan.names import by_known_names, by_name
-from clmlc.runtime.executor import Executor
+from clmlc.runtime.local.executor import LocalExecutor
+from clmlc.runtime.local.qualcomm import Recordings
+from clmlc.runtime.local.transfers import Transfers
+from clmlc.runtime.local.workspace import Workspace, device_errors
 from clmlc.runtime.profile import profiling_requested
-from clmlc.runtime.qualcomm import Recordings
-from clmlc.runtime.transfers import Array, Transfers
-from clmlc.runtime.workspace import Workspace, device_errors
 
 Buffers = Mapping[str, cl.Buffer | None]
 
@@ -43,7 +45,7 @@ class PendingRun:
         return self._outputs()
 
 
-class EmbeddedExecutor(Executor):
+class EmbeddedExecutor(LocalExecutor):
     """Transfers, and so takes and returns, only the inputs and outputs that are not bound."""
 
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
@@ -53,6 +55,12 @@ class EmbeddedExecutor(Executor):
         self._unbound = self.plan
         self._fence: cl.Buffer | None = None
         self.recordings: Recordings | None = None
+
+    def beside(self, plan: Plan) -> "EmbeddedExecutor":
+        return EmbeddedExecutor(plan, self.workspace)
+
+    def embedded(self) -> Self:
+        return self
 
     def unbound(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """The inputs, and the outputs."""

@@ -8,10 +8,11 @@ from typing import Self, TypeVar
 import pyopencl as cl
 
 from clmlc.errors import DeviceError, Error, OptionError
-from clmlc.runtime import forks, qualcomm
-from clmlc.runtime.devices import Device, choose_device, describe
-from clmlc.runtime.programs import ProgramCache
-from clmlc.runtime.remote import DeviceRequest, remote_address
+from clmlc.runtime import forks
+from clmlc.runtime.device import Device, DeviceRequest, remote_address
+from clmlc.runtime.local import qualcomm
+from clmlc.runtime.local.devices import choose_local_device, describe
+from clmlc.runtime.local.programs import ProgramCache
 
 T = TypeVar("T")
 
@@ -49,13 +50,13 @@ def workspace(
         )
     forks.claim_driver()
     if performance is not None or priority is not None:
-        chosen = choose_device(device)
+        chosen = choose_local_device(device)
         with device_errors(f"open {chosen}"):
             return Workspace(chosen, qualcomm.make_context(chosen, performance, priority))
     if isinstance(device, Workspace):
         return device
     with _workspaces_lock:
-        chosen = choose_device(device)
+        chosen = choose_local_device(device)
         if chosen not in _workspaces:
             with device_errors(f"open {chosen}"):
                 _workspaces[chosen] = Workspace(chosen, cl.Context([chosen.handle]))

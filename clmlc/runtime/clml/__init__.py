@@ -1,1 +1,0 @@
-"""Runs CLML steps through the C shim in `runtime/clml/`."""

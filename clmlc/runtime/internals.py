@@ -1,0 +1,86 @@
+"""What is behind a `Module`: its plan, and the executor that it loads on first use."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from numpy.typing import ArrayLike
+
+from clmlc.arrays import Array
+from clmlc.plan import Plan
+from clmlc.plan.names import by_name
+from clmlc.runtime import forks
+from clmlc.runtime.device import DeviceRequest, remote_address
+from clmlc.runtime.inputs import accepted_inputs, prepare_inputs, seeded_inputs
+from clmlc.runtime.profile import profiling_requested
+from clmlc.runtime.protocol import Executor
+from clmlc.runtime.selection import open_executor
+
+if TYPE_CHECKING:
+    from clmlc.runtime.local.embedding import EmbeddedExecutor
+
+T = TypeVar("T")
+
+
+class ModuleInternals:
+    def __init__(self, plan: Plan, device_request: DeviceRequest) -> None:
+        self.plan, self.device_request = plan, device_request
+        self.inputs = self.unbound_inputs = tuple(plan.tensors[i] for i in plan.inputs)
+        self.outputs = self.unbound_outputs = tuple(plan.tensors[i] for i in plan.outputs)
+        self.loaded: Executor | None = None
+        self._load_lock = threading.Lock()
+        forks.in_child(self, ModuleInternals._leave_to_parent)
+
+    @property
+    def executor(self) -> Executor:
+        """Loads the plan."""
+        with self._load_lock:
+            if self.loaded is None:
+                if (self.unbound_inputs, self.unbound_outputs) != (self.inputs, self.outputs):
+                    # Only a fork unloads, and the bound buffers stayed with the parent.
+                    forks.claim_driver()
+                self.loaded = open_executor(self.plan, self.device_request)
+            return self.loaded
+
+    @property
+    def embedded(self) -> "EmbeddedExecutor":
+        """In a forked child it says why there is none, before any runner is built."""
+        if forks.has_inherited_driver() and not remote_address(self.device_request):
+            forks.claim_driver()
+        return self.executor.embedded()
+
+    def with_arrays(
+        self, inputs: Mapping[str, ArrayLike], work: Callable[[Executor, list[Array]], T]
+    ) -> T:
+        """Calls `work` with the inputs that are not bound, while no other thread can bind."""
+        tensors = self.unbound_inputs
+        arrays = prepare_inputs(tensors, inputs)
+        executor = self.loaded or self.executor
+
+        def with_current_arrays() -> T:
+            now = self.unbound_inputs
+            return work(executor, arrays if now is tensors else prepare_inputs(now, inputs))
+
+        return executor.exclusively(with_current_arrays)
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        return self.with_arrays(inputs, self._run)
+
+    def sample_inputs(self) -> dict[str, Array]:
+        """For a tool to which the user gives none."""
+        tensors = self.unbound_inputs
+        return accepted_inputs(tensors, self.run) if self.plan.faults else seeded_inputs(tensors)
+
+    def _run(self, executor: Executor, arrays: list[Array]) -> dict[str, Array]:
+        if profiling_requested():
+            results, profile = executor.run_profiled(arrays)
+            print(profile, file=sys.stderr)
+        else:
+            results = executor.run(arrays)
+        return by_name(self.unbound_outputs, results)
+
+    def _leave_to_parent(self) -> None:
+        self._load_lock = threading.Lock()
+        forks.abandon(self.loaded)
+        self.loaded = None

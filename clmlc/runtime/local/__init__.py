@@ -1,0 +1,1 @@
+"""Runs plans in this process. The only package that uses pyopencl."""
