@@ -11,7 +11,7 @@ from pathlib import Path
 
 import clmlc
 from clmlc.demo import zoo
-from clmlc.passes.memory import live_bytes
+from clmlc.plan.memory import live_bytes
 from clmlc.runtime.module import internals
 
 _LOAD = """

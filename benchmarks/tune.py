@@ -8,7 +8,7 @@ import argparse
 import clmlc
 from benchmarks.names import NETWORKS
 from benchmarks.networks import RECORDS, model_file
-from clmlc.backends.opencl.records import append_records, read_records
+from clmlc.backends.opencl.tuning_records import append_records, read_records
 
 
 def main() -> None:

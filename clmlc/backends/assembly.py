@@ -10,10 +10,10 @@ from clmlc.backends.work import call_work, kernel_work
 from clmlc.graph import Function, Group, Node, Status
 from clmlc.graph.groups import format_fused
 from clmlc.graph.regions import RegionResult
-from clmlc.passes.scopes import Stored
-from clmlc.placement import Placement
 from clmlc.plan import ITEM_SIZES, Launch, Plan, Role, Step, Tensor
 from clmlc.plan.clml import ClmlStep
+from clmlc.storage.placement import Placement
+from clmlc.storage.tensors import Stored
 
 
 @define

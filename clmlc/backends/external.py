@@ -9,8 +9,8 @@ from clmlc.backends.assembly import Draft, Lowered, Numbers
 from clmlc.graph import Group, Node
 from clmlc.graph.regions import Region, RegionResult
 from clmlc.passes.partition import Rules
-from clmlc.passes.scopes import Stored
 from clmlc.plan import Step
+from clmlc.storage.tensors import Stored
 
 
 @frozen

@@ -16,8 +16,8 @@ from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import Pool
 from clmlc.passes.ranges import LARGEST_HALF
-from clmlc.passes.scopes import ScopedGroup, Stored
 from clmlc.passes.weights import weights_of
+from clmlc.storage.tensors import ScopedGroup, Stored
 from clmlc.target import Target
 
 _REPORT_ARGUMENTS = 2

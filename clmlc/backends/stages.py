@@ -8,7 +8,7 @@ from clmlc.backends.assembly import Lowered
 from clmlc.graph import Function, Group, Node
 from clmlc.graph.groups import format_fused
 from clmlc.passes.layout import Layouts
-from clmlc.passes.scopes import ScopedGroup, Stored
+from clmlc.storage.tensors import ScopedGroup, Stored
 
 
 @define

@@ -10,9 +10,9 @@ from clmlc.ops.convolution import ConvTranspose, Filter
 from clmlc.ops.gather import GatherElements
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Slice, Take
-from clmlc.passes.scopes import Stored
 from clmlc.plan import ITEM_SIZES
 from clmlc.plan.clml import CallLabel
+from clmlc.storage.tensors import Stored
 
 
 def count_flops(nodes: Iterable[Node]) -> int:

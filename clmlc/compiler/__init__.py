@@ -7,7 +7,7 @@ from attrs import evolve, fields_dict
 from numpy.typing import ArrayLike
 
 from clmlc.backends.libraries import Offloaded
-from clmlc.backends.opencl.records import read_records
+from clmlc.backends.opencl.tuning_records import read_records
 from clmlc.compiler.inputs import GivenInputs, InputSource, named_inputs
 from clmlc.compiler.options import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, NOTED_OPTIONS, Options
 from clmlc.compiler.pipeline import build_plan, generate, offload, partition_into_kernels

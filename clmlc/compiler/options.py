@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import converters, field, frozen
 
-from clmlc.backends.opencl.records import Record
 from clmlc.backends.opencl.templates import TEMPLATES
+from clmlc.backends.opencl.tuning_records import Record
 from clmlc.errors import OptionError, unknown
 from clmlc.passes.precision import PRECISIONS
 from clmlc.preprocess import Pipeline

@@ -10,7 +10,7 @@ from clmlc.backends.external import is_region, lower_regions
 from clmlc.backends.libraries import BACKENDS, Offloaded
 from clmlc.backends.opencl.lowering import Schedule, lower
 from clmlc.backends.opencl.scheduling import choose_schedules
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
 from clmlc.compiler.options import NOTED_OPTIONS, Options
@@ -19,17 +19,18 @@ from clmlc.graph import Function
 from clmlc.graph.printer import format_reasons
 from clmlc.graph.regions import regions_of
 from clmlc.passes.borders import border_storage, convert_borders
+from clmlc.passes.copies import insert_copies
 from clmlc.passes.fusion import fuse
 from clmlc.passes.integers import narrow_integers
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
-from clmlc.passes.memory import plan_memory
 from clmlc.passes.pairing import pair_with_producers
 from clmlc.passes.precision import storage_types
-from clmlc.passes.scopes import assign_scopes, insert_copies
+from clmlc.passes.scopes import assign_scopes
 from clmlc.passes.simplify import decompose, simplify
 from clmlc.passes.views import share_storage
 from clmlc.plan import Plan
+from clmlc.plan.memory import plan_memory
 from clmlc.plan.validation import validate
 
 # Tracing recurses through the ops of one kernel, of which there are at most MOST_FUSED_OPS.

@@ -14,9 +14,9 @@ from clmlc.graph import Array, Function, Node
 from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.graph.regions import RegionResult
 from clmlc.passes.ranges import LARGEST_HALF
-from clmlc.passes.scopes import Stored
 from clmlc.plan import KernelStep, Plan
 from clmlc.runtime.device import DeviceRequest
+from clmlc.storage.tensors import Stored
 
 
 @frozen

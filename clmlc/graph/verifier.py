@@ -18,6 +18,10 @@ def check_node_count(count: int) -> None:
         )
 
 
+def too_large(node: Node, size: str) -> str:
+    return f"{node.name!r} has {size}, over the limit of {MOST_ELEMENTS:,}; use a smaller input"
+
+
 def verify(function: Function) -> None:
     """Raises ModelError for a free variable, a repeated parameter or a wrong type."""
     if not function.outputs:

@@ -6,7 +6,7 @@ from clmlc.expr.ranges import INTEGERS, Span, hull, narrowed
 from clmlc.graph import Function, Node
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.bounds import KernelBounds
-from clmlc.passes.scopes import ScopedGroup, Stored
+from clmlc.storage.tensors import ScopedGroup, Stored
 
 _ALSO_READ = (0, 1)
 """Padding lanes and masked reads give 0, and the tuner makes up tensors of 0 and 1."""

@@ -11,7 +11,7 @@ from attrs import evolve
 
 from clmlc.graph import Kind, Node
 from clmlc.ops.movement import Concatenate, Reshape
-from clmlc.passes.scopes import ScopedGroup, Stored
+from clmlc.storage.tensors import ScopedGroup, Stored
 
 
 def share_storage(groups: list[ScopedGroup]) -> list[ScopedGroup]:

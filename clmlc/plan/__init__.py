@@ -1,6 +1,6 @@
 """The executable plan: all that a runtime needs, and nothing about ops."""
 
-from clmlc.plan.records import (
+from clmlc.plan.types import (
     ARENA_ALIGNMENT,
     ITEM_SIZES,
     PITCH_ALIGNMENT,

@@ -9,7 +9,7 @@ from pathlib import Path
 from clmlc.errors import ArtifactError
 from clmlc.files import PathLike, as_path, replacing
 from clmlc.plan.clml import CallLabel, ClmlStep
-from clmlc.plan.records import KernelStep, Launch, Plan, Role, Step, Tensor, round_up
+from clmlc.plan.types import KernelStep, Launch, Plan, Role, Step, Tensor, round_up
 from clmlc.plan.validation import validate
 from clmlc.plan.wire import Reader, Writer
 

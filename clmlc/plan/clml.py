@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from clmlc.plan.records import ITEM_SIZES, Step, round_up
+from clmlc.plan.types import ITEM_SIZES, Step, round_up
 from clmlc.plan.wire import Reader, Writer
 
 _MAGIC = int.from_bytes(b"CLML", "little")

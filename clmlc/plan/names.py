@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from clmlc.errors import InputError, unknown
-from clmlc.plan.records import Tensor
+from clmlc.plan.types import Tensor
 
 T = TypeVar("T")
 Aliases = Mapping[str, Sequence[str]]

@@ -6,7 +6,7 @@ from attrs import evolve
 
 from clmlc.arrays import Array
 from clmlc.errors import DeviceError, RunError
-from clmlc.plan.records import KernelStep, Plan, Role, Step
+from clmlc.plan.types import KernelStep, Plan, Role, Step
 
 
 def conclude(

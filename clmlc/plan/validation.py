@@ -4,7 +4,7 @@ import math
 
 from clmlc.errors import ArtifactError
 from clmlc.plan.clml import ClmlStep, decode_program
-from clmlc.plan.records import (
+from clmlc.plan.types import (
     ARENA_ALIGNMENT,
     ITEM_SIZES,
     SCOPES,

@@ -12,7 +12,7 @@ from typing import Any
 from attrs import evolve
 
 from clmlc.backends.opencl.lowering import Schedule
-from clmlc.backends.opencl.records import Record
+from clmlc.backends.opencl.tuning_records import Record
 from clmlc.cluster import Cluster, connect
 from clmlc.compiler import Options, partition_into_kernels
 from clmlc.errors import DeviceError

@@ -8,17 +8,17 @@ from attrs import evolve, frozen
 from clmlc.backends.assembly import assemble
 from clmlc.backends.opencl.lowering import Schedule, default_schedule, lower
 from clmlc.backends.opencl.scheduling import rescoped
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.ops.elementwise import Copy
-from clmlc.passes.memory import plan_memory
 from clmlc.passes.ranges import LARGEST_HALF
-from clmlc.passes.scopes import Stored
-from clmlc.placement import Placement
 from clmlc.plan import Plan
+from clmlc.plan.memory import plan_memory
 from clmlc.plan.status import never_failing
 from clmlc.runtime.module import Module
+from clmlc.storage.placement import Placement
+from clmlc.storage.tensors import Stored
 from clmlc.testing import relative_error
 
 _REPEATS = {"cpu": 2}

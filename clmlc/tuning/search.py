@@ -4,9 +4,9 @@ import random
 from collections.abc import Collection
 
 from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
-from clmlc.backends.opencl.records import Record
 from clmlc.backends.opencl.scheduling import knobs_of, schedule_from
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.tuning_records import Record
 
 _ATTEMPTS = 200
 _WORTHWHILE = 0.97

@@ -19,8 +19,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from clmlc.backends.opencl.lowering import Schedule
-from clmlc.backends.opencl.records import Record, append_records, read_records
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, describe, knobs_of, workload_of
+from clmlc.backends.opencl.tuning_records import Record, append_records, read_records
 from clmlc.compiler import DEFAULT_TARGET, Options, prepare
 from clmlc.compiler.inputs import named_inputs
 from clmlc.compiler.samples import pinned_for

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
-from clmlc.backends.opencl.records import Record
 from clmlc.backends.opencl.scheduling import choose_schedules, workload_of
+from clmlc.backends.opencl.tuning_records import Record
 from clmlc.compiler import Options, generate, partition_into_kernels
 from clmlc.graph import Array, Function
 from clmlc.plan.status import never_failing

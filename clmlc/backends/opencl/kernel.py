@@ -10,14 +10,14 @@ from clmlc import expr
 from clmlc.backends.assembly import Numbers
 from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.emitter import Emitter, Store
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.backends.overflow import may_have_overflowed
 from clmlc.expr import Expr, Memory
 from clmlc.expr.vectors import aligned_vector, vectorize
 from clmlc.graph import Index, Node, Operand
 from clmlc.graph.types import replace_at
-from clmlc.passes.scopes import Stored
 from clmlc.plan import Launch, round_up
+from clmlc.storage.tensors import Stored
 
 ALWAYS = expr.const(True, "bool")
 

@@ -6,7 +6,7 @@ from attrs import evolve, frozen
 
 from clmlc.backends.assembly import Draft, Lowered, Numbers
 from clmlc.backends.opencl.kernel import Generated
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.backends.opencl.templates import TEMPLATES, Config, Template
 from clmlc.plan import KernelStep
 

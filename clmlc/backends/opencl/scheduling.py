@@ -8,15 +8,15 @@ from attrs import evolve
 
 from clmlc.backends.external import is_region
 from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
-from clmlc.backends.opencl.records import Record
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.backends.opencl.templates import Config, Template
 from clmlc.backends.opencl.templates.base import Knobs
 from clmlc.backends.opencl.templates.sparse import density_of
+from clmlc.backends.opencl.tuning_records import Record
 from clmlc.errors import ClmlcWarning
 from clmlc.graph import Node
-from clmlc.passes.scopes import Stored
 from clmlc.plan import SCOPES
+from clmlc.storage.tensors import Stored
 from clmlc.target import Target
 
 INPUT_SCOPE = "input_scope"

@@ -12,9 +12,9 @@ from clmlc.debug.inspection.text import summary
 from clmlc.errors import Error, OptionError, unknown
 from clmlc.files import PathLike, as_path
 from clmlc.outputs import FileKind, protect, write_text
-from clmlc.passes.memory import live_bytes
 from clmlc.plan import KernelStep, Plan, Role, Step, Tensor
 from clmlc.plan.clml import ClmlStep
+from clmlc.plan.memory import live_bytes
 from clmlc.runtime.module import internals
 from clmlc.text import escape_controls
 

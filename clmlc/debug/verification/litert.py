@@ -10,8 +10,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from clmlc.compiler.inputs import Arrays
 from clmlc.frontends.tflite.mediapipe import CUSTOM_OPS
+from clmlc.frontends.tflite.model import Subgraph
 from clmlc.frontends.tflite.reading import main_subgraph, read_tflite
-from clmlc.frontends.tflite.records import Subgraph
 from clmlc.frontends.tflite.schema import schema
 from clmlc.frontends.tflite.tensors import Tensors
 from clmlc.plan.names import by_own_names

@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.records import limits_of
+from clmlc.frontends.tflite.model import limits_of
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import matmul, movement, reduction

@@ -12,6 +12,7 @@ from clmlc.errors import ClmlcWarning, ModelError
 from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
 from clmlc.frontends.shapes import UNNAMED, Declared, Shapes
 from clmlc.frontends.tflite.arithmetic import fused_activation
+from clmlc.frontends.tflite.model import COMPLEX, Operator, Subgraph, Tensor
 from clmlc.frontends.tflite.quantization import (
     gives_ties,
     snap,
@@ -19,7 +20,6 @@ from clmlc.frontends.tflite.quantization import (
     to_stored,
     working_dtype,
 )
-from clmlc.frontends.tflite.records import COMPLEX, Operator, Subgraph, Tensor
 from clmlc.frontends.tflite.registry import CONVERTERS, PICKING_OPS, REFUSALS, Converter, TfliteNode
 from clmlc.frontends.tflite.signal import complex_converter
 from clmlc.frontends.tflite.sums import Sums

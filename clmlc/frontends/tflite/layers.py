@@ -13,8 +13,8 @@ from clmlc.ops.convolution import Conv, ConvTranspose
 from clmlc.ops.elementwise import cast
 from clmlc.ops.movement import pad_axis, reshape, slice_axes, transpose
 from clmlc.ops.pooling import Pool
+from clmlc.ops.position_tables import nearest
 from clmlc.ops.reduction import reduce
-from clmlc.ops.regions import nearest
 from clmlc.ops.resize import Resample, Resize, scales_between
 from clmlc.ops.window import same_padding
 

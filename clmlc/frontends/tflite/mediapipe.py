@@ -13,7 +13,7 @@ from clmlc.ops.elementwise import Cast, cast, where
 from clmlc.ops.gather import iota
 from clmlc.ops.movement import pad, slice_axes, transpose
 from clmlc.ops.pooling import Pool
-from clmlc.ops.regions import nearest
+from clmlc.ops.position_tables import nearest
 from clmlc.ops.window import same_padding
 
 CUSTOM_OPS = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")

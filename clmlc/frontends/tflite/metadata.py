@@ -9,8 +9,8 @@ import numpy as np
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
+from clmlc.frontends.tflite.model import Tensor
 from clmlc.frontends.tflite.reading import main_subgraph, read_tflite
-from clmlc.frontends.tflite.records import Tensor
 from clmlc.frontends.tflite.schema import schema
 
 # Places of fields in their tables, in metadata_schema.fbs. LiteRT's reader lacks it.

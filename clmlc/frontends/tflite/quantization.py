@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from clmlc.frontends.tflite.records import COMPLEX, Quantization, Tensor
+from clmlc.frontends.tflite.model import COMPLEX, Quantization, Tensor
 from clmlc.graph import Array, Node, elementwise
 from clmlc.ops.elementwise import cast
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.records import DEFAULT_SIGNATURE, Operator, Signature, Subgraph, Tensor
+from clmlc.frontends.tflite.model import DEFAULT_SIGNATURE, Operator, Signature, Subgraph, Tensor
 from clmlc.frontends.tflite.schema import (
     has_unknown_options,
     names,

@@ -7,8 +7,8 @@ import numpy as np
 from attrs import evolve, frozen
 
 from clmlc.errors import ModelError
+from clmlc.frontends.tflite.model import KEEPS_STATE, Operator, Quantization
 from clmlc.frontends.tflite.quantization import to_real, to_stored
-from clmlc.frontends.tflite.records import KEEPS_STATE, Operator, Quantization
 from clmlc.frontends.tflite.sums import LONGEST, Sum, Sums
 from clmlc.frontends.tracking import Tracker
 from clmlc.graph import Array, Node, constant

@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.records import COMPLEX
+from clmlc.frontends.tflite.model import COMPLEX
 from clmlc.frontends.tflite.registry import (
     CONVERTERS,
     PICKING_OPS,

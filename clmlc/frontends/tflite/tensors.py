@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.records import COMPLEX, KEEPS_STATE, Quantization, Tensor, limits_of
+from clmlc.frontends.tflite.model import COMPLEX, KEEPS_STATE, Quantization, Tensor, limits_of
 from clmlc.frontends.tflite.schema import member, names, numbers, pick, schema, tables, text
 from clmlc.frontends.tflite.sparsity import Level, densify
 from clmlc.frontends.weight_files import read_weights

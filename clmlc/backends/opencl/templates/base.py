@@ -6,7 +6,7 @@ from typing import Any
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.expr import Expr
 from clmlc.graph import Index, Shape
 

@@ -12,7 +12,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile
@@ -22,7 +22,7 @@ from clmlc.graph import Array, Index, Input, Node, Shape, TensorType, constant
 from clmlc.ops.convolution import Conv
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.sparse import Csr, SparseDense
-from clmlc.placement import Placement
+from clmlc.storage.placement import Placement
 
 _MOST_DENSITY = 0.6
 _FEWEST_WEIGHTS = 64

@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import Site
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.convolution import filter_of
@@ -26,7 +26,7 @@ from clmlc.expr.vectors import vectorize
 from clmlc.graph import Array, Group, Index, Input, Node, Shape, TensorType, constant
 from clmlc.ops.convolution import Conv
 from clmlc.ops.matmul import MatMul
-from clmlc.placement import Placement
+from clmlc.storage.placement import Placement
 
 # Interpolation points by the side of an output tile. Those near 1 keep the factors small.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))}

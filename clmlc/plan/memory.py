@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from attrs import evolve
 
-from clmlc.plan import ARENA_ALIGNMENT, Plan, Tensor, round_up
+from clmlc.plan.types import ARENA_ALIGNMENT, Plan, Tensor, round_up
 
 _MOST_COMPARED_PAIRS = 500_000
 """Fitting tensors between others takes time and memory for each pair that is live at once."""

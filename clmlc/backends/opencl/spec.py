@@ -7,8 +7,8 @@ from attrs import define, evolve, field
 
 from clmlc.backends.overflow import may_overflow
 from clmlc.graph import Group, Node, post_order
-from clmlc.passes.scopes import ScopedGroup, Stored, place
-from clmlc.placement import Placement
+from clmlc.storage.placement import Placement
+from clmlc.storage.tensors import ScopedGroup, Stored, place
 from clmlc.target import Target
 
 # Waves per compute unit that hide the latency of memory.

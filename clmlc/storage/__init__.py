@@ -1,0 +1,1 @@
+"""Where a tensor lies on the device: its placement, and its scope."""

@@ -1,0 +1,54 @@
+"""The record of a tensor on the device, and the choice between a texture and a buffer."""
+
+from attrs import field, frozen
+
+from clmlc.errors import ModelError
+from clmlc.expr.ranges import Span
+from clmlc.graph import Group, Node
+from clmlc.graph.verifier import MOST_ELEMENTS, too_large
+from clmlc.storage.placement import Placement
+from clmlc.target import Target
+
+
+@frozen
+class Stored:
+    """A tensor in device memory. A constant has one for each placement that a kernel asks for."""
+
+    node: Node
+    placement: Placement
+    reason: str = field(default="", eq=False)
+    view_of: "Stored | None" = None
+    span: Span | None = field(default=None, eq=False)
+    """Of its integers. A part of a concatenation has none, since it lies beside unwritten ones."""
+
+    @property
+    def owner(self) -> "Stored":
+        """The tensor whose memory this is."""
+        return self.view_of or self
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Stored as a half, which it is not in the model."""
+        return self.node.type.is_float and self.placement.dtype != self.node.dtype
+
+
+@frozen
+class ScopedGroup:
+    group: Group
+    uses_textures: bool
+    stored: dict[Node, Stored]
+    """The group's inputs and its root."""
+    is_view: bool = False
+    """The root is in place once the inputs are, so there is no kernel."""
+
+
+def place(node: Node, placement: Placement, target: Target, refusal: str = "") -> Stored:
+    """A texture where one is possible, unless there is a `refusal`."""
+    if placement.blocked_axis is None:
+        return Stored(node, placement, "not blocked")
+    if placement.elements > MOST_ELEMENTS:
+        size = f"{placement.elements:,} elements once its channels are padded to fours"
+        raise ModelError(f"Tensor {too_large(node, size)}.")
+    if refusal or not target.textures:
+        return Stored(node, placement, refusal if target.textures else "the target uses buffers")
+    return Stored(node, *placement.as_texture(target.texture_spatial_limit))
