@@ -13,14 +13,14 @@ from clmlc.graph.regions import RegionResult
 from clmlc.plan import ITEM_SIZES, Launch, Plan, Role, Step, Tensor
 from clmlc.plan.clml import ClmlStep
 from clmlc.storage.placement import Placement
-from clmlc.storage.tensors import Stored
+from clmlc.storage.tensors import DeviceTensor
 
 
 @define
-class Numbers:
+class Numbering:
     """Of a plan's tensors, and of its faults."""
 
-    tensors: Mapping[Stored, int]
+    tensors: Mapping[DeviceTensor, int]
     status: int
     """The status tensor's, even where the graph has none and only kernels will write it."""
     overflow_word: int
@@ -38,34 +38,36 @@ class Numbers:
 
 
 @frozen
-class Draft:
+class PendingStep:
     """A step whose tensors have no numbers yet."""
 
-    reads: tuple[Stored, ...]
-    writes: tuple[Stored, ...]
-    finish: Callable[[Numbers], Step]
+    reads: tuple[DeviceTensor, ...]
+    writes: tuple[DeviceTensor, ...]
+    finish: Callable[[Numbering], Step]
 
 
 @frozen
-class Lowered:
+class LoweredGroup:
     group: Group
-    stored: Mapping[Node, Stored]
+    tensors: Mapping[Node, DeviceTensor]
     """Where the backend chose to keep the group's inputs and its root."""
-    drafts: tuple[Draft, ...]
+    pending_steps: tuple[PendingStep, ...]
 
 
-def number_tensors(function: Function, lowered: Sequence[Lowered]) -> dict[Stored, int]:
+def number_tensors(function: Function, lowered: Sequence[LoweredGroup]) -> dict[DeviceTensor, int]:
     """The inputs come first."""
     roots = {item.group.root: item for item in lowered}
-    inputs = [Stored(p, Placement(p.shape, p.dtype)) for p in function.params]
-    outputs = [roots[node].stored[node] for node in function.roots]
-    drafts = [draft for item in lowered for draft in item.drafts]
-    used = dict.fromkeys(s for draft in drafts for s in (*draft.reads, *draft.writes))
+    inputs = [DeviceTensor(p, Placement(p.shape, p.dtype)) for p in function.params]
+    outputs = [roots[node].tensors[node] for node in function.roots]
+    pending_steps = [pending for item in lowered for pending in item.pending_steps]
+    used = dict.fromkeys(s for pending in pending_steps for s in (*pending.reads, *pending.writes))
     reached = (s for s in _in_tvm_order(outputs, roots) if s in used or not s.node.is_constant)
     return {s: n for n, s in enumerate(dict.fromkeys([*inputs, *reached, *used]))}
 
 
-def assemble(function: Function, lowered: Sequence[Lowered], target: str, precision: str) -> Plan:
+def assemble(
+    function: Function, lowered: Sequence[LoweredGroup], target: str, precision: str
+) -> Plan:
     roots = {item.group.root: item for item in lowered}
     numbers = number_tensors(function, lowered)
     status = function.status or Status()
@@ -84,57 +86,61 @@ def assemble(function: Function, lowered: Sequence[Lowered], target: str, precis
     words = 1 + sum(map(len, varying.values()))
     place = next((n for n, t in enumerate(tensors) if t.role is Role.STATUS), len(tensors))
     messages = overflow_messages(item.group for item in lowered)
-    every = Numbers(numbers, place, words, messages, list(status.faults))
-    made = [(item, draft, draft.finish(every)) for item in lowered for draft in item.drafts]
+    every = Numbering(numbers, place, words, messages, list(status.faults))
+    made = [
+        (item, pending, pending.finish(every)) for item in lowered for pending in item.pending_steps
+    ]
     if len(every.faults) > len(status.faults):
         longer = Tensor("status", Role.STATUS, (words + 1,), "int32", "int32", words + 1)
         tensors[place : place + 1] = [longer]
-    scopes = [(i.group, {n: s.placement.scope for n, s in i.stored.items()}) for i in lowered]
+    scopes = [(i.group, {n: s.placement.scope for n, s in i.tensors.items()}) for i in lowered]
     return Plan(
         target,
         precision,
         tensors=tuple(tensors),
         inputs=tuple(range(len(function.params))),
-        outputs=tuple(numbers[roots[node].stored[node]] for node in function.outputs.values()),
+        outputs=tuple(numbers[roots[node].tensors[node]] for node in function.outputs.values()),
         steps=tuple(evolve(step, name=f"{step.name}_{n}") for n, (*_, step) in enumerate(made)),
         notes={"ir": format_fused(function, scopes), "work": list(_work(made))},
         faults=tuple(every.faults),
     )
 
 
-def _work(made: Sequence[tuple[Lowered, Draft, Step]]) -> Iterator[dict[str, Any]]:
+def _work(made: Sequence[tuple[LoweredGroup, PendingStep, Step]]) -> Iterator[dict[str, Any]]:
     """An entry for each row of a profile. The launches of one template share a `layer`."""
     layers: dict[Group, int] = {}
-    for item, draft, step in made:
+    for item, pending, step in made:
         root = item.group.root
         if isinstance(step, ClmlStep) and isinstance(root.op, RegionResult):
-            item_size = ITEM_SIZES[draft.writes[0].placement.dtype]
+            item_size = ITEM_SIZES[pending.writes[0].placement.dtype]
             yield from call_work(root.op.region.composites, step.labels, item_size)
             continue
-        # A draft names the whole of a concatenation, of which it may touch a part.
-        parts = [s for s in item.stored.values() if s.owner in (*draft.reads, *draft.writes)]
-        others = {*draft.reads, *draft.writes} - {stored.owner for stored in parts}
+        # A pending step names the whole of a concatenation, of which it may touch a part.
+        parts = [s for s in item.tensors.values() if s.owner in (*pending.reads, *pending.writes)]
+        others = {*pending.reads, *pending.writes} - {tensor.owner for tensor in parts}
         layer = layers.setdefault(item.group, len(layers))
         yield {**kernel_work(item.group, [*parts, *others]), "layer": layer}
 
 
-def _in_tvm_order(outputs: list[Stored], roots: Mapping[Node, Lowered]) -> Iterator[Stored]:
+def _in_tvm_order(
+    outputs: list[DeviceTensor], roots: Mapping[Node, LoweredGroup]
+) -> Iterator[DeviceTensor]:
     """Depth first from the outputs: the inputs of a group from left to right, then its result."""
     seen: set[Node] = set()
-    stack = [(stored, False) for stored in reversed(outputs)]
+    stack = [(tensor, False) for tensor in reversed(outputs)]
     while stack:
-        stored, expanded = stack.pop()
-        if expanded or stored.node not in roots:
-            yield stored.owner
-        elif stored.node not in seen:
-            seen.add(stored.node)
-            item = roots[stored.node]
-            stack.append((stored, True))
-            stack.extend((item.stored[node], False) for node in reversed(item.group.inputs))
+        tensor, expanded = stack.pop()
+        if expanded or tensor.node not in roots:
+            yield tensor.owner
+        elif tensor.node not in seen:
+            seen.add(tensor.node)
+            item = roots[tensor.node]
+            stack.append((tensor, True))
+            stack.extend((item.tensors[node], False) for node in reversed(item.group.inputs))
 
 
-def _tensor(stored: Stored, role: Role, varying_axes: tuple[int, ...]) -> Tensor:
-    node, placement = stored.node, stored.placement
+def _tensor(tensor: DeviceTensor, role: Role, varying_axes: tuple[int, ...]) -> Tensor:
+    node, placement = tensor.node, tensor.placement
     width, height = placement.image_size if placement.is_image else (0, 0)
     is_edge = role in (Role.INPUT, Role.OUTPUT)
     data = placement.pack(node.value).reshape(-1).view("uint8").data if node.is_constant else None
@@ -149,7 +155,7 @@ def _tensor(stored: Stored, role: Role, varying_axes: tuple[int, ...]) -> Tensor
         placement.layout,
         width,
         height,
-        reason=f"a model {role} is a plain buffer" if is_edge else stored.reason,
+        reason=f"a model {role} is a plain buffer" if is_edge else tensor.reason,
         data=data,
         varying_axes=varying_axes,
     )

@@ -6,13 +6,13 @@ from clmlc.backends import clml
 from clmlc.backends.external import Backend
 from clmlc.graph import Function
 from clmlc.passes.borders import kept_in_float32, precision_chooser
-from clmlc.passes.partition import Partitioned, partition
+from clmlc.passes.partition import PartitionedFunction, partition
 from clmlc.passes.simplify import simplify
 
 BACKENDS = {"clml": Backend(clml.RULES, clml.generate)}
 
 
-class Offloaded(Partitioned):
+class PartitionedModel(PartitionedFunction):
     """`source`, simplified and partitioned for each of `libs` in turn."""
 
     def __init__(
@@ -24,7 +24,7 @@ class Offloaded(Partitioned):
         opt_level: int,
         keep_small_regions: bool,
     ) -> None:
-        result = Partitioned(simplify(source, opt_level), {})
+        result = PartitionedFunction(simplify(source, opt_level), {})
         self.pins = set(pins)
         """The nodes to keep in float32. A region hides what made some of them so."""
         for name in libs:

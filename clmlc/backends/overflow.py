@@ -17,7 +17,7 @@ from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import Pool
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.weights import weights_of
-from clmlc.storage.tensors import ScopedGroup, Stored
+from clmlc.storage.tensors import DeviceTensor, ScopedGroup
 from clmlc.target import Target
 
 _REPORT_ARGUMENTS = 2
@@ -55,7 +55,7 @@ def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
         root = scoped.group.root
         ceilings.update((node, _ceiling(node, ceiling)) for node in scoped.group.nodes)
         # A tensor that is float16 in the model overflows on the CPU too.
-        if scoped.stored[root].is_narrowed and not ceilings[root] <= LARGEST_HALF:
+        if scoped.tensors[root].is_narrowed and not ceilings[root] <= LARGEST_HALF:
             found.add(root)
             ceilings[root] = LARGEST_HALF
     return found
@@ -83,9 +83,9 @@ def _ceiling(node: Node, of: Callable[[Node], float]) -> float:
     return max(sizes) if moves or name in _NEVER_LARGER else math.inf
 
 
-def may_have_overflowed(stored: Stored) -> bool:
+def may_have_overflowed(tensor: DeviceTensor) -> bool:
     """A library reports nothing, so an infinity in its result counts, unless it is a mask's."""
-    owner = stored.owner
+    owner = tensor.owner
     if not (isinstance(owner.node.op, RegionResult) and owner.is_narrowed):
         return False
 

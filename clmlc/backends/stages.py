@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from attrs import define, field
 
-from clmlc.backends.assembly import Lowered
+from clmlc.backends.assembly import LoweredGroup
 from clmlc.graph import Function, Group, Node
 from clmlc.graph.groups import format_fused
 from clmlc.passes.layout import Layouts
-from clmlc.storage.tensors import ScopedGroup, Stored
+from clmlc.storage.tensors import DeviceTensor, ScopedGroup
 
 
 @define
@@ -17,7 +17,7 @@ class Stages:
     """Old graphs hold on to old weights, so a plain compilation keeps none."""
     ir: dict[str, Callable[[], str]] = field(factory=dict)
     """By the name of a pass, in their order: prints the graph after it."""
-    lowered: list[tuple[Function, Sequence[Lowered]]] = field(factory=list)
+    lowered: list[tuple[Function, Sequence[LoweredGroup]]] = field(factory=list)
     """What each plan was assembled from. A plan's fallback comes before it."""
 
     def note(
@@ -31,7 +31,7 @@ class Stages:
 
         def annotated(group: Group | ScopedGroup) -> tuple[Group, Mapping[Node, str]]:
             if isinstance(group, ScopedGroup):
-                return group.group, {node: _place(s) for node, s in group.stored.items()}
+                return group.group, {node: _place(s) for node, s in group.tensors.items()}
             axes = {node: (layouts or {}).get(node) for node in (*group.inputs, group.root)}
             return group, {
                 n: "flat" if a is None else f"axis {a} in fours" for n, a in axes.items()
@@ -47,5 +47,5 @@ class Stages:
             self.ir[name] = text
 
 
-def _place(stored: Stored) -> str:
-    return f"{stored.placement.scope} {stored.placement.dtype}{' view' * bool(stored.view_of)}"
+def _place(tensor: DeviceTensor) -> str:
+    return f"{tensor.placement.scope} {tensor.placement.dtype}{' view' * bool(tensor.view_of)}"

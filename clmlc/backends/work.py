@@ -12,7 +12,7 @@ from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Slice, Take
 from clmlc.plan import ITEM_SIZES
 from clmlc.plan.clml import CallLabel
-from clmlc.storage.tensors import Stored
+from clmlc.storage.tensors import DeviceTensor
 
 
 def count_flops(nodes: Iterable[Node]) -> int:
@@ -28,7 +28,7 @@ def count_flops(nodes: Iterable[Node]) -> int:
     return 2 * total
 
 
-def kernel_work(group: Group, touched: Iterable[Stored]) -> dict[str, Any]:
+def kernel_work(group: Group, touched: Iterable[DeviceTensor]) -> dict[str, Any]:
     """The flops are the whole group's, of which the kernel may be one launch."""
     moved = sum(_elements(group, s.node) * ITEM_SIZES[s.placement.dtype] for s in touched)
     op = group.anchor.op.name if group.anchor else group.op_names[-1]

@@ -121,10 +121,8 @@ def open_with_inputs(
     others = {name: value for name, value in options.items() if name != "preprocess"}
     pipeline = frames.pipeline_for(text, path, input_file)
     module = open_module(path, {**others, "preprocess": pipeline} if pipeline else others)
-    own, declared = (
-        from_notes(internals(module).plan.notes),
-        declared_in(internals(module).plan.notes),
-    )
     if input_file is None:
         return module, internals(module).sample_inputs()
+    notes = internals(module).plan.notes
+    own, declared = from_notes(notes), declared_in(notes)
     return module, arrays.read_inputs(input_file, module.inputs, own, declared, text)

@@ -6,11 +6,11 @@ from typing import Any
 from attrs import evolve, fields_dict
 from numpy.typing import ArrayLike
 
-from clmlc.backends.libraries import Offloaded
+from clmlc.backends.libraries import PartitionedModel
 from clmlc.backends.opencl.tuning_records import read_records
 from clmlc.compiler.inputs import GivenInputs, InputSource, named_inputs
 from clmlc.compiler.options import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, NOTED_OPTIONS, Options
-from clmlc.compiler.pipeline import build_plan, generate, offload, partition_into_kernels
+from clmlc.compiler.pipeline import build_plan, generate, partition_into_kernels, partition_model
 from clmlc.compiler.samples import pinned_for
 from clmlc.errors import OptionError, unknown
 from clmlc.files import PathLike
@@ -105,7 +105,7 @@ def partition_for_clml(
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str = "float32",
     keep_small_regions: bool = False,
-) -> Offloaded:
+) -> PartitionedModel:
     """The model as a function that calls CLML subgraphs, to print, interpret or compile.
 
     Its `reasons` say, by node name, why each other op stays on OpenCL.
@@ -118,7 +118,7 @@ def partition_for_clml(
         precision=precision,
         keep_small_regions=keep_small_regions,
     )
-    return offload(function, options)
+    return partition_model(function, options)
 
 
 def prepare(
@@ -142,7 +142,7 @@ def prepare(
         raise OptionError(unknown("option", name, known))
     records = None if tuning is None else read_records(tuning)
     options = Options(parse_target(target, device), records=records, **settings)
-    if isinstance(model, Offloaded):
+    if isinstance(model, PartitionedModel):
         # The fallback plan needs the whole graph, and the precision may differ now.
         libs = tuple(dict.fromkeys([*model.libs, *options.target.libs]))
         keep = options.keep_small_regions or model.keep_small_regions

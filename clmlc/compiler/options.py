@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from attrs import converters, field, frozen
 
 from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.backends.opencl.tuning_records import Record
+from clmlc.backends.opencl.tuning_records import TuningRecord
 from clmlc.errors import OptionError, unknown
 from clmlc.passes.precision import PRECISIONS
 from clmlc.preprocess import Pipeline
@@ -47,7 +47,7 @@ class Options:
     opt_level: int = 3
     keep_float32: tuple[str, ...] = field(default=(), converter=_names)
     disabled_templates: tuple[str, ...] = field(default=(), converter=_names)
-    records: Sequence[Record] | None = None
+    records: Sequence[TuningRecord] | None = None
     keep_small_regions: bool = False
     sparse: bool | None = None
     preprocess: Pipeline | None = field(default=None, converter=converters.optional(as_pipeline))

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from attrs import asdict, evolve
 
-from clmlc.backends.assembly import Lowered, assemble
+from clmlc.backends.assembly import LoweredGroup, assemble
 from clmlc.backends.external import is_region, lower_regions
-from clmlc.backends.libraries import BACKENDS, Offloaded
+from clmlc.backends.libraries import BACKENDS, PartitionedModel
 from clmlc.backends.opencl.lowering import Schedule, lower
 from clmlc.backends.opencl.scheduling import choose_schedules
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
 from clmlc.compiler.options import NOTED_OPTIONS, Options
@@ -40,8 +40,8 @@ _STACK_FRAMES = 4000
 def build_plan(source: Function, options: Options, stages: Stages | None = None) -> Plan:
     stages = stages or Stages(is_kept=False)
     stages.note("import", source)
-    function, sites = partition_into_kernels(source, options, stages)
-    kernels = choose_schedules(sites, options.records, options.disabled_templates)
+    function, specs = partition_into_kernels(source, options, stages)
+    kernels = choose_schedules(specs, options.records, options.disabled_templates)
     plan = generate(function, kernels, options, stages)
     if options.target.libs:
         plan = _with_regions(source, plan, options, stages)
@@ -55,8 +55,8 @@ def build_plan(source: Function, options: Options, stages: Stages | None = None)
     return plan.with_aliases(source.aliases)
 
 
-def offload(function: Function, options: Options) -> Offloaded:
-    return Offloaded(
+def partition_model(function: Function, options: Options) -> PartitionedModel:
+    return PartitionedModel(
         function,
         options.target.libs,
         options.precision,
@@ -68,20 +68,20 @@ def offload(function: Function, options: Options) -> Offloaded:
 
 def _with_regions(source: Function, plain: Plan, options: Options, stages: Stages) -> Plan:
     """The plan that uses the target's libraries, with `plain` as its fallback."""
-    plan, offloaded = plain, offload(source, options)
-    if regions_of(offloaded):
-        stages.note("partition", offloaded)
-        options = evolve(options, keep_float32=sorted(offloaded.pins))
-        function, sites = partition_into_kernels(convert_borders(offloaded), options, stages)
-        kernels = choose_schedules(sites, options.records, options.disabled_templates)
+    plan, partitioned = plain, partition_model(source, options)
+    if regions_of(partitioned):
+        stages.note("partition", partitioned)
+        options = evolve(options, keep_float32=sorted(partitioned.pins))
+        function, specs = partition_into_kernels(convert_borders(partitioned), options, stages)
+        kernels = choose_schedules(specs, options.records, options.disabled_templates)
         plan = evolve(generate(function, kernels, options, stages), fallback=plain)
-    printed = plan.notes["ir"] + format_reasons(offloaded.reasons)
-    return evolve(plan, notes={**plan.notes, "ir": printed, "reasons": offloaded.reasons})
+    printed = plan.notes["ir"] + format_reasons(partitioned.reasons)
+    return evolve(plan, notes={**plan.notes, "ir": printed, "reasons": partitioned.reasons})
 
 
 def partition_into_kernels(
     function: Function, options: Options, stages: Stages | None = None
-) -> tuple[Function, list[Site]]:
+) -> tuple[Function, list[KernelSpec]]:
     """The passes that work on the graph."""
     target, note = options.target, (stages or Stages(is_kept=False)).note
     target = evolve(target, max_arguments=most_tensors(target, options.precision))
@@ -105,20 +105,22 @@ def partition_into_kernels(
     if options.opt_level:
         scoped = share_storage(scoped)
     note("views", function, scoped)
-    return function, Site.of_all(scoped, options.target, options.precision, options.sparse)
+    return function, KernelSpec.of_all(scoped, options.target, options.precision, options.sparse)
 
 
 def generate(
     function: Function,
-    kernels: Sequence[tuple[Site, Schedule]],
+    kernels: Sequence[tuple[KernelSpec, Schedule]],
     options: Options,
     stages: Stages | None = None,
 ) -> Plan:
     """The passes that work on kernels."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
     lowered = [
-        Lowered(site.group, site.stored, ()) if is_region(site.group) else lower(site, schedule)
-        for site, schedule in kernels
+        LoweredGroup(spec.group, spec.tensors, ())
+        if is_region(spec.group)
+        else lower(spec, schedule)
+        for spec, schedule in kernels
     ]
     lowered = lower_regions(lowered, BACKENDS)
     if stages and stages.is_kept:

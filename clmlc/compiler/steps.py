@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from attrs import frozen
 
-from clmlc.backends.assembly import Lowered, number_tensors
+from clmlc.backends.assembly import LoweredGroup, number_tensors
 from clmlc.backends.external import is_region
 from clmlc.compiler.accuracy import difference
 from clmlc.compiler.taps import Tap, read_taps
@@ -16,7 +16,7 @@ from clmlc.graph.regions import RegionResult
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.plan import KernelStep, Plan
 from clmlc.runtime.device import DeviceRequest
-from clmlc.storage.tensors import Stored
+from clmlc.storage.tensors import DeviceTensor
 
 
 @frozen
@@ -38,7 +38,7 @@ class StepCheck:
 def check_steps(
     plan: Plan,
     function: Function,
-    lowered: Sequence[Lowered],
+    lowered: Sequence[LoweredGroup],
     inputs: Mapping[str, Array],
     device: DeviceRequest,
 ) -> list[StepCheck]:
@@ -56,8 +56,8 @@ def check_steps(
         (expected,) = evaluate([root], {node: actual[node] for node in operands})
         actual[root] = expected
         if root in taps:
-            stored, step = item.stored[root], plan.steps[taps[root].step]
-            actual[root] = _logical(stored, next(readings))
+            tensor, step = item.tensors[root], plan.steps[taps[root].step]
+            actual[root] = _logical(tensor, next(readings))
             is_spoilt = any(_is_finite(ideal[n]) > _is_finite(actual[n]) for n in operands)
             checks.append(
                 StepCheck(
@@ -68,7 +68,7 @@ def check_steps(
                     step.nodes,
                     0.0 if is_spoilt else difference(actual[root], expected),
                     difference(actual[root], ideal[root]),
-                    stored.is_narrowed and finite_peak(ideal[root]) > LARGEST_HALF,
+                    tensor.is_narrowed and finite_peak(ideal[root]) > LARGEST_HALF,
                 )
             )
         readers.subtract(operands)
@@ -78,21 +78,21 @@ def check_steps(
     return checks
 
 
-def _taps(function: Function, lowered: Sequence[Lowered]) -> Iterator[tuple[Node, Tap]]:
+def _taps(function: Function, lowered: Sequence[LoweredGroup]) -> Iterator[tuple[Node, Tap]]:
     """A view has no step of its own, and so no tap."""
     numbers = number_tensors(function, lowered)
     regions: dict[str, int] = {}
     last = -1
     for item in lowered:
-        root, last = item.group.root, last + len(item.drafts)
-        if (item.drafts or is_region(item.group)) and root.type.size:
+        root, last = item.group.root, last + len(item.pending_steps)
+        if (item.pending_steps or is_region(item.group)) and root.type.size:
             is_result = isinstance(root.op, RegionResult)
             step = regions.setdefault(root.op.name, last) if is_result else last
-            yield root, Tap(step, numbers[item.stored[root].owner])
+            yield root, Tap(step, numbers[item.tensors[root].owner])
 
 
-def _logical(stored: Stored, elements: Array) -> Array:
-    node, placement = stored.node, stored.placement
+def _logical(tensor: DeviceTensor, elements: Array) -> Array:
+    node, placement = tensor.node, tensor.placement
     # The status can have a word that the graph does not know.
     array, axis = placement.unpack(elements[: placement.elements]), placement.blocked_axis
     if axis is not None and placement.shape != node.shape:

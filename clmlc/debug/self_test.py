@@ -116,10 +116,10 @@ def _error_of(template: Template, textures: bool, precision: str, device: Device
     """Of this template's steps alone, so that one bad template does not condemn the others."""
     target = f"{DEFAULT_TARGET} -textures={textures:d}"
     source, options = prepare(layer_for(template), target, precision=precision)
-    function, sites = partition_into_kernels(source, options)
+    function, specs = partition_into_kernels(source, options)
     kernels = [
         (s, Schedule(template, template.default(s)) if template.accepts(s) else default_schedule(s))
-        for s in sites
+        for s in specs
     ]
     stages = Stages()
     plan = generate(function, kernels, options, stages)

@@ -35,7 +35,7 @@ class Rules:
     """The multiply-adds that the backend does better than a generated kernel."""
 
 
-class Partitioned(Function):
+class PartitionedFunction(Function):
     """A function that calls regions. `reasons` says, by node name, why the others stay out."""
 
     def __init__(self, function: Function, reasons: Mapping[str, str]) -> None:
@@ -49,7 +49,7 @@ def partition(
     rules: Rules,
     keep_small_regions: bool = False,
     precision_of: Callable[[Composite], str] = lambda composite: "float32",
-) -> Partitioned:
+) -> PartitionedFunction:
     """Only composites of one precision share a region."""
     users: dict[Node, list[Node]] = function.users()
     outputs = set(function.roots)
@@ -69,7 +69,9 @@ def partition(
     for node in filter(refused.__contains__, users):
         for name in node.origins or (node.name,):
             reasons.setdefault(name, f"{node.op.name}: {refused[node]}")
-    return Partitioned(extract(function, users, regions, rules.backend, precisions), reasons)
+    return PartitionedFunction(
+        extract(function, users, regions, rules.backend, precisions), reasons
+    )
 
 
 def merge_composites(

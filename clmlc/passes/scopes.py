@@ -26,13 +26,13 @@ def assign_scopes(
     for group in groups:
         textures = uses_textures(group, layouts, target)
         constant_axes = _constant_axes(group, layouts)
-        stored = {}
+        tensors = {}
         for node in (*group.inputs, group.root):
             axis = constant_axes.get(node) if node.is_constant else layouts[node]
             refused = not textures if node.is_constant else node in for_buffers
             refusal = "a kernel that uses no textures reads it" if refused else ""
-            stored[node] = place(node, Placement(node.shape, storage[node], axis), target, refusal)
-        scoped.append(ScopedGroup(group, textures, stored))
+            tensors[node] = place(node, Placement(node.shape, storage[node], axis), target, refusal)
+        scoped.append(ScopedGroup(group, textures, tensors))
     return scoped
 
 

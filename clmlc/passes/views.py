@@ -11,7 +11,7 @@ from attrs import evolve
 
 from clmlc.graph import Kind, Node
 from clmlc.ops.movement import Concatenate, Reshape
-from clmlc.storage.tensors import ScopedGroup, Stored
+from clmlc.storage.tensors import DeviceTensor, ScopedGroup
 
 
 def share_storage(groups: list[ScopedGroup]) -> list[ScopedGroup]:
@@ -26,7 +26,7 @@ def share_storage(groups: list[ScopedGroup]) -> list[ScopedGroup]:
     return [
         evolve(
             scoped,
-            stored={node: views.of.get(node, stored) for node, stored in scoped.stored.items()},
+            tensors={node: views.of.get(node, tensor) for node, tensor in scoped.tensors.items()},
             is_view=scoped.group.root in views.without_kernel,
         )
         for scoped in groups
@@ -39,7 +39,7 @@ def _is_only(scoped: ScopedGroup, op: type) -> bool:
 
 class _Views:
     def __init__(self, groups: list[ScopedGroup]) -> None:
-        self.of: dict[Node, Stored] = {}
+        self.of: dict[Node, DeviceTensor] = {}
         self.without_kernel: set[Node] = set()
         self._writers = {scoped.group.root: scoped for scoped in groups}
         self._readers: dict[Node, list[ScopedGroup]] = defaultdict(list)
@@ -52,7 +52,7 @@ class _Views:
         (operand,) = root.args
         if operand.is_constant or any(_is_opaque(reader) for reader in self._readers[root]):
             return
-        source, result = self.of.get(operand, scoped.stored[operand]), scoped.stored[root]
+        source, result = self.of.get(operand, scoped.tensors[operand]), scoped.tensors[root]
         if (
             source.placement.blocked_axis is None
             and source.placement.dtype == result.placement.dtype
@@ -62,7 +62,7 @@ class _Views:
 
     def try_concatenation(self, scoped: ScopedGroup) -> None:
         root = scoped.group.root
-        whole = self.of.get(root, scoped.stored[root])
+        whole = self.of.get(root, scoped.tensors[root])
         axis = whole.placement.blocked_axis
         assert isinstance(root.op, Concatenate)
         if axis != root.op.axis or any(part.shape[axis] % 4 for part in root.args[:-1]):
@@ -78,16 +78,16 @@ class _Views:
         wanted = {root: whole}
         for part, offset in zip(root.args, offsets, strict=True):
             placement = evolve(whole.placement, start=whole.placement.start + offset)
-            wanted[part] = Stored(part, placement, "a part of a concatenation", whole.owner)
+            wanted[part] = DeviceTensor(part, placement, "a part of a concatenation", whole.owner)
         if all(self._may_move(node, wanted, root) for node in wanted):
             self.of.update(wanted)
             self.without_kernel.add(root)
 
-    def _may_move(self, node: Node, wanted: dict[Node, Stored], join: Node) -> bool:
+    def _may_move(self, node: Node, wanted: dict[Node, DeviceTensor], join: Node) -> bool:
         place, writer = wanted[node], self._writers[node]
         if node in self.of:
             return self.of[node] == place
-        own, new = writer.stored[node].placement, place.placement
+        own, new = writer.tensors[node].placement, place.placement
         if (own.blocked_axis, own.dtype) != (new.blocked_axis, new.dtype):
             return False
         # A kernel may not read the image that it writes.

@@ -61,7 +61,7 @@ def read_photo(path: Path, content: bytes | None = None, side: int | None = None
 
 
 def side_for(pipeline: Pipeline) -> int | None:
-    """The most that a settled pipeline leaves of a shorter side. None if it reads single pixels."""
+    """The most that a resolved pipeline leaves of a shorter side. None if it picks pixels."""
     assert pipeline.frame
     return max(pipeline.frame) if pipeline.antialias and pipeline.resize != "none" else None
 
@@ -85,7 +85,7 @@ def _grey_levels(samples: Array, has_16_bits: bool) -> Array:
 
 
 def frame_inputs(photo: "Image", pipeline: Pipeline) -> dict[str, Array]:
-    """One frame's share of each input of a settled pipeline, with no batch axis."""
+    """One frame's share of each input of a resolved pipeline, with no batch axis."""
     assert pipeline.frame and pipeline.input
     height, width = pipeline.frame
     inputs = {pipeline.input: _encoded(_fitted(photo, pipeline), pipeline.format)}

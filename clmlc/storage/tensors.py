@@ -11,18 +11,18 @@ from clmlc.target import Target
 
 
 @frozen
-class Stored:
+class DeviceTensor:
     """A tensor in device memory. A constant has one for each placement that a kernel asks for."""
 
     node: Node
     placement: Placement
     reason: str = field(default="", eq=False)
-    view_of: "Stored | None" = None
+    view_of: "DeviceTensor | None" = None
     span: Span | None = field(default=None, eq=False)
     """Of its integers. A part of a concatenation has none, since it lies beside unwritten ones."""
 
     @property
-    def owner(self) -> "Stored":
+    def owner(self) -> "DeviceTensor":
         """The tensor whose memory this is."""
         return self.view_of or self
 
@@ -36,19 +36,21 @@ class Stored:
 class ScopedGroup:
     group: Group
     uses_textures: bool
-    stored: dict[Node, Stored]
+    tensors: dict[Node, DeviceTensor]
     """The group's inputs and its root."""
     is_view: bool = False
     """The root is in place once the inputs are, so there is no kernel."""
 
 
-def place(node: Node, placement: Placement, target: Target, refusal: str = "") -> Stored:
+def place(node: Node, placement: Placement, target: Target, refusal: str = "") -> DeviceTensor:
     """A texture where one is possible, unless there is a `refusal`."""
     if placement.blocked_axis is None:
-        return Stored(node, placement, "not blocked")
+        return DeviceTensor(node, placement, "not blocked")
     if placement.elements > MOST_ELEMENTS:
         size = f"{placement.elements:,} elements once its channels are padded to fours"
         raise ModelError(f"Tensor {too_large(node, size)}.")
     if refusal or not target.textures:
-        return Stored(node, placement, refusal if target.textures else "the target uses buffers")
-    return Stored(node, *placement.as_texture(target.texture_spatial_limit))
+        return DeviceTensor(
+            node, placement, refusal if target.textures else "the target uses buffers"
+        )
+    return DeviceTensor(node, *placement.as_texture(target.texture_spatial_limit))

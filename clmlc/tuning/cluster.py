@@ -12,7 +12,7 @@ from typing import Any
 from attrs import evolve
 
 from clmlc.backends.opencl.lowering import Schedule
-from clmlc.backends.opencl.tuning_records import Record
+from clmlc.backends.opencl.tuning_records import TuningRecord
 from clmlc.cluster import Cluster, connect
 from clmlc.compiler import Options, partition_into_kernels
 from clmlc.errors import DeviceError
@@ -82,10 +82,10 @@ class ClusterJudge:
         self._cluster = cluster
         # With the nodes first and in order, pickle does not recurse through a deep graph.
         self._job = cluster.share(pickle.dumps((function.nodes(), function, options, request)))
-        self.sites = partition_into_kernels(function, options)[1]
+        self.specs = partition_into_kernels(function, options)[1]
         self.seconds_needed: float = 2 * cluster.call(_seconds_needed, self._job)
 
-    def judge(self, records: Sequence[Record]) -> Verdict:
+    def judge(self, records: Sequence[TuningRecord]) -> Verdict:
         return self._cluster.call(_judge, self._job, pickle.dumps(records))
 
 

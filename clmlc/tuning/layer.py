@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from clmlc.backends.assembly import assemble
 from clmlc.backends.opencl.lowering import Schedule, default_schedule, lower
 from clmlc.backends.opencl.scheduling import rescoped
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.ops.elementwise import Copy
@@ -18,7 +18,7 @@ from clmlc.plan.memory import plan_memory
 from clmlc.plan.status import never_failing
 from clmlc.runtime.module import Module
 from clmlc.storage.placement import Placement
-from clmlc.storage.tensors import Stored
+from clmlc.storage.tensors import DeviceTensor
 from clmlc.testing import relative_error
 
 _REPEATS = {"cpu": 2}
@@ -31,53 +31,53 @@ _TOLERANCES = {"float32": 5e-5, "float16_acc32": 2e-3, "float16": 2e-2}
 
 @frozen
 class Layer:
-    site: Site
+    spec: KernelSpec
     """Its run-time inputs are constants here, in the placements that the model gives them."""
     expected: Array
-    moved_input: dict[str, Stored]
+    moved_input: dict[str, DeviceTensor]
     """The first input in each scope that a schedule may ask for."""
 
     @classmethod
-    def cut_from(cls, site: Site, scopes: list[str], size: float = 1) -> "Layer":
+    def cut_from(cls, spec: KernelSpec, scopes: list[str], size: float = 1) -> "Layer":
         """`size` is that of the made-up inputs."""
-        random, group = np.random.default_rng(0), site.group
-        copies = {node: _stand_in(node, site.stored[node], random, size) for node in group.inputs}
+        random, group = np.random.default_rng(0), spec.group
+        copies = {node: _stand_in(node, spec.tensors[node], random, size) for node in group.inputs}
         for node in group.nodes:
             copies[node] = node.with_args(*(copies.get(arg, arg) for arg in node.args))
-        stored = {
-            copies[node]: Stored(copies[node], evolve(s.placement, shape=node.shape, start=0))
-            for node, s in site.stored.items()
+        tensors = {
+            copies[node]: DeviceTensor(copies[node], evolve(s.placement, shape=node.shape, start=0))
+            for node, s in spec.tensors.items()
         }
-        alone = Group(
+        isolated = Group(
             *(tuple(map(copies.__getitem__, nodes)) for nodes in (group.nodes, group.inputs))
         )
         moved = {
-            scope: Stored(copies[node], other.placement)
+            scope: DeviceTensor(copies[node], other.placement)
             for scope in scopes
-            for node, other in rescoped(site, {"input_scope": scope}).items()
+            for node, other in rescoped(spec, {"input_scope": scope}).items()
         }
-        (expected,) = evaluate([alone.root], {})
-        if size == 1 and site.may_overflow and finite_peak(expected) > LARGEST_HALF / 2:
-            return cls.cut_from(site, scopes, _SMALL_INPUTS)
-        return cls(evolve(site, group=alone, stored=stored), expected, moved)
+        (expected,) = evaluate([isolated.root], {})
+        if size == 1 and spec.may_overflow and finite_peak(expected) > LARGEST_HALF / 2:
+            return cls.cut_from(spec, scopes, _SMALL_INPUTS)
+        return cls(evolve(spec, group=isolated, tensors=tensors), expected, moved)
 
     def plan(self, schedule: Schedule) -> Plan:
         """The candidate's steps several times over, then one that makes the result readable."""
-        site, root = self.site, self.site.group.root
+        spec, root = self.spec, self.spec.group.root
         if moved := self.moved_input.get(schedule.config.get("input_scope", "")):
-            site = evolve(site, stored={**site.stored, moved.node: moved})
+            spec = evolve(spec, tensors={**spec.tensors, moved.node: moved})
         output = Node(Copy("output"), (root,), root.type, "output")
-        stored = {
-            root: site.stored[root],
-            output: Stored(output, Placement(root.shape, root.dtype)),
+        tensors = {
+            root: spec.tensors[root],
+            output: DeviceTensor(output, Placement(root.shape, root.dtype)),
         }
-        reader = evolve(site, group=Group((output,), (root,)), stored=stored)
-        candidate = lower(site, schedule)
+        reader = evolve(spec, group=Group((output,), (root,)), tensors=tensors)
+        candidate = lower(spec, schedule)
         lowered = [
-            evolve(candidate, drafts=candidate.drafts * self._repeats),
+            evolve(candidate, pending_steps=candidate.pending_steps * self._repeats),
             lower(reader, default_schedule(reader)),
         ]
-        plan = assemble(Function([], output), lowered, site.target.text, site.precision)
+        plan = assemble(Function([], output), lowered, spec.target.text, spec.precision)
         return never_failing(plan_memory(plan))
 
     def measure(self, plan: Plan, device: str | int | None) -> tuple[float, Array]:
@@ -92,15 +92,15 @@ class Layer:
     def is_right(self, result: Array) -> bool:
         if result.dtype.kind != "f":
             return np.array_equal(result, self.expected)
-        tolerance = max(_TOLERANCES[self.site.precision], 2e-3 * (result.dtype == np.float16))
+        tolerance = max(_TOLERANCES[self.spec.precision], 2e-3 * (result.dtype == np.float16))
         return relative_error(result, self.expected) <= tolerance
 
     @property
     def _repeats(self) -> int:
-        return _REPEATS.get(self.site.target.kind, _GPU_REPEATS)
+        return _REPEATS.get(self.spec.target.kind, _GPU_REPEATS)
 
 
-def _stand_in(node: Node, stored: Stored, random: np.random.Generator, size: float) -> Node:
+def _stand_in(node: Node, tensor: DeviceTensor, random: np.random.Generator, size: float) -> Node:
     if node.is_constant:
         values = node.value
     elif node.type.is_float:
@@ -108,5 +108,5 @@ def _stand_in(node: Node, stored: Stored, random: np.random.Generator, size: flo
     else:
         values = random.integers(2, size=node.shape)
     return evolve(
-        constant(np.asarray(values).astype(stored.placement.dtype), node.dtype), name=node.name
+        constant(np.asarray(values).astype(tensor.placement.dtype), node.dtype), name=node.name
     )

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
 from clmlc.backends.opencl.scheduling import knobs_of, schedule_from
-from clmlc.backends.opencl.spec import Site
-from clmlc.backends.opencl.tuning_records import Record
+from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.tuning_records import TuningRecord
 
 _ATTEMPTS = 200
 _WORTHWHILE = 0.97
@@ -15,22 +15,22 @@ _WORTHWHILE = 0.97
 
 class Search:
     def __init__(
-        self, site: Site, uses: int, resumed: Record | None, disabled: Collection[str]
+        self, spec: KernelSpec, uses: int, resumed: TuningRecord | None, disabled: Collection[str]
     ) -> None:
-        self.site, self.uses = site, uses
-        self.default = default_schedule(site, disabled)
+        self.spec, self.uses = spec, uses
+        self.default = default_schedule(spec, disabled)
         self.earlier_trials = resumed.trials if resumed else 0
         self.trials = self.failures = 0
         self.exhausted = False
         self._random = random.Random(self.earlier_trials)
         self._times: dict[str, tuple[float, Schedule]] = {}
         self._seen: set[str] = set()
-        templates = candidates(site, disabled)
+        templates = candidates(spec, disabled)
         # The generic kernel is never a rival to a template.
         rivals = [t for t in templates if t.name != "generic"] or templates
-        self._knobs = {template.name: knobs_of(site, template) for template in rivals}
-        earlier = resumed and schedule_from(site, resumed, disabled)
-        starts = (Schedule(template, template.default(site)) for template in rivals)
+        self._knobs = {template.name: knobs_of(spec, template) for template in rivals}
+        earlier = resumed and schedule_from(spec, resumed, disabled)
+        starts = (Schedule(template, template.default(spec)) for template in rivals)
         self._queue = [self.default, *([earlier] if earlier else []), *starts]
         self._awaited = {_key(earlier)} if earlier else set()
 
@@ -48,7 +48,7 @@ class Search:
         fastest = min(self._times.values(), key=lambda entry: entry[0])
         return fastest if fastest[0] <= default * _WORTHWHILE else (default, self.default)
 
-    def promise(self, floor: float) -> tuple[int, float]:
+    def priority(self, floor: float) -> tuple[int, float]:
         """Orders the searches: defaults, other starts, then by the time to win per trial."""
         default = self.default_microseconds
         if default is None:
@@ -61,7 +61,7 @@ class Search:
             schedule = self._queue.pop(0) if self._queue else self._variation()
             if _key(schedule) in self._seen:
                 continue
-            if schedule is self.default or schedule.template.allows(self.site, schedule.config):
+            if schedule is self.default or schedule.template.allows(self.spec, schedule.config):
                 self._seen.add(_key(schedule))
                 self.trials += 1
                 return schedule

@@ -20,7 +20,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, describe, knobs_of, workload_of
-from clmlc.backends.opencl.tuning_records import Record, append_records, read_records
+from clmlc.backends.opencl.tuning_records import TuningRecord, append_records, read_records
 from clmlc.compiler import DEFAULT_TARGET, Options, prepare
 from clmlc.compiler.inputs import named_inputs
 from clmlc.compiler.samples import pinned_for
@@ -112,7 +112,7 @@ def _tune(
     function: Function,
     settings: Options,
     records: PathLike,
-    earlier: Sequence[Record],
+    earlier: Sequence[TuningRecord],
     start: float,
     seconds: float,
     shows: bool,
@@ -121,11 +121,11 @@ def _tune(
     key = (chosen.name, chosen.driver, precision)
     resumed = {r.workload: r for r in earlier if (r.device, r.driver, r.precision) == key}
     judge = bench.judge_of(function, settings)
-    sites = [site for site in judge.sites if site.needs_kernel]
-    uses = Counter(map(workload_of, sites))
+    specs = [spec for spec in judge.specs if spec.needs_kernel]
+    uses = Counter(map(workload_of, specs))
     searches = {
-        workload: Search(site, uses[workload], resumed.get(workload), settings.disabled_templates)
-        for workload, site in {workload_of(site): site for site in sites[::-1]}.items()
+        workload: Search(spec, uses[workload], resumed.get(workload), settings.disabled_templates)
+        for workload, spec in {workload_of(spec): spec for spec in specs[::-1]}.items()
     }
     journal = _Journal(records, chosen, precision, resumed)
     deadline = start + seconds - judge.seconds_needed
@@ -183,7 +183,7 @@ class _LocalBench:
 
 class _Journal:
     def __init__(
-        self, path: PathLike, device: Device, precision: str, latest: Mapping[str, Record]
+        self, path: PathLike, device: Device, precision: str, latest: Mapping[str, TuningRecord]
     ) -> None:
         self.latest = dict(latest)
         self._path, self._device, self._precision = path, device, precision
@@ -205,22 +205,22 @@ class _Journal:
     def withdraw(self, verdict: Verdict) -> None:
         self._append([evolve(self.latest[w], template="", config={}) for w in verdict.withdrawn])
 
-    def _append(self, records: list[Record]) -> None:
+    def _append(self, records: list[TuningRecord]) -> None:
         if records:
             append_records(self._path, records)
             self.latest.update((record.workload, record) for record in records)
 
-    def _record(self, workload: str, search: Search) -> Record | None:
+    def _record(self, workload: str, search: Search) -> TuningRecord | None:
         if (best := search.best) is None:
             return None
         microseconds, schedule = best
         improved = schedule is not search.default
-        return Record(
+        return TuningRecord(
             workload=workload,
             precision=self._precision,
             device=self._device.name,
             driver=self._device.driver,
-            layer=describe(search.site),
+            layer=describe(search.spec),
             template=schedule.template.name if improved else "",
             config=dict(schedule.config) if improved else {},
             microseconds=round(microseconds, 2),
@@ -279,7 +279,7 @@ class _Trials:
         with self._choosing:
             floor = min((best[0] for s in self._searches if (best := s.best)), default=0)
             while live := [search for search in self._searches if not search.exhausted]:
-                search = max(live, key=lambda search: search.promise(floor))
+                search = max(live, key=lambda search: search.priority(floor))
                 if (schedule := search.propose()) is not None:
                     return search, schedule
         return None
@@ -288,6 +288,6 @@ class _Trials:
         path = folder / str(self._searches.index(search))
         with self._cutting[search]:
             if not path.exists():
-                scopes = knobs_of(search.site, search.default.template).get(INPUT_SCOPE, [])
-                path.write_bytes(pickle.dumps(Layer.cut_from(search.site, list(scopes))))
+                scopes = knobs_of(search.spec, search.default.template).get(INPUT_SCOPE, [])
+                path.write_bytes(pickle.dumps(Layer.cut_from(search.spec, list(scopes))))
         return path

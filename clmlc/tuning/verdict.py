@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from clmlc.backends.opencl.scheduling import choose_schedules, workload_of
-from clmlc.backends.opencl.tuning_records import Record
+from clmlc.backends.opencl.tuning_records import TuningRecord
 from clmlc.compiler import Options, generate, partition_into_kernels
 from clmlc.graph import Array, Function
 from clmlc.plan.status import never_failing
@@ -33,15 +33,15 @@ class Judge:
     def __init__(self, function: Function, options: Options, device: str | int | None) -> None:
         start = time.monotonic()
         self._options, self._device = options, device
-        self._function, self.sites = partition_into_kernels(function, options)
-        self._workloads = {(s.group.origins, s.group.op_names): workload_of(s) for s in self.sites}
+        self._function, self.specs = partition_into_kernels(function, options)
+        self._workloads = {(s.group.origins, s.group.op_names): workload_of(s) for s in self.specs}
         self._untuned = self._build([])
         self._inputs = seeded_inputs(self._untuned.inputs)
         self._before = self._time_by_workload(self._untuned)
         racing = 2 * _ROUNDS * max(_SECONDS_A_ROUND, 2e-3 * sum(self._before.values()))
         self.seconds_needed = 1.5 * (time.monotonic() - start) + racing
 
-    def judge(self, records: Sequence[Record]) -> Verdict:
+    def judge(self, records: Sequence[TuningRecord]) -> Verdict:
         winners = [r for r in records if r.template and r.workload in self._before]
         kept, tuned = winners, self._untuned
         if winners:
@@ -54,8 +54,8 @@ class Judge:
             kept, tuned_ms = [], untuned_ms
         return Verdict([r.workload for r in winners if r not in kept], untuned_ms, tuned_ms)
 
-    def _build(self, records: list[Record]) -> Module:
-        kernels = choose_schedules(self.sites, records or None, self._options.disabled_templates)
+    def _build(self, records: list[TuningRecord]) -> Module:
+        kernels = choose_schedules(self.specs, records or None, self._options.disabled_templates)
         return Module(never_failing(generate(self._function, kernels, self._options)), self._device)
 
     def _time_by_workload(self, module: Module) -> dict[str, float]:

@@ -7,38 +7,38 @@ from contextlib import contextmanager
 from attrs import frozen
 
 from clmlc import expr
-from clmlc.backends.assembly import Numbers
+from clmlc.backends.assembly import Numbering
 from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.emitter import Emitter, Store
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.overflow import may_have_overflowed
 from clmlc.expr import Expr, Memory
 from clmlc.expr.vectors import aligned_vector, vectorize
 from clmlc.graph import Index, Node, Operand
 from clmlc.graph.types import replace_at
 from clmlc.plan import Launch, round_up
-from clmlc.storage.tensors import Stored
+from clmlc.storage.tensors import DeviceTensor
 
 ALWAYS = expr.const(True, "bool")
 
 
 @frozen
-class Generated:
+class PendingLaunch:
     """A finished kernel, whose arguments have no numbers yet."""
 
     label: str
     name: str
     source: str
-    reads: tuple[Stored, ...]
-    writes: tuple[Stored, ...]
+    reads: tuple[DeviceTensor, ...]
+    writes: tuple[DeviceTensor, ...]
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     cooperative: bool
     watched: tuple[Node, ...]
     """The tensors whose overflow it reports."""
 
-    def launch(self, numbers: Numbers) -> Launch:
-        arguments = tuple(numbers.tensors[stored] for stored in (*self.reads, *self.writes))
+    def launch(self, numbers: Numbering) -> Launch:
+        arguments = tuple(numbers.tensors[tensor] for tensor in (*self.reads, *self.writes))
         sizes = (self.global_size, self.local_size)
         launch = Launch(self.name, self.source, arguments, *sizes, self.cooperative)
         return numbers.reporting(launch, self.watched) if self.watched else launch
@@ -51,11 +51,11 @@ class Kernel(Emitter):
     anchor. Indices are logical throughout.
     """
 
-    def __init__(self, site: Site, label: str = "") -> None:
+    def __init__(self, spec: KernelSpec, label: str = "") -> None:
         super().__init__()
-        self.site = site
+        self.spec = spec
         self.in_constant_memory: set[Node] = set()
-        self._label = label or "_".join(dict.fromkeys(site.group.op_names))[:48]
+        self._label = label or "_".join(dict.fromkeys(spec.group.op_names))[:48]
         self._memories: dict[Node, Memory] = {}
         self._traced: dict[tuple[Node, Index], Expr] = {}
         self._global_size: tuple[int, ...] = ()
@@ -94,7 +94,7 @@ class Kernel(Emitter):
 
         They are zero where `valid` fails, or where the index leaves one of the `padded` axes.
         """
-        placement = self.site.stored[node].placement if self._is_input(node) else None
+        placement = self.spec.tensors[node].placement if self._is_input(node) else None
         checked = [a for a in padded if placement is None or a != placement.clamped_axis]
         valid = valid & expr.all_of(expr.inside(index[a], node.shape[a]) for a in checked)
         lanes = four_lanes(index, axis)
@@ -119,7 +119,7 @@ class Kernel(Emitter):
         `index` is into the anchor's result, or the root's if there is no anchor. `value` is the
         anchor's value there; without it, the anchor's own lowering is used.
         """
-        group = self.site.group
+        group = self.spec.group
         source = group.anchor or group.root
         lanes = [index] if axis is None else four_lanes(index, axis)
         targets = [self._forward(source, lane) for lane in lanes]
@@ -140,7 +140,7 @@ class Kernel(Emitter):
         valid: Expr,
     ) -> list[Store]:
         """Puts values in a tensor, with no fused ops. A blocked tensor takes a whole slice."""
-        placement, memory = self.site.stored[node].placement, self._memory(node)
+        placement, memory = self.spec.tensors[node].placement, self._memory(node)
         if not node.type.is_float:
             values = [expr.cast(value, placement.dtype) for value in values]
         if placement.blocked_axis is not None:
@@ -163,9 +163,9 @@ class Kernel(Emitter):
             yield
             self.line("return;")
 
-    def finish(self) -> Generated:
+    def finish(self) -> PendingLaunch:
         nodes = {memory: node for node, memory in self._memories.items()}
-        watched = [self.site.stored[nodes[memory]] for memory in self.watched]
+        watched = [self.spec.tensors[nodes[memory]] for memory in self.watched]
         reads = {node: m for node, m in self._memories.items() if m in self.loaded}
         writes = {node: m for node, m in self._memories.items() if m in self.written}
         parameters = [spelling.parameter(m, written=False) for m in reads.values()]
@@ -179,12 +179,12 @@ class Kernel(Emitter):
         if self._cooperative:
             sides = ", ".join(map(str, (*self._local_size, 1, 1)[:3]))
             header.append(f"__attribute__((reqd_work_group_size({sides})))")
-        return Generated(
+        return PendingLaunch(
             self._label,
             name,
             "\n".join([*header, f"__kernel void {name}{signature}"]),
-            tuple(self.site.stored[node].owner for node in reads),
-            tuple(self.site.stored[node].owner for node in writes),
+            tuple(self.spec.tensors[node].owner for node in reads),
+            tuple(self.spec.tensors[node].owner for node in writes),
             self._global_size,
             self._local_size,
             self._cooperative,
@@ -192,12 +192,12 @@ class Kernel(Emitter):
         )
 
     def _is_input(self, node: Node) -> bool:
-        return node in self.site.stored and node is not self.site.group.root
+        return node in self.spec.tensors and node is not self.spec.group.root
 
     def _memory(self, node: Node) -> Memory:
         if node not in self._memories:
-            stored, is_root = self.site.stored[node], node is self.site.group.root
-            placement = stored.placement
+            tensor, is_root = self.spec.tensors[node], node is self.spec.group.root
+            placement = tensor.placement
             role = "constant" if node.is_constant else "tensor"
             self._memories[node] = Memory(
                 "result" if is_root else f"{role}{len(self._memories)}",
@@ -205,15 +205,15 @@ class Kernel(Emitter):
                 placement.elements,
                 placement.image_size if placement.is_image else None,
                 node in self.in_constant_memory,
-                stored.span,
+                tensor.span,
             )
-            narrows = self.site.may_overflow and stored.is_narrowed
-            if narrows if is_root else may_have_overflowed(stored):
+            narrows = self.spec.may_overflow and tensor.is_narrowed
+            if narrows if is_root else may_have_overflowed(tensor):
                 self.watched.append(self._memories[node])
         return self._memories[node]
 
     def _load(self, node: Node, index: Index, valid: Expr = ALWAYS) -> Expr:
-        placement, memory = self.site.stored[node].placement, self._memory(node)
+        placement, memory = self.spec.tensors[node].placement, self._memory(node)
         if not placement.is_image:
             value = expr.load(memory, placement.address(index), valid)
             return value if node.type.is_float else expr.cast(value, node.dtype)
@@ -244,7 +244,7 @@ class Kernel(Emitter):
     def _forward(self, source: Node, index: Index) -> Index:
         """Where an element of `source` lands in the root, after fused reshapes and transposes."""
         reached = {source}
-        for node in self.site.group.nodes:
+        for node in self.spec.group.nodes:
             if not reached.isdisjoint(node.args):
                 reached.add(node)
                 moved = node.op.forward(index, node.args[0].type)

@@ -8,120 +8,124 @@ from attrs import evolve
 
 from clmlc.backends.external import is_region
 from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import Config, Template
 from clmlc.backends.opencl.templates.base import Knobs
 from clmlc.backends.opencl.templates.sparse import density_of
-from clmlc.backends.opencl.tuning_records import Record
+from clmlc.backends.opencl.tuning_records import TuningRecord
 from clmlc.errors import ClmlcWarning
 from clmlc.graph import Node
 from clmlc.plan import SCOPES
-from clmlc.storage.tensors import Stored
+from clmlc.storage.tensors import DeviceTensor
 from clmlc.target import Target
 
 INPUT_SCOPE = "input_scope"
 """A knob of every template: the scope of the kernel's first input."""
 
 
-def workload_of(site: Site) -> str:
+def workload_of(spec: KernelSpec) -> str:
     """Equal for the layers that one schedule suits: the same ops on tensors of the same shapes."""
-    group = site.group
+    group = spec.group
     numbers = {node: number for number, node in enumerate((*group.inputs, *group.nodes))}
     # An integer counts with the model's type, whatever its range lets it be stored in.
-    dtypes = {n: s.placement.dtype if n.type.is_float else n.dtype for n, s in site.stored.items()}
+    dtypes = {n: s.placement.dtype if n.type.is_float else n.dtype for n, s in spec.tensors.items()}
     tensors = [
-        (node.shape, node.is_constant, dtypes[node], stored.placement.blocked_axis)
-        for node, stored in site.stored.items()
+        (node.shape, node.is_constant, dtypes[node], tensor.placement.blocked_axis)
+        for node, tensor in spec.tensors.items()
     ]
     ops = [(n.op.name, repr(n.op), [numbers.get(arg) for arg in n.args]) for n in group.nodes]
-    text = repr((tensors, ops, site.uses_textures, site.target.kind))
-    if (density := density_of(site)) is not None:
+    text = repr((tensors, ops, spec.uses_textures, spec.target.kind))
+    if (density := density_of(spec)) is not None:
         text += f"{density:.1f}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def describe(site: Site) -> str:
-    operands = site.group.anchor.args if site.group.anchor else [site.group.root]
+def describe(spec: KernelSpec) -> str:
+    operands = spec.group.anchor.args if spec.group.anchor else [spec.group.root]
     shapes = " ".join("x".join(map(str, node.shape)) for node in operands)
-    return f"{'+'.join(site.group.op_names)} {shapes}"
+    return f"{'+'.join(spec.group.op_names)} {shapes}"
 
 
-def knobs_of(site: Site, template: Template) -> Knobs:
+def knobs_of(spec: KernelSpec, template: Template) -> Knobs:
     """The template's knobs, and the scopes that its input can take."""
-    knobs = template.knobs(site)
-    if (node := _first_input(site)) is not None:
-        placements = (evolve(site.stored[node].placement, scope=scope) for scope in SCOPES)
-        limit = site.target.texture_spatial_limit
+    knobs = template.knobs(spec)
+    if (node := _first_input(spec)) is not None:
+        placements = (evolve(spec.tensors[node].placement, scope=scope) for scope in SCOPES)
+        limit = spec.target.texture_spatial_limit
         fitting = [p.scope for p in placements if not p.is_image or max(p.image_size) < limit]
         knobs[INPUT_SCOPE] = ["", *fitting]
     return knobs
 
 
-def rescoped(site: Site, config: Config) -> dict[Node, Stored]:
+def rescoped(spec: KernelSpec, config: Config) -> dict[Node, DeviceTensor]:
     """The input that a config moves to another scope, if there is one."""
-    node = _first_input(site)
+    node = _first_input(spec)
     if node is None or not config.get(INPUT_SCOPE):
         return {}
-    placement = evolve(site.stored[node].placement, scope=config[INPUT_SCOPE])
-    return {node: Stored(node, placement, "a tuning record asks for this scope")}
+    placement = evolve(spec.tensors[node].placement, scope=config[INPUT_SCOPE])
+    return {node: DeviceTensor(node, placement, "a tuning record asks for this scope")}
 
 
-def schedule_from(site: Site, record: Record, disabled: Collection[str] = ()) -> Schedule | None:
+def schedule_from(
+    spec: KernelSpec, record: TuningRecord, disabled: Collection[str] = ()
+) -> Schedule | None:
     """None if the record names the default, or no longer fits the template or the target."""
-    template = next((t for t in candidates(site, disabled) if t.name == record.template), None)
+    template = next((t for t in candidates(spec, disabled) if t.name == record.template), None)
     if template is None:
         return None
-    knobs, default = knobs_of(site, template), template.default(site)
+    knobs, default = knobs_of(spec, template), template.default(spec)
     config = {**default, **{name: v for name, v in record.config.items() if name in knobs}}
     for name, value in config.items():
         values = [*knobs.get(name, ()), *([default[name]] if name in default else [])]
         if not any(type(value) is type(v) and value == v for v in values):
             message = (
-                f"A tuning record gives {describe(site)} the {name} {value!r}, which is not one "
+                f"A tuning record gives {describe(spec)} the {name} {value!r}, which is not one "
                 f"of {list(dict.fromkeys(values))}. That layer keeps its default; tune it again."
             )
             warnings.warn(message, ClmlcWarning, stacklevel=1)
             return None
-    return Schedule(template, config) if template.allows(site, config) else None
+    return Schedule(template, config) if template.allows(spec, config) else None
 
 
 def choose_schedules(
-    sites: Sequence[Site], records: Sequence[Record] | None, disabled: Collection[str] = ()
-) -> list[tuple[Site, Schedule]]:
-    if records is None or not sites:
-        return [(site, default_schedule(site, disabled)) for site in sites]
-    workloads = list(map(workload_of, sites))
-    wanted = {(workload, sites[0].precision) for workload in workloads}
+    specs: Sequence[KernelSpec],
+    records: Sequence[TuningRecord] | None,
+    disabled: Collection[str] = (),
+) -> list[tuple[KernelSpec, Schedule]]:
+    if records is None or not specs:
+        return [(spec, default_schedule(spec, disabled)) for spec in specs]
+    workloads = list(map(workload_of, specs))
+    wanted = {(workload, specs[0].precision) for workload in workloads}
     matching = [record for record in records if (record.workload, record.precision) in wanted]
-    latest = {record.workload: record for record in _for_device(matching, sites[0].target)}
+    latest = {record.workload: record for record in _for_device(matching, specs[0].target)}
     # A library may have taken every tuned layer. The plan without it has had this warning.
-    if not latest and not any(is_region(site.group) for site in sites):
-        warnings.warn(_why_none_fits(matching, sites[0].target), ClmlcWarning, stacklevel=2)
+    if not latest and not any(is_region(spec.group) for spec in specs):
+        warnings.warn(_why_none_fits(matching, specs[0].target), ClmlcWarning, stacklevel=2)
     schedules = [
-        (workload in latest and schedule_from(site, latest[workload], disabled))
-        or default_schedule(site, disabled)
-        for site, workload in zip(sites, workloads, strict=True)
+        (workload in latest and schedule_from(spec, latest[workload], disabled))
+        or default_schedule(spec, disabled)
+        for spec, workload in zip(specs, workloads, strict=True)
     ]
-    viewed = {s.view_of.node for site in sites for s in site.stored.values() if s.view_of}
-    moved: dict[Node, Stored] = {}
+    viewed = {s.view_of.node for spec in specs for s in spec.tensors.values() if s.view_of}
+    moved: dict[Node, DeviceTensor] = {}
     # Where the readers of a tensor ask for different scopes, the first one wins.
-    for site, schedule in zip(sites[::-1], schedules[::-1], strict=True):
-        moved.update((n, s) for n, s in rescoped(site, schedule.config).items() if n not in viewed)
+    for spec, schedule in zip(specs[::-1], schedules[::-1], strict=True):
+        moved.update((n, s) for n, s in rescoped(spec, schedule.config).items() if n not in viewed)
     return [
-        (evolve(site, stored={n: moved.get(n, s) for n, s in site.stored.items()}), schedule)
-        for site, schedule in zip(sites, schedules, strict=True)
+        (evolve(spec, tensors={n: moved.get(n, s) for n, s in spec.tensors.items()}), schedule)
+        for spec, schedule in zip(specs, schedules, strict=True)
     ]
 
 
-def _first_input(site: Site) -> Node | None:
-    node = next(iter(site.group.inputs), None)
-    if node is None or node.is_constant or not site.uses_textures:
+def _first_input(spec: KernelSpec) -> Node | None:
+    node = next(iter(spec.group.inputs), None)
+    if node is None or node.is_constant or not spec.uses_textures:
         return None
-    stored = site.stored[node]
-    return node if stored.placement.is_image and stored.view_of is None else None
+    tensor = spec.tensors[node]
+    return node if tensor.placement.is_image and tensor.view_of is None else None
 
 
-def _for_device(records: list[Record], target: Target) -> list[Record]:
+def _for_device(records: list[TuningRecord], target: Target) -> list[TuningRecord]:
     """The records of the target's device. A profile takes those of the Adreno tuned on last."""
     if target.device_name:
         records = [record for record in records if record.device == target.device_name]
@@ -133,7 +137,7 @@ def _for_device(records: list[Record], target: Target) -> list[Record]:
     return sorted(records, key=lambda record: record.driver == target.driver)
 
 
-def _why_none_fits(matching: Sequence[Record], target: Target) -> str:
+def _why_none_fits(matching: Sequence[TuningRecord], target: Target) -> str:
     device = target.device_name or "an Adreno"
     why = "None is for this model with these shapes, this target and this precision"
     if matching:

@@ -1,4 +1,4 @@
-"""One fused group, as a template sees it."""
+"""All that a template is told of the kernel to write: its ops, its tensors and its target."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from attrs import define, evolve, field
 from clmlc.backends.overflow import may_overflow
 from clmlc.graph import Group, Node, post_order
 from clmlc.storage.placement import Placement
-from clmlc.storage.tensors import ScopedGroup, Stored, place
+from clmlc.storage.tensors import DeviceTensor, ScopedGroup, place
 from clmlc.target import Target
 
 # Waves per compute unit that hide the latency of memory.
@@ -16,9 +16,9 @@ _WAVES_TO_FILL = {"adreno": 12, "gpu": 12, "cpu": 1}
 
 
 @define
-class Site:
+class KernelSpec:
     group: Group
-    stored: dict[Node, Stored]
+    tensors: dict[Node, DeviceTensor]
     uses_textures: bool
     target: Target
     precision: str
@@ -33,12 +33,12 @@ class Site:
     @classmethod
     def of_all(
         cls, groups: Sequence[ScopedGroup], target: Target, precision: str, sparse: bool | None
-    ) -> list["Site"]:
+    ) -> list["KernelSpec"]:
         watched = may_overflow(groups) if precision != "float32" else set()
         return [
             cls(
                 scoped.group,
-                dict(scoped.stored),
+                dict(scoped.tensors),
                 scoped.uses_textures,
                 target,
                 precision,
@@ -67,25 +67,25 @@ class Site:
     @property
     def computes_in_half(self) -> bool:
         """Whether the anchor's products and sums may be half, where the device can do that."""
-        read = post_order(self.anchor.args, operands=lambda n: () if n in self.stored else n.args)
-        operands = [self.stored[node] for node in read if node in self.stored]
+        read = post_order(self.anchor.args, operands=lambda n: () if n in self.tensors else n.args)
+        operands = [self.tensors[node] for node in read if node in self.tensors]
         return self.precision == "float16" and all(s.placement.dtype == "float16" for s in operands)
 
     def pack_constant(
         self, node: Node, axis: int, texture: bool, order: tuple[int, ...] | None = None
     ) -> None:
         """Stores an operand in blocks along `axis`, if it is a constant."""
-        if node.is_constant and node in self.stored:
-            wanted = Placement(node.shape, self.stored[node].placement.dtype, axis, order)
-            self.stored[node] = self.place(node, wanted, texture)
+        if node.is_constant and node in self.tensors:
+            wanted = Placement(node.shape, self.tensors[node].placement.dtype, axis, order)
+            self.tensors[node] = self.place(node, wanted, texture)
 
-    def place(self, node: Node, wanted: Placement, texture: bool) -> Stored:
+    def place(self, node: Node, wanted: Placement, texture: bool) -> DeviceTensor:
         refusal = "" if texture else "its kernel's template asks for a buffer"
-        stored = place(node, wanted, self.target, refusal)
-        if wanted.order is None or not stored.placement.is_image:
-            return stored
+        tensor = place(node, wanted, self.target, refusal)
+        if wanted.order is None or not tensor.placement.is_image:
+            return tensor
         # A template reorders axes to have the last of them alone along an image's rows.
         rows = evolve(wanted, scope="global.texture")
         if max(rows.image_size) >= self.target.texture_spatial_limit:
-            return stored
-        return Stored(node, rows, "its kernel's template asks for this folding")
+            return tensor
+        return DeviceTensor(node, rows, "its kernel's template asks for this folding")

@@ -19,7 +19,7 @@ _OTHER_DEVICES = re.compile("OpenCL|CPU|Intel|AMD|NVIDIA|Apple|Mali|PowerVR", re
 
 
 @frozen(kw_only=True)
-class Record:
+class TuningRecord:
     """The best schedule so far for a workload. A later record replaces an earlier one."""
 
     workload: str = field(validator=instance_of(str))
@@ -41,7 +41,7 @@ class Record:
         return not is_other or bool(re.search(r"Adreno|\bFD\d{3}\b", self.device))
 
 
-def read_records(path: PathLike) -> list[Record]:
+def read_records(path: PathLike) -> list[TuningRecord]:
     """Passes over damaged lines with a warning, since a kill can cut the last one short."""
     try:
         text = as_path(path).read_text("utf-8-sig", errors="replace")
@@ -59,7 +59,7 @@ def read_records(path: PathLike) -> list[Record]:
                     f"{path} has records of version {version}, and this clmlc reads version "
                     f"{RECORD_VERSION}. Upgrade clmlc, or tune again into a new file."
                 )
-            records.append(Record(**fields))
+            records.append(TuningRecord(**fields))
         except (KeyError, RecursionError, TypeError, ValueError):
             damaged.append(number)
     if damaged and not records and not lines[0][1].startswith('{"version"'):
@@ -76,7 +76,7 @@ def _number(text: str) -> float:
     return int(value) if value.is_integer() else value
 
 
-def append_records(path: PathLike, records: Iterable[Record]) -> None:
+def append_records(path: PathLike, records: Iterable[TuningRecord]) -> None:
     """One write in append mode, so that several tuners can share a file."""
     lines = (json.dumps({"version": RECORD_VERSION, **attrs.asdict(r)}) + "\n" for r in records)
     try:

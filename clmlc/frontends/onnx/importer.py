@@ -188,7 +188,7 @@ class _Scope:
     def _simplest(self, value: Value | None) -> Value | None:
         if isinstance(value, Padded) and not value.lengths:
             value = value.data
-        return self.state.measures.settled(value) if isinstance(value, Node) else value
+        return self.state.measures.resolved(value) if isinstance(value, Node) else value
 
     def _results(
         self, proto: onnx.NodeProto, name: str, inputs: Sequence[Value | None]

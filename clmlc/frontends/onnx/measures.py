@@ -49,7 +49,7 @@ class Measures:
             self._scalars[node] = self._derived(node)
         return self._scalars[root]
 
-    def settled(self, value: Node) -> Node:
+    def resolved(self, value: Node) -> Node:
         """A constant, if no length is left in it."""
         scalars = self.scalars(value)
         known = None if scalars is None else _values(scalars, value.dtype)

@@ -17,7 +17,7 @@ from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
 from clmlc.frontends.pytorch import assertions, masks, programs
 from clmlc.frontends.pytorch.complexes import ON_COMPLEX
 from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode
-from clmlc.frontends.pytorch.tracing import CHANGES_INPUT, KEEPS_NO_STATE, ends_of, is_settled
+from clmlc.frontends.pytorch.tracing import CHANGES_INPUT, KEEPS_NO_STATE, ends_of, is_idempotent
 from clmlc.frontends.shapes import Shapes
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Function, Node, TensorType, constant, elementwise
@@ -64,7 +64,7 @@ def from_torch(
     importer.convert(program.graph_module, list(wanted.values()), values)
     for spec, end in ends:
         if spec.kind.name == "USER_INPUT_MUTATION":
-            if not is_settled(spec.target, end):
+            if not is_idempotent(spec.target, end):
                 importer.blockers.add("Input", spec.target, CHANGES_INPUT)
         elif spec.kind.name.endswith("_MUTATION"):
             importer.blockers.add("State", spec.target, KEEPS_NO_STATE)
@@ -238,7 +238,7 @@ class _Importer:
             return results[position]
         if call.target is torch.ops.higher_order.cond:
             return self._cond(*self._resolve(call.args, values))
-        traced = self._masks.settled(call.meta.get("val"))
+        traced = self._masks.resolved(call.meta.get("val"))
         if isinstance(traced, int):
             return traced
         if call.target is torch.ops.aten.sym_size.int:

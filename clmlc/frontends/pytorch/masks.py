@@ -129,15 +129,15 @@ class Masks:
         self._counts: dict[Any, int] = {}
         """Of the masks that are known at compile time, by the symbols that export gave them."""
 
-    def settled(self, traced: Any) -> Any:
+    def resolved(self, traced: Any) -> Any:
         """What export traced, with those counts filled in."""
         if isinstance(traced, torch.SymInt):
             number = traced.node.expr.subs(self._counts)
             return int(number) if number.is_Integer else traced
         if isinstance(traced, list | tuple):
-            return list(map(self.settled, traced))
+            return list(map(self.resolved, traced))
         if isinstance(traced, torch.Tensor) and not _is_static(traced.shape):
-            shape = self.settled(traced.shape)
+            shape = self.resolved(traced.shape)
             return _like(traced, shape) if _is_static(shape) else traced
         return traced
 

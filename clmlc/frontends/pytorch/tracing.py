@@ -57,7 +57,7 @@ def trace(module: Any, arguments: Arguments) -> Any:
     ):
         program = torch.export.export(module, *_copy(arguments), strict=False)
     if watch.written_inputs:
-        _check_only_settled(program, watch.written_inputs)
+        _check_only_idempotent(program, watch.written_inputs)
     if watch.changed:
         _check_only_caches(module, arguments, watch.changed)
     return program
@@ -69,7 +69,7 @@ def ends_of(program: Any) -> list[tuple[Any, Any]]:
     return list(zip(program.graph_signature.output_specs, values, strict=True))
 
 
-def is_settled(name: str, value: Any) -> bool:
+def is_idempotent(name: str, value: Any) -> bool:
     """Whether an input's new value is all that is read of it, and a second call would keep it.
 
     Then a call gives the same with the changed input, as after a leading `ReLU(inplace=True)`.
@@ -83,15 +83,15 @@ def is_settled(name: str, value: Any) -> bool:
     return op in _IDEMPOTENT and sources == [(name, 1)]
 
 
-def _check_only_settled(program: Any, written: list[str]) -> None:
+def _check_only_idempotent(program: Any, written: list[str]) -> None:
     changes = {
         spec.target: end
         for spec, end in ends_of(program.run_decompositions({}))
         if spec.kind.name == "USER_INPUT_MUTATION"
     }
-    unsettled = [name for name, end in changes.items() if not is_settled(name, end)]
-    if unsettled or len(changes) < len(written):
-        raise _input_refusal((unsettled or written)[0])
+    changing = [name for name, end in changes.items() if not is_idempotent(name, end)]
+    if changing or len(changes) < len(written):
+        raise _input_refusal((changing or written)[0])
 
 
 def _copy(arguments: Arguments) -> Any:
@@ -253,8 +253,8 @@ def _check_only_caches(module: Any, arguments: Arguments, changed: list[str]) ->
         outcomes.append(
             {p: numbers[tensors[x]] if isinstance(x, int) else x for p, x in record.items()}
         )
-    if unsettled := differences(*outcomes):
-        raise refusal([path for path in changed if path in unsettled] or changed)
+    if changing := differences(*outcomes):
+        raise refusal([path for path in changed if path in changing] or changed)
 
 
 def _numbered(program: Any, inputs: list[str], formulas: dict[str, int]) -> dict[Any, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.expr import Expr
 from clmlc.graph import Index, Shape
 
@@ -21,24 +21,24 @@ class Template(ABC):
     name: str
 
     @abstractmethod
-    def accepts(self, site: Site) -> bool: ...
+    def accepts(self, spec: KernelSpec) -> bool: ...
 
     @abstractmethod
-    def knobs(self, site: Site) -> Knobs:
+    def knobs(self, spec: KernelSpec) -> Knobs:
         """The values that each knob can take."""
 
     @abstractmethod
-    def default(self, site: Site) -> Config: ...
+    def default(self, spec: KernelSpec) -> Config: ...
 
     @abstractmethod
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        """The kernels to launch, in order. It may change where the site's constants are stored."""
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        """The kernels to launch, in order. It may change where the spec's constants are stored."""
 
-    def is_preferred(self, site: Site) -> bool:
-        """False leaves a site that it accepts to the next template, unless tuning chooses this."""
+    def is_preferred(self, spec: KernelSpec) -> bool:
+        """False leaves a kernel that it accepts to the next template, unless tuning chooses this."""
         return True
 
-    def allows(self, site: Site, config: Config) -> bool:
+    def allows(self, spec: KernelSpec, config: Config) -> bool:
         """Whether these values of the knobs go together."""
         return True
 
@@ -64,12 +64,12 @@ def powers_to(limit: int) -> list[int]:
     return [1 << exponent for exponent in range(max(limit, 1).bit_length())]
 
 
-def group_sizes(site: Site) -> list[int]:
-    return powers_to(site.target.max_threads)[-4:]
+def group_sizes(spec: KernelSpec) -> list[int]:
+    return powers_to(spec.target.max_threads)[-4:]
 
 
-def default_group(site: Site, items: int) -> int:
-    return min(128, power_below(site.target.max_threads), power_above(items))
+def default_group(spec: KernelSpec, items: int) -> int:
+    return min(128, power_below(spec.target.max_threads), power_above(items))
 
 
 def tile_counts(shape: Shape, tile: Shape) -> Shape:

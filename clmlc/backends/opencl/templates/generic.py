@@ -3,7 +3,7 @@
 import math
 
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.suppression import Suppression
@@ -13,19 +13,19 @@ from clmlc.graph import Node, Shape
 class Generic(Template):
     name = "generic"
 
-    def accepts(self, site: Site) -> bool:
-        return not Suppression().accepts(site)
+    def accepts(self, spec: KernelSpec) -> bool:
+        return not Suppression().accepts(spec)
 
-    def knobs(self, site: Site) -> Knobs:
-        return {"group": base.group_sizes(site)}
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        return {"group": base.group_sizes(spec)}
 
-    def default(self, site: Site) -> Config:
-        return {"group": base.default_group(site, site.group.root.type.size)}
+    def default(self, spec: KernelSpec) -> Config:
+        return {"group": base.default_group(spec, spec.group.root.type.size)}
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        kernel = Kernel(site)
-        source = site.group.anchor or site.group.root
-        axis = _vector_axis(site, source)
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        kernel = Kernel(spec)
+        source = spec.group.anchor or spec.group.root
+        axis = _vector_axis(spec, source)
         tile = unit_tile(source.shape, axis)
         items = math.prod(base.tile_counts(source.shape, tile))
         (item,) = kernel.grid({"item": items}, [config["group"]])
@@ -37,14 +37,14 @@ def unit_tile(shape: Shape, vector_axis: int | None) -> Shape:
     return tuple(4 if axis == vector_axis else 1 for axis in range(len(shape)))
 
 
-def _vector_axis(site: Site, source: Node) -> int | None:
-    blocked = site.stored[site.group.root].placement.blocked_axis
+def _vector_axis(spec: KernelSpec, source: Node) -> int | None:
+    blocked = spec.tensors[spec.group.root].placement.blocked_axis
     if blocked is not None:
         return blocked
     # Unpacking: one read of a slice serves four elements.
-    for node in site.group.inputs:
-        axis = site.stored[node].placement.blocked_axis
+    for node in spec.group.inputs:
+        axis = spec.tensors[node].placement.blocked_axis
         if axis is not None and node.shape == source.shape:
             return axis
     in_fours = source.type.is_float and source.shape[-1:] and source.shape[-1] % 4 == 0
-    return source.type.rank - 1 if in_fours and site.group.anchor is None else None
+    return source.type.rank - 1 if in_fours and spec.group.anchor is None else None

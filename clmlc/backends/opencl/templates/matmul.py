@@ -4,7 +4,7 @@ import math
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import product
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile
@@ -20,35 +20,35 @@ class MatrixProduct(ProductTemplate):
     # The rows of a matrix lie far apart, so a group spreads over the columns and the depth.
     most_group_rows = 4
 
-    def accepts(self, site: Site) -> bool:
-        anchor = site.group.anchor
+    def accepts(self, spec: KernelSpec) -> bool:
+        anchor = spec.group.anchor
         return anchor is not None and isinstance(anchor.op, MatMul) and anchor.type.is_float
 
-    def tile_knobs(self, site: Site) -> Knobs:
-        return {"tile_x": list(range(1, min(math.prod(_axes(site)[1]), 8) + 1))}
+    def tile_knobs(self, spec: KernelSpec) -> Knobs:
+        return {"tile_x": list(range(1, min(math.prod(_axes(spec)[1]), 8) + 1))}
 
-    def weight_choices(self, site: Site) -> list[str]:
+    def weight_choices(self, spec: KernelSpec) -> list[str]:
         # TVM keeps the weights of a dense layer in a buffer.
-        return ["buffer", "texture"] if site.target.textures else ["buffer"]
+        return ["buffer", "texture"] if spec.target.textures else ["buffer"]
 
-    def default_tiles(self, site: Site) -> list[Config]:
-        return product.row_tiles(math.prod(_axes(site)[1]), ceil_div(site.anchor.shape[-1], 4))
+    def default_tiles(self, spec: KernelSpec) -> list[Config]:
+        return product.row_tiles(math.prod(_axes(spec)[1]), ceil_div(spec.anchor.shape[-1], 4))
 
-    def problem(self, site: Site, config: Config) -> Problem:
-        batches, rows = map(math.prod, _axes(site))
-        depth, columns = site.anchor.args[1].shape[-2:]
+    def problem(self, spec: KernelSpec, config: Config) -> Problem:
+        batches, rows = map(math.prod, _axes(spec))
+        depth, columns = spec.anchor.args[1].shape[-2:]
         height = config["tile_x"]
         return Problem(ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches)
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        return [self.fill(Kernel(site), config)]
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        return [self.fill(Kernel(spec), config)]
 
     def fill(self, kernel: Kernel, config: Config) -> Kernel:
-        site = kernel.site
-        left, right = site.anchor.args
-        site.pack_constant(right, right.type.rank - 1, config["weights"] == "texture")
-        batch_shape, row_shape = _axes(site)
-        tile = Tile(kernel, self.problem(site, config), config)
+        spec = kernel.spec
+        left, right = spec.anchor.args
+        spec.pack_constant(right, right.type.rank - 1, config["weights"] == "texture")
+        batch_shape, row_shape = _axes(spec)
+        tile = Tile(kernel, self.problem(spec, config), config)
         batch = expr.unravel(tile.batch, batch_shape)
 
         def locate(number: Expr) -> tuple[Index, Expr]:
@@ -88,8 +88,8 @@ class MatrixProduct(ProductTemplate):
         return kernel
 
 
-def _axes(site: Site) -> tuple[Shape, Shape]:
+def _axes(spec: KernelSpec) -> tuple[Shape, Shape]:
     """The result's axes but for the last: those along which the right side varies, and the rest."""
-    shape, right = site.anchor.shape, site.anchor.args[1]
+    shape, right = spec.anchor.shape, spec.anchor.args[1]
     batched = len(shape) - 2 if math.prod(right.shape[:-2]) > 1 else 0
     return shape[:batched], shape[batched:-1]

@@ -14,7 +14,7 @@ from attrs import frozen
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template, ceil_div
 from clmlc.backends.opencl.templates.sums import Sums, vector_named
@@ -49,23 +49,23 @@ class ProductTemplate(Template):
     """By default. Neighbouring rows of a blocked tensor are neighbours in memory."""
 
     @abstractmethod
-    def problem(self, site: Site, config: Config) -> Problem: ...
+    def problem(self, spec: KernelSpec, config: Config) -> Problem: ...
 
     @abstractmethod
-    def tile_knobs(self, site: Site) -> Knobs:
+    def tile_knobs(self, spec: KernelSpec) -> Knobs:
         """The knobs that shape the rows of a tile."""
 
     @abstractmethod
-    def default_tiles(self, site: Site) -> list[Config]:
+    def default_tiles(self, spec: KernelSpec) -> list[Config]:
         """Values for `tile_knobs` and `tile_c`, from the most to the least work per item."""
 
-    def weight_choices(self, site: Site) -> list[str]:
-        return ["texture", "buffer"] if site.uses_textures else ["buffer"]
+    def weight_choices(self, spec: KernelSpec) -> list[str]:
+        return ["texture", "buffer"] if spec.uses_textures else ["buffer"]
 
-    def knobs(self, site: Site) -> Knobs:
-        tiles = self.tile_knobs(site)
-        finest = self.problem(site, {name: values[0] for name, values in tiles.items()})
-        threads = site.target.max_threads
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        tiles = self.tile_knobs(spec)
+        finest = self.problem(spec, {name: values[0] for name, values in tiles.items()})
+        threads = spec.target.max_threads
         return {
             **tiles,
             "tile_c": list(range(1, min(finest.slices, 8) + 1)),
@@ -74,32 +74,32 @@ class ProductTemplate(Template):
             "group_columns": base.powers_to(min(base.power_above(finest.slices), threads)),
             "rounds": [1, 2, 4],
             "unroll": [1, 2, 4],
-            "weights": self.weight_choices(site),
+            "weights": self.weight_choices(spec),
         }
 
-    def allows(self, site: Site, config: Config) -> bool:
-        sums = self.problem(site, config).rows_per_item * config["tile_c"]
+    def allows(self, spec: KernelSpec, config: Config) -> bool:
+        sums = self.problem(spec, config).rows_per_item * config["tile_c"]
         items = config["group_rows"] * config["group_columns"] * config["split"]
         if config["split"] > 1:
             chunk, rest = divmod(sums, config["rounds"])
-            if rest or items * chunk * 16 > site.target.local_bytes:
+            if rest or items * chunk * 16 > spec.target.local_bytes:
                 return False
-        return sums <= _MOST_SUMS and items <= site.target.max_threads
+        return sums <= _MOST_SUMS and items <= spec.target.max_threads
 
-    def default(self, site: Site) -> Config:
+    def default(self, spec: KernelSpec) -> Config:
         """The largest tile that still fills the device once the depth is split."""
-        for tile in self.default_tiles(site):
-            config, items = self._spread(site, tile)
-            if items >= site.items_to_fill // 2:
+        for tile in self.default_tiles(spec):
+            config, items = self._spread(spec, tile)
+            if items >= spec.items_to_fill // 2:
                 break
         return config
 
     def without_cooperation(self, config: Config) -> Config:
         return {**config, "split": 1}
 
-    def _spread(self, site: Site, tile: Config) -> tuple[Config, int]:
+    def _spread(self, spec: KernelSpec, tile: Config) -> tuple[Config, int]:
         """Completes a tile with a split and a work-group, and counts the items."""
-        problem, target = self.problem(site, tile), site.target
+        problem, target = self.problem(spec, tile), spec.target
         columns = problem.column_tiles(tile)
         tiles = problem.row_tiles * columns
         sums = problem.rows_per_item * tile["tile_c"]
@@ -110,7 +110,7 @@ class ProductTemplate(Template):
         # A part must do enough work to pay for adding the parts.
         deepest = problem.depth // 4 // (1 if problem.taps > 1 or tiles < _FEW_TILES else 4)
         split = min(
-            base.power_above(site.items_to_fill / tiles), base.power_below(deepest), _DEEPEST_SPLIT
+            base.power_above(spec.items_to_fill / tiles), base.power_below(deepest), _DEEPEST_SPLIT
         )
         split = 1 if target.kind == "cpu" else min(split, base.power_below(shared / min(tiles, 4)))
         room = base.power_below(shared // split if split > 1 else min(target.max_threads, 128))
@@ -124,7 +124,7 @@ class ProductTemplate(Template):
             "group_columns": min(base.power_above(columns), room // rows),
             "rounds": rounds,
             "unroll": 2 if target.kind == "gpu" and problem.taps == 1 else 1,
-            "weights": self.weight_choices(site)[0],
+            "weights": self.weight_choices(spec)[0],
         }
         return config, tiles * split
 

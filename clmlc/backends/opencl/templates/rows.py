@@ -7,7 +7,7 @@ from attrs import frozen
 from clmlc import expr
 from clmlc.backends.opencl.emitter import Team
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.generic import unit_tile
@@ -40,30 +40,30 @@ class _Geometry:
 class Rows(Template):
     name = "reduction"
 
-    def accepts(self, site: Site) -> bool:
-        anchor = site.group.anchor
+    def accepts(self, spec: KernelSpec) -> bool:
+        anchor = spec.group.anchor
         return anchor is not None and anchor.op.row_axes(*(a.type for a in anchor.args)) is not None
 
-    def knobs(self, site: Site) -> Knobs:
-        longest = min(_largest_group(site), base.power_above(_geometry(site).length))
-        return {"team": base.powers_to(longest), "group": base.group_sizes(site)}
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        longest = min(_largest_group(spec), base.power_above(_geometry(spec).length))
+        return {"team": base.powers_to(longest), "group": base.group_sizes(spec)}
 
-    def default(self, site: Site) -> Config:
-        geometry = _geometry(site)
+    def default(self, spec: KernelSpec) -> Config:
+        geometry = _geometry(spec)
         wanted = max(
-            site.items_to_fill / geometry.row_count if site.target.kind != "cpu" else 1,
+            spec.items_to_fill / geometry.row_count if spec.target.kind != "cpu" else 1,
             geometry.length / _LONGEST_SERIAL_SUM,
         )
         team = min(base.power_above(wanted), base.power_below(geometry.length / 2))
-        team = min(team if geometry.length > 16 else 1, _largest_group(site))
-        return {"team": team, "group": base.default_group(site, geometry.row_count * team)}
+        team = min(team if geometry.length > 16 else 1, _largest_group(spec))
+        return {"team": team, "group": base.default_group(spec, geometry.row_count * team)}
 
     def without_cooperation(self, config: Config) -> Config:
         return {**config, "team": 1}
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        kernel, geometry, size = Kernel(site), _geometry(site), config["team"]
-        group = min(config["group"], _largest_group(site)) if size > 1 else config["group"]
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        kernel, geometry, size = Kernel(spec), _geometry(spec), config["team"]
+        group = min(config["group"], _largest_group(spec)) if size > 1 else config["group"]
         rows_per_group = max(group // size, 1)
         extents = {"member": size, "row": geometry.row_count}
         if size == 1:
@@ -95,19 +95,19 @@ class Rows(Template):
         return [kernel]
 
 
-def _largest_group(site: Site) -> int:
-    target = site.target
+def _largest_group(spec: KernelSpec) -> int:
+    target = spec.target
     return base.power_below(min(target.max_threads, target.local_bytes // _LOCAL_BYTES_PER_ITEM))
 
 
-def _geometry(site: Site) -> _Geometry:
-    anchor = site.anchor
+def _geometry(spec: KernelSpec) -> _Geometry:
+    anchor = spec.anchor
     operand = anchor.args[0]
     row_axes = anchor.op.row_axes(*(arg.type for arg in anchor.args)) or ()
     rows = tuple(1 if axis in row_axes else n for axis, n in enumerate(anchor.shape))
     elements = tuple(n if axis in row_axes else 1 for axis, n in enumerate(anchor.shape))
-    axis = site.stored[site.group.root].placement.blocked_axis
-    if axis is None and operand in site.stored:
-        read = site.stored[operand].placement.blocked_axis
+    axis = spec.tensors[spec.group.root].placement.blocked_axis
+    if axis is None and operand in spec.tensors:
+        read = spec.tensors[operand].placement.blocked_axis
         axis = None if read is None else anchor.op.carries_axis(read, operand.type, anchor.type)
     return _Geometry(axis, rows, elements, max(operand.type.size // math.prod(rows), 1))

@@ -12,7 +12,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile
@@ -73,8 +73,8 @@ class _Layer:
         )
 
 
-def _layer(site: Site) -> _Layer | None:
-    anchor = site.group.anchor
+def _layer(spec: KernelSpec) -> _Layer | None:
+    anchor = spec.group.anchor
     if (
         anchor is None
         or not anchor.type.is_float
@@ -84,7 +84,7 @@ def _layer(site: Site) -> _Layer | None:
     op, weight = anchor.op, anchor.args[1]
     if isinstance(op, SparseDense):
         return _Layer(anchor, anchor.type.rank - 1) if op.shape[1] else None
-    if site.sparse is False or not weight.is_constant or weight.type.size < _FEWEST_WEIGHTS:
+    if spec.sparse is False or not weight.is_constant or weight.type.size < _FEWEST_WEIGHTS:
         return None
     if isinstance(op, MatMul):
         layer, plain = _Layer(anchor, anchor.type.rank - 1), weight.type.rank == 2
@@ -94,14 +94,14 @@ def _layer(site: Site) -> _Layer | None:
     return layer if plain and layer.density <= _MOST_DENSITY else None
 
 
-def density_of(site: Site) -> float | None:
+def density_of(spec: KernelSpec) -> float | None:
     """The share of the weights that are not zero, for a layer that can run sparse."""
-    layer = _layer(site)
+    layer = _layer(spec)
     return layer.density if layer else None
 
 
-def _layer_of(site: Site) -> _Layer:
-    layer = _layer(site)
+def _layer_of(spec: KernelSpec) -> _Layer:
+    layer = _layer(spec)
     assert layer is not None
     return layer
 
@@ -111,38 +111,38 @@ class Sparse(ProductTemplate):
     # Few pixels for many outputs, so that a group reads the same inputs from its cache.
     most_group_rows = 8
 
-    def accepts(self, site: Site) -> bool:
-        return _layer(site) is not None
+    def accepts(self, spec: KernelSpec) -> bool:
+        return _layer(spec) is not None
 
-    def is_preferred(self, site: Site) -> bool:
-        return bool(site.sparse) or isinstance(site.anchor.op, SparseDense)
+    def is_preferred(self, spec: KernelSpec) -> bool:
+        return bool(spec.sparse) or isinstance(spec.anchor.op, SparseDense)
 
-    def tile_knobs(self, site: Site) -> Knobs:
-        return {"quads": list(range(1, min(_layer_of(site).quads, 4) + 1))}
+    def tile_knobs(self, spec: KernelSpec) -> Knobs:
+        return {"quads": list(range(1, min(_layer_of(spec).quads, 4) + 1))}
 
-    def knobs(self, site: Site) -> Knobs:
-        return {**super().knobs(site), "tile_c": [1]}
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        return {**super().knobs(spec), "tile_c": [1]}
 
-    def weight_choices(self, site: Site) -> list[str]:
+    def weight_choices(self, spec: KernelSpec) -> list[str]:
         return ["buffer"]
 
-    def default_tiles(self, site: Site) -> list[Config]:
-        return [{"quads": min(quads, _layer_of(site).quads), "tile_c": 1} for quads in (2, 1)]
+    def default_tiles(self, spec: KernelSpec) -> list[Config]:
+        return [{"quads": min(quads, _layer_of(spec).quads), "tile_c": 1} for quads in (2, 1)]
 
-    def problem(self, site: Site, config: Config) -> Problem:
-        layer, quads = _layer_of(site), config["quads"]
+    def problem(self, spec: KernelSpec, config: Config) -> Problem:
+        layer, quads = _layer_of(spec), config["quads"]
         # An entry costs about as much as a slice of a dense product.
         depth = 4 * math.ceil(layer.density * layer.inputs)
         pixels = min(4 * quads, layer.pixels) if layer.quads == 1 else 4 * quads
         return Problem(ceil_div(layer.quads, quads), pixels, ceil_div(layer.outputs, 4), depth)
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        layer = _layer_of(site)
-        if "sparse" not in site.memo:
-            site.memo["sparse"] = _add_tensors(site, layer)
-        regrouped, values, columns, starts = site.memo["sparse"]
-        kernel = Kernel(site, "_".join(("sparse", *site.group.op_names[-3:])))
-        problem = self.problem(site, config)
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        layer = _layer_of(spec)
+        if "sparse" not in spec.memo:
+            spec.memo["sparse"] = _add_tensors(spec, layer)
+        regrouped, values, columns, starts = spec.memo["sparse"]
+        kernel = Kernel(spec, "_".join(("sparse", *spec.group.op_names[-3:])))
+        problem = self.problem(spec, config)
         # Half sums that overflow are made again from the dense weights, which are not here.
         tile = Tile(kernel, problem, config, may_be_half=False)
         quads = [
@@ -177,10 +177,10 @@ class Sparse(ProductTemplate):
             kernel.write(layer.index(pixel, channel), layer.channel_axis, value, valid)
 
         tile.finish(write)
-        return [_regroup(site, layer, regrouped), kernel] if layer.quads > 1 else [kernel]
+        return [_regroup(spec, layer, regrouped), kernel] if layer.quads > 1 else [kernel]
 
 
-def _add_tensors(site: Site, layer: _Layer) -> list[Node]:
+def _add_tensors(spec: KernelSpec, layer: _Layer) -> list[Node]:
     """The regrouped input, and the values, columns and row starts of the weights."""
     data, weight = layer.anchor.args[:2]
     name = f"{layer.anchor.name}/sparse"
@@ -190,7 +190,7 @@ def _add_tensors(site: Site, layer: _Layer) -> list[Node]:
         nodes.append(evolve(constant(array), name=f"{name}_{part}"))
 
     def storage(like: Node) -> str:
-        return site.stored[like].placement.dtype if like in site.stored else like.dtype
+        return spec.tensors[like].placement.dtype if like in spec.tensors else like.dtype
 
     placements = [
         Placement(nodes[0].shape, storage(data), 1),
@@ -198,7 +198,7 @@ def _add_tensors(site: Site, layer: _Layer) -> list[Node]:
         *(Placement(node.shape, node.dtype) for node in nodes[2:]),
     ]
     for node, placement in zip(nodes, placements, strict=True):
-        site.stored[node] = site.place(node, placement, site.target.textures)
+        spec.tensors[node] = spec.place(node, placement, spec.target.textures)
     return nodes
 
 
@@ -217,10 +217,10 @@ def _blocked(matrix: Csr) -> tuple[Array, Array, Array]:
     return values, columns, starts
 
 
-def _regroup(site: Site, layer: _Layer, regrouped: Node) -> Kernel:
-    kernel, shape = Kernel(site, "sparse_input"), (ceil_div(layer.inputs, 4), layer.quads)
+def _regroup(spec: KernelSpec, layer: _Layer, regrouped: Node) -> Kernel:
+    kernel, shape = Kernel(spec, "sparse_input"), (ceil_div(layer.inputs, 4), layer.quads)
     items = math.prod(shape)
-    (item,) = kernel.grid({"item": items}, [base.default_group(site, items)])
+    (item,) = kernel.grid({"item": items}, [base.default_group(spec, items)])
     position, quad = expr.unravel(item, shape)
     indices = (layer.index(quad + n * layer.quads, position * 4) for n in range(4))
     slices = [kernel.read4(layer.anchor.args[0], index, layer.channel_axis) for index in indices]

@@ -12,7 +12,7 @@ class Sums:
 
     def __init__(self, kernel: Kernel, count: int, may_be_half: bool = True) -> None:
         self._kernel = kernel
-        self.in_half = may_be_half and kernel.site.computes_in_half
+        self.in_half = may_be_half and kernel.spec.computes_in_half
         self.names = [f"sum{number}" for number in range(count)]
         kind = "real4" if self.in_half else "float4"
         kernel.use(kind)

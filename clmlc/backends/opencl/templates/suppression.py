@@ -4,7 +4,7 @@ import math
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.expr import INDEX, Expr
@@ -15,20 +15,20 @@ from clmlc.ops.suppression import Suppress
 class Suppression(Template):
     name = "suppression"
 
-    def accepts(self, site: Site) -> bool:
-        return site.group.anchor is not None and isinstance(site.anchor.op, Suppress)
+    def accepts(self, spec: KernelSpec) -> bool:
+        return spec.group.anchor is not None and isinstance(spec.anchor.op, Suppress)
 
-    def knobs(self, site: Site) -> Knobs:
-        return {"group": base.powers_to(site.target.max_threads)}
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        return {"group": base.powers_to(spec.target.max_threads)}
 
-    def default(self, site: Site) -> Config:
+    def default(self, spec: KernelSpec) -> Config:
         # Classes differ widely in their work, and the items of a wave wait for each other.
         return {"group": 1}
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        kernel, op = Kernel(site), site.anchor.op
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        kernel, op = Kernel(spec), spec.anchor.op
         assert isinstance(op, Suppress)
-        boxes, order, candidates, allowed = site.anchor.args
+        boxes, order, candidates, allowed = spec.anchor.args
         (item,) = kernel.grid({"item": math.prod(candidates.shape)}, [config["group"]])
         row, count = expr.unravel(item, candidates.shape), boxes.shape[1]
         # The counters change, so only the blocks in which they stand still may name them.

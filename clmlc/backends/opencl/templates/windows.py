@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.sums import Sums
@@ -20,9 +20,9 @@ from clmlc.ops.window import WindowOp
 LONGEST_UNROLLED_SIDE = 7
 
 
-def window_of(site: Site) -> WindowOp:
-    assert isinstance(site.anchor.op, WindowOp)
-    return site.anchor.op
+def window_of(spec: KernelSpec) -> WindowOp:
+    assert isinstance(spec.anchor.op, WindowOp)
+    return spec.anchor.op
 
 
 def spatial_tile(op: WindowOp, config: Config) -> Shape:
@@ -30,9 +30,9 @@ def spatial_tile(op: WindowOp, config: Config) -> Shape:
     return ((1,) * rank + (config["tile_y"], config["tile_x"]))[-rank:]
 
 
-def tile_knobs(site: Site, longest: int) -> Knobs:
+def tile_knobs(spec: KernelSpec, longest: int) -> Knobs:
     """Tiles no larger than the result."""
-    height, width = (1, *window_of(site).split(site.anchor.shape)[2])[-2:]
+    height, width = (1, *window_of(spec).split(spec.anchor.shape)[2])[-2:]
     return {
         "tile_x": list(range(1, min(width, longest) + 1)),
         "tile_y": list(range(1, min(height, longest) + 1)),
@@ -58,17 +58,17 @@ def tap_loops(kernel: Kernel, taps: Shape, tile: Shape, unroll_all: bool) -> Ite
         yield list(itertools.product(*choices))
 
 
-def _tile_numbers(site: Site, config: Config) -> list[Expr]:
-    return list(map(expr.const, range(math.prod(spatial_tile(window_of(site), config)))))
+def _tile_numbers(spec: KernelSpec, config: Config) -> list[Expr]:
+    return list(map(expr.const, range(math.prod(spatial_tile(window_of(spec), config)))))
 
 
 class _WindowTemplate(Template):
-    def knobs(self, site: Site) -> Knobs:
-        return {**tile_knobs(site, 4), "group": base.group_sizes(site)}
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        return {**tile_knobs(spec, 4), "group": base.group_sizes(spec)}
 
     def pixels(self, kernel: Kernel, config: Config) -> Callable[[Expr], tuple[Index, Expr]]:
         """Gives, for a number in this item's tile, the index and whether it exists."""
-        op, shape = window_of(kernel.site), kernel.site.anchor.shape
+        op, shape = window_of(kernel.spec), kernel.spec.anchor.shape
         sides = spatial_tile(op, config)
         tile = op.join(1, 4, sides)
         items = math.prod(base.tile_counts(shape, tile))
@@ -82,58 +82,58 @@ class _WindowTemplate(Template):
 
         return pixel
 
-    def default_tile(self, site: Site) -> dict[str, int]:
+    def default_tile(self, spec: KernelSpec) -> dict[str, int]:
         """2x2 pixels, or fewer where the device would idle or a stride leaves little to share."""
-        op, texels = window_of(site), base.ceil_div(site.anchor.type.size, 4)
-        knobs = tile_knobs(site, 2)
-        pixels = min(texels // site.items_to_fill, 4 if max(op.strides) == 1 else 2)
+        op, texels = window_of(spec), base.ceil_div(spec.anchor.type.size, 4)
+        knobs = tile_knobs(spec, 2)
+        pixels = min(texels // spec.items_to_fill, 4 if max(op.strides) == 1 else 2)
         return {
             "tile_x": knobs["tile_x"][-1] if pixels >= 4 else 1,
             "tile_y": knobs["tile_y"][-1] if pixels >= 2 else 1,
-            "group": base.default_group(site, texels),
+            "group": base.default_group(spec, texels),
         }
 
 
 class Pooling(_WindowTemplate):
     name = "pool"
 
-    def accepts(self, site: Site) -> bool:
-        return site.group.anchor is not None and isinstance(site.anchor.op, Pool)
+    def accepts(self, spec: KernelSpec) -> bool:
+        return spec.group.anchor is not None and isinstance(spec.anchor.op, Pool)
 
-    def default(self, site: Site) -> Config:
-        return {**self.default_tile(site), "tile_x": 1}
+    def default(self, spec: KernelSpec) -> Config:
+        return {**self.default_tile(spec), "tile_x": 1}
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        kernel = Kernel(site)
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        kernel = Kernel(spec)
         # Small windows are unrolled, so the pixels of a tile share their reads.
-        for index, exists in map(self.pixels(kernel, config), _tile_numbers(site, config)):
-            kernel.write(index, window_of(site).channel_axis, valid=exists)
+        for index, exists in map(self.pixels(kernel, config), _tile_numbers(spec, config)):
+            kernel.write(index, window_of(spec).channel_axis, valid=exists)
         return [kernel]
 
 
 class Depthwise(_WindowTemplate):
     name = "depthwise"
 
-    def accepts(self, site: Site) -> bool:
-        anchor = site.group.anchor
+    def accepts(self, spec: KernelSpec) -> bool:
+        anchor = spec.group.anchor
         if anchor is None or not isinstance(anchor.op, Conv) or not anchor.type.is_float:
             return False
         return anchor.args[1].shape[:2] == (anchor.op.groups, 1)
 
-    def knobs(self, site: Site) -> Knobs:
-        storage = ["texture", "buffer"] if site.uses_textures else ["buffer"]
-        return {**super().knobs(site), "weights": storage, "unroll_taps": [0, 1]}
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        storage = ["texture", "buffer"] if spec.uses_textures else ["buffer"]
+        return {**super().knobs(spec), "weights": storage, "unroll_taps": [0, 1]}
 
-    def default(self, site: Site) -> Config:
-        taps = math.prod(site.anchor.args[1].shape[2:])
-        weights = self.knobs(site)["weights"][0]
-        return {**self.default_tile(site), "weights": weights, "unroll_taps": int(taps <= 9)}
+    def default(self, spec: KernelSpec) -> Config:
+        taps = math.prod(spec.anchor.args[1].shape[2:])
+        weights = self.knobs(spec)["weights"][0]
+        return {**self.default_tile(spec), "weights": weights, "unroll_taps": int(taps <= 9)}
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
-        kernel, op, (data, weight) = Kernel(site), window_of(site), site.anchor.args
-        site.pack_constant(weight, 0, config["weights"] == "texture")
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        kernel, op, (data, weight) = Kernel(spec), window_of(spec), spec.anchor.args
+        spec.pack_constant(weight, 0, config["weights"] == "texture")
         pixel = self.pixels(kernel, config)
-        pixels = list(map(pixel, _tile_numbers(site, config)))
+        pixels = list(map(pixel, _tile_numbers(spec, config)))
         sums = Sums(kernel, len(pixels))
         spatial_axes = op.split(range(data.type.rank))[2]
         tile, zero = spatial_tile(op, config), expr.const(0)

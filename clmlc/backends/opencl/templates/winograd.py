@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
-from clmlc.backends.opencl.spec import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.convolution import filter_of
@@ -58,87 +58,87 @@ def _transforms(side: int) -> _Transforms:
 class Winograd(Template):
     name = "winograd"
 
-    def accepts(self, site: Site) -> bool:
-        anchor = site.group.anchor
+    def accepts(self, spec: KernelSpec) -> bool:
+        anchor = spec.group.anchor
         if anchor is None or not isinstance(anchor.op, Conv) or not anchor.type.is_float:
             return False
         op, weight = anchor.op, anchor.args[1]
         plain = op.groups == 1 and op.strides == op.dilation == (1, 1) and weight.is_constant
         fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
         # The last kernel takes the layer's inputs, the product and the result.
-        fits = fits and len(site.group.inputs) + 2 <= most_tensors(site.target, site.precision)
+        fits = fits and len(spec.group.inputs) + 2 <= most_tensors(spec.target, spec.precision)
         return fits and weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= _FEWEST_CHANNELS
 
-    def is_preferred(self, site: Site) -> bool:
+    def is_preferred(self, spec: KernelSpec) -> bool:
         """Only in float32: against half tensors, its float32 temporaries cost too much traffic."""
-        wide = min(site.anchor.args[1].shape[:2]) >= _PREFERRED_CHANNELS
-        large = math.prod(_tiles(site, 4)) >= _PREFERRED_TILES
-        return wide and large and site.precision == "float32"
+        wide = min(spec.anchor.args[1].shape[:2]) >= _PREFERRED_CHANNELS
+        large = math.prod(_tiles(spec, 4)) >= _PREFERRED_TILES
+        return wide and large and spec.precision == "float32"
 
-    def knobs(self, site: Site) -> Knobs:
-        return {"side": list(_POINTS), **_PRODUCT.knobs(_product_site(site, 4))}
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        return {"side": list(_POINTS), **_PRODUCT.knobs(_product_site(spec, 4))}
 
-    def default(self, site: Site) -> Config:
-        product = _product_site(site, 4)
-        weights = "texture" if site.uses_textures else "buffer"
+    def default(self, spec: KernelSpec) -> Config:
+        product = _product_site(spec, 4)
+        weights = "texture" if spec.uses_textures else "buffer"
         return {"side": 4, **_PRODUCT.default(product), "weights": weights}
 
-    def allows(self, site: Site, config: Config) -> bool:
-        return _PRODUCT.allows(_product_site(site, config["side"]), config)
+    def allows(self, spec: KernelSpec, config: Config) -> bool:
+        return _PRODUCT.allows(_product_site(spec, config["side"]), config)
 
     def without_cooperation(self, config: Config) -> Config:
         return _PRODUCT.without_cooperation(config)
 
-    def generate(self, site: Site, config: Config) -> list[Kernel]:
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         side = config["side"]
         # A second call, for the variant without cooperation, must find the same tensors.
-        if "winograd" not in site.memo:
-            site.memo["winograd"] = _product_site(site, side, _transformed_weights(site, side))
-        product: Site = site.memo["winograd"]
+        if "winograd" not in spec.memo:
+            spec.memo["winograd"] = _product_site(spec, side, _transformed_weights(spec, side))
+        product: KernelSpec = spec.memo["winograd"]
         spectrum, result = product.anchor.args[0], product.anchor
-        site.stored.update({node: product.stored[node] for node in (spectrum, result)})
+        spec.tensors.update({node: product.tensors[node] for node in (spectrum, result)})
         return [
-            _transform_input(Kernel(site, "winograd_input"), side, spectrum),
+            _transform_input(Kernel(spec, "winograd_input"), side, spectrum),
             _PRODUCT.fill(Kernel(product, "winograd_product"), config),
-            _transform_output(Kernel(site), side, result),
+            _transform_output(Kernel(spec), side, result),
         ]
 
 
-def _tiles(site: Site, side: int) -> Shape:
-    batch, _, space = filter_of(site).split(site.anchor.shape)
+def _tiles(spec: KernelSpec, side: int) -> Shape:
+    batch, _, space = filter_of(spec).split(spec.anchor.shape)
     return batch, *base.tile_counts(space, (side, side))
 
 
-def _transformed_weights(site: Site, side: int) -> Array:
-    weight, matrix = site.anchor.args[1].value, _transforms(side).weight
+def _transformed_weights(spec: KernelSpec, side: int) -> Array:
+    weight, matrix = spec.anchor.args[1].value, _transforms(side).weight
     both_axes = np.kron(matrix, matrix).astype(np.float32)
     taps_first = weight.astype(np.float32).transpose(2, 3, 1, 0).reshape(9, -1)
     return (both_axes @ taps_first).reshape(-1, weight.shape[1], weight.shape[0])
 
 
-def _product_site(site: Site, side: int, weights: Array | None = None) -> Site:
+def _product_site(spec: KernelSpec, side: int, weights: Array | None = None) -> KernelSpec:
     """(points, tiles, inputs) by (points, inputs, outputs), as a matrix product of its own."""
-    outputs, inputs = site.anchor.args[1].shape[:2]
-    points, name = (side + 2) ** 2, f"{site.anchor.name}/winograd"
-    shape = (points, math.prod(_tiles(site, side)), inputs)
+    outputs, inputs = spec.anchor.args[1].shape[:2]
+    points, name = (side + 2) ** 2, f"{spec.anchor.name}/winograd"
+    shape = (points, math.prod(_tiles(spec, side)), inputs)
     left = Node(Input(), (), TensorType(shape, "float32"), f"{name}_input")
     values = (
         np.broadcast_to(np.float32(0), (points, inputs, outputs)) if weights is None else weights
     )
     right = evolve(constant(values), name=f"{name}_weights")
     result = evolve(MatMul()(left, right), name=f"{name}_product")
-    stored = {
-        node: site.place(node, Placement(node.shape, "float32", 2), site.uses_textures)
+    tensors = {
+        node: spec.place(node, Placement(node.shape, "float32", 2), spec.uses_textures)
         for node in (left, right, result)
     }
-    return evolve(site, group=Group((result,), (left, right)), stored=stored, memo={})
+    return evolve(spec, group=Group((result,), (left, right)), tensors=tensors, memo={})
 
 
 def _locate(kernel: Kernel, side: int, channels: int) -> tuple[Expr, Expr, Expr, Index]:
     """The item's tile and first channel, and the tile's batch and corner in the result."""
-    tiles, slices = _tiles(kernel.site, side), base.ceil_div(channels, 4)
+    tiles, slices = _tiles(kernel.spec, side), base.ceil_div(channels, 4)
     items = math.prod(tiles) * slices
-    (item,) = kernel.grid({"item": items}, [min(base.default_group(kernel.site, items), 64)])
+    (item,) = kernel.grid({"item": items}, [min(base.default_group(kernel.spec, items), 64)])
     tile, position = expr.unravel(item, (math.prod(tiles), slices))
     batch, row, column = expr.unravel(tile, tiles)
     return tile, position * 4, batch, (row * side, column * side)
@@ -158,7 +158,7 @@ def _element(matrix: Array, cells: list[list[Expr]], y: int, x: int) -> list[Exp
 
 
 def _transform_input(kernel: Kernel, side: int, spectrum: Node) -> Kernel:
-    op, data, size = filter_of(kernel.site), kernel.site.anchor.args[0], side + 2
+    op, data, size = filter_of(kernel.spec), kernel.spec.anchor.args[0], side + 2
     tile, channel, batch, corner = _locate(kernel, side, spectrum.shape[2])
     spatial_axes = op.split(range(4))[2]
 
@@ -178,13 +178,13 @@ def _transform_input(kernel: Kernel, side: int, spectrum: Node) -> Kernel:
 
 
 def _transform_output(kernel: Kernel, side: int, product: Node) -> Kernel:
-    op, size = filter_of(kernel.site), side + 2
+    op, size = filter_of(kernel.spec), side + 2
     tile, channel, batch, corner = _locate(kernel, side, product.shape[2])
     cells = [
         [kernel.read4(product, (expr.const(y * size + x), tile, channel), 2) for x in range(size)]
         for y in range(size)
     ]
-    space = op.split(kernel.site.anchor.shape)[2]
+    space = op.split(kernel.spec.anchor.shape)[2]
 
     def write(y: Expr | int, x: Expr | int, value: Expr | None = None) -> None:
         position = (corner[0] + y, corner[1] + x)
