@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from clmlc.compiler import compile
+from clmlc.compiler.compile import compile
 
 _SHAPE = (1, 8, 6, 6)
 

@@ -22,7 +22,7 @@ from clmlc.version import VERSION
 
 if TYPE_CHECKING:
     from clmlc import ir, onnx_backend, preprocess, testing
-    from clmlc.compiler import compile, partition_for_clml
+    from clmlc.compiler.compile import compile, partition_for_clml
     from clmlc.debug.doctor import doctor
     from clmlc.debug.inspection import inspect
     from clmlc.debug.profiling import profile
@@ -61,11 +61,11 @@ __all__ = [
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
     "Module": "clmlc.runtime.module",
-    "compile": "clmlc.compiler",
+    "compile": "clmlc.compiler.compile",
     "doctor": "clmlc.debug.doctor",
     "inspect": "clmlc.debug.inspection",
     "load": "clmlc.runtime.module",
-    "partition_for_clml": "clmlc.compiler",
+    "partition_for_clml": "clmlc.compiler.compile",
     "profile": "clmlc.debug.profiling",
     "tune": "clmlc.tuning.tuner",
     "verify": "clmlc.debug.verification",

@@ -3,7 +3,6 @@
 outputs = clmlc.onnx_backend.prepare(model).run([array])
 """
 
-import inspect
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper
 from onnx.backend import base
 
-from clmlc.compiler import compile
+from clmlc.compiler.compile import compile
+from clmlc.compiler.options import DEFAULTS
 from clmlc.errors import InputError, ModelError, OptionError, unknown
 from clmlc.frontends.onnx.reading import declared_shape, dtype_of, input_dtype
 from clmlc.frontends.onnx.stand_ins import STAND_INS, stand_in
@@ -30,7 +30,7 @@ _DEVICE = "CPU"
 """ONNX knows only CPU and CUDA. The arrays are on the host; `CLMLC_DEVICE` says where they run."""
 _MOST_MODULES = 8
 _LARGEST_FROZEN_INPUT = 64
-_OPTIONS = set(inspect.signature(compile).parameters) - {"model", "shapes", "params", "device"}
+_OPTIONS = DEFAULTS.keys() - {"shapes", "params", "device"}
 # ONNX's test runner passes its tolerances to `prepare`.
 _IGNORED_OPTIONS = {"rtol", "atol"}
 

@@ -6,7 +6,6 @@ from typing import Any
 from attrs import evolve, frozen
 
 from clmlc.errors import OptionError, unknown
-from clmlc.runtime.device import DeviceRequest
 
 ADRENO_COMPUTE_UNITS = {
     "630": 2,
@@ -56,12 +55,36 @@ class Target:
     """With `device_name`, the device at hand; both are empty for a profile."""
 
 
-def parse_target(text: str, device: DeviceRequest = None) -> Target:
-    """Only a target without `-device=adreno` looks at a device."""
-    if not isinstance(text, str):
-        raise OptionError("The target must be a string, such as 'opencl -device=adreno'.")
+@frozen
+class DeviceFacts:
+    """What a target takes from the device at hand."""
+
+    name: str
+    driver: str
+    kind: str
+    """`adreno`, `gpu` or `cpu`."""
+    adreno_model: int | None
+    compute_units: int
+    max_work_group: int
+    local_bytes: int
+    max_image_side: int
+    """0 without image support."""
+
+
+def needs_device(text: str) -> bool:
+    """A target that names no Adreno means the device at hand."""
+    attributes = _split(text)[0]
+    return not attributes.keys() & {"device", "model"} and "adreno" not in _keys(attributes)
+
+
+def parse_target(text: str, device: DeviceFacts | None = None) -> Target:
+    """`device` is for a target that `needs_device`."""
     attributes, libs = _split(text)
-    target = _base_profile(text, attributes, device)
+    if needs_device(text):
+        assert device, f"The target {text!r} needs the facts of a device."
+        target = _profile_of_device(text, device)
+    else:
+        target = _profile_of_adreno(text, attributes.get("model", "740").lower())
     changes: dict[str, Any] = {"libs": libs}
     if "textures" in attributes:
         word = attributes["textures"].lower()
@@ -78,6 +101,8 @@ def parse_target(text: str, device: DeviceRequest = None) -> Target:
 
 
 def _split(text: str) -> tuple[dict[str, str], tuple[str, ...]]:
+    if not isinstance(text, str):
+        raise OptionError("The target must be a string, such as 'opencl -device=adreno'.")
     attributes: dict[str, str] = {}
     libs: list[str] = []
     kinds = []
@@ -105,28 +130,25 @@ def _split(text: str) -> tuple[dict[str, str], tuple[str, ...]]:
     for library in libs:
         if library not in _LIBRARIES:
             raise OptionError(unknown("library", library, _LIBRARIES))
-    return attributes, tuple(dict.fromkeys(libs))
-
-
-def _base_profile(text: str, attributes: dict[str, str], device: DeviceRequest) -> Target:
-    keys = attributes["keys"].split("+") if "keys" in attributes else []
-    for key in keys:
+    for key in _keys(attributes):
         if key not in ("adreno", "opencl", "gpu"):
             raise OptionError(unknown("key", key, ("adreno", "opencl", "gpu")))
     if attributes.get("device", "adreno") != "adreno":
         raise OptionError(unknown("-device", attributes["device"], ["adreno"]))
-    if not attributes.keys() & {"device", "model"} and "adreno" not in keys:
-        return _profile_of_device(text, device)
-    model = attributes.get("model", "740").lower()
+    return attributes, tuple(dict.fromkeys(libs))
+
+
+def _keys(attributes: dict[str, str]) -> list[str]:
+    return attributes["keys"].split("+") if "keys" in attributes else []
+
+
+def _profile_of_adreno(text: str, model: str) -> Target:
     if model not in ADRENO_COMPUTE_UNITS:
         raise OptionError(unknown("Adreno model", model, ADRENO_COMPUTE_UNITS))
     return Target(text, model=model, compute_units=ADRENO_COMPUTE_UNITS[model])
 
 
-def _profile_of_device(text: str, request: DeviceRequest) -> Target:
-    from clmlc.runtime.selection import choose_device
-
-    device = choose_device(request)
+def _profile_of_device(text: str, device: DeviceFacts) -> Target:
     adreno = device.kind == "adreno"
     return Target(
         text,

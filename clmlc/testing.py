@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clmlc.compiler import DEFAULT_TARGET, compile, prepare
 from clmlc.compiler.accuracy import TOLERANCES, relative_error
+from clmlc.compiler.compile import compile
+from clmlc.compiler.options import DEFAULT_TARGET
+from clmlc.compiler.preparation import prepare
 from clmlc.errors import OptionError, unknown
 from clmlc.ir import interpret
 from clmlc.runtime.module import Module, internals

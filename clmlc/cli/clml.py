@@ -46,12 +46,13 @@ def build(
 
 
 @app.command()
+@compiling.takes_only("device")
 def check(
+    options: compiling.Options,
     sdk: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"{_SDK_HELP} Default: the shim at hand.")
     ] = None,
     precision: Annotated[str | None, typer.Option(help="Default: all three.")] = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Run every op that goes to CLML on a device, and compare it with NumPy."""
@@ -62,6 +63,7 @@ def check(
     from clmlc.runtime.device import remote_address
     from clmlc.text import text_table
 
+    device = options.get("device")
     address = (remote_address(device) or "").lower()
     with tempfile.TemporaryDirectory() as folder:
         if sdk:
@@ -99,7 +101,7 @@ def explain(
 
     The default target has -libs=clml here. --json lists every tensor and call.
     """
-    from clmlc.compiler import DEFAULT_TARGET
+    from clmlc.compiler.options import DEFAULT_TARGET
     from clmlc.errors import OptionError
     from clmlc.plan.artifact import is_artifact
     from clmlc.plan.clml import ClmlStep

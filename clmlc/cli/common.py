@@ -18,38 +18,6 @@ if TYPE_CHECKING:
     from clmlc.plan import Step
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, or a saved .clmlc.")]
-Target = Annotated[
-    str | None, typer.Option("--target", help="Default: 'opencl -device=adreno'.", metavar="TEXT")
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="[NAME=]1,3,224,224",
-        help="The shape of an open input. The only one needs no name.",
-    ),
-]
-Precision = Annotated[
-    str | None,
-    typer.Option("--precision", help="float32 (default), float16_acc32 or float16."),
-]
-KeepFloat32 = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--keep-float32", metavar="NODE", help="A node that stays float32. Repeat it for more."
-    ),
-]
-Device = Annotated[
-    str | None,
-    typer.Option(
-        "--device",
-        help="adreno, gpu, cpu, an index or part of a name; "
-        "or the C runtime: native, adb[:SERIAL], ssh://HOST.",
-    ),
-]
-Tuning = Annotated[
-    Path | None, typer.Option("--tuning", metavar="FILE", help="Records from `clmlc tune`.")
-]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InputFile = Annotated[
     Path | None,

@@ -1,4 +1,4 @@
-"""The flags of every command that compiles a model, declared once."""
+"""Gives commands the flags of `compile`, and opens the model that they name."""
 
 import functools
 import inspect
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clmlc.cli import common
+from clmlc.compiler.options import FLAGS
 
 if TYPE_CHECKING:
     from clmlc.cli.arrays import InputFiles
@@ -18,64 +19,22 @@ Options = dict[str, Any]
 """Arguments of `clmlc.compile`: those that the user gave."""
 Command = Callable[..., None]
 
-_FLAGS = {
-    "target": common.Target,
-    "shapes": common.Shapes,
-    "precision": common.Precision,
-    "keep_float32": common.KeepFloat32,
-    "samples": Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--samples",
-            metavar="FILE",
-            help="Real inputs, as --input takes them or stacked: pin what they need. Repeatable.",
-        ),
-    ],
-    "tuning": common.Tuning,
-    "preprocess": Annotated[
-        str | None,
-        typer.Option(
-            "--preprocess",
-            metavar="PIPELINE",
-            help="Take frames: imagenet, or such as 'imagenet frame=480x640 format=nv21'.",
-        ),
-    ],
-    "sparse": Annotated[
-        bool | None,
-        typer.Option(
-            "--sparse/--no-sparse", help="Sparse kernels for pruned layers. Default: as tuned."
-        ),
-    ],
-    "opt_level": Annotated[
-        int | None, typer.Option("--opt-level", help="0 fuses nothing. Default: 3.")
-    ],
-    "disabled_templates": Annotated[
-        list[str] | None,
-        typer.Option("--disable-template", metavar="NAME", help="A kernel template not to use."),
-    ],
-    "keep_small_regions": Annotated[
-        bool | None,
-        typer.Option("--keep-small-regions", help="Give CLML even what cannot pay for its copies."),
-    ],
-    "device": common.Device,
-}
-
 
 def takes_options(*left_out: str) -> Callable[[Command], Command]:
     """Gives a command the flags, but for `left_out`. They arrive in its argument `options`."""
-    flags = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-        for name, flag in _FLAGS.items()
-        if name not in left_out
-    ]
+    return takes_only(*(name for name in FLAGS if name not in left_out))
+
+
+def takes_only(*names: str) -> Callable[[Command], Command]:
+    flags = list(map(_parameter, names))
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(**arguments: Any) -> None:
             preprocess = arguments.get("preprocess")
             options = {flag.name: arguments.pop(flag.name) for flag in flags}
-            options["shapes"] = common.parse_shapes(options["shapes"]) or None
-            options["samples"] = input_files(options["samples"], preprocess)
+            options["shapes"] = common.parse_shapes(options.get("shapes")) or None
+            options["samples"] = input_files(options.get("samples"), preprocess)
             given = {name: value for name, value in options.items() if value is not None}
             command(**arguments, options=given)
 
@@ -86,6 +45,13 @@ def takes_options(*left_out: str) -> Callable[[Command], Command]:
         return gather
 
     return decorate
+
+
+def _parameter(option: str) -> inspect.Parameter:
+    flag = FLAGS[option]
+    declared = typer.Option(flag.name, help=flag.help, metavar=flag.metavar)
+    kind, annotation = inspect.Parameter.KEYWORD_ONLY, Annotated[flag.type | None, declared]
+    return inspect.Parameter(option, kind, default=None, annotation=annotation)
 
 
 def input_files(paths: Sequence[Path] | None, preprocess: str | None) -> "InputFiles | None":
@@ -101,7 +67,7 @@ def files_in(options: Options) -> list[Path | None]:
 
 def open_module(path: Path, options: Mapping[str, Any]) -> "Module":
     """Loads a saved module, or compiles a model."""
-    from clmlc.compiler import compile
+    from clmlc.compiler.compile import compile
     from clmlc.compiler.compiled import as_module, is_compiled
 
     if not is_compiled(path):

@@ -69,14 +69,15 @@ def verify(
     raise typer.Exit(0 if result.ok else 1)
 
 
+@compiling.takes_only("device")
 def doctor(
+    options: compiling.Options,
     self_test: Annotated[
         bool, typer.Option("--self-test", help="Check templates, integers and CLML on the device.")
     ] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also write the report to this file.")
     ] = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Examine the devices and CLML, and suggest remedies."""
@@ -86,7 +87,7 @@ def doctor(
     protect(output, FileKind.DIAGNOSIS)
     common.make_way_for(output)
     with common.progress("Starting") as tell:
-        result = diagnose(device, self_test, tell)
+        result = diagnose(options.get("device"), self_test, tell)
     common.report(as_json, result.as_dict(), str(result))
     if output:
         text = json.dumps(result.as_dict(), indent=2) if as_json else common.for_terminal(result)

@@ -6,26 +6,20 @@ from typing import Annotated
 
 import typer
 
-from clmlc.cli import common
+from clmlc.cli import common, compiling
 
 
+@compiling.takes_only("target", "precision", "device")
 def demo(
+    options: compiling.Options,
     photo: Annotated[Path | None, typer.Argument(help="Default: a photo of a cat.")] = None,
-    target: common.Target = None,
-    precision: common.Precision = None,
-    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Compile ResNet-18 and classify a photo."""
-    from clmlc.compiler import DEFAULT_TARGET
     from clmlc.demo.classify import PHOTO, run_demo
 
     result = run_demo(
-        photo or PHOTO,
-        target or DEFAULT_TARGET,
-        precision or "float32",
-        device,
-        say=lambda activity: print(f"{activity}...", file=sys.stderr),
+        photo or PHOTO, options, lambda activity: print(f"{activity}...", file=sys.stderr)
     )
     seeded = result["weights"] == "seeded"
     weights = "seeded weights, so the classes mean nothing" if seeded else result["weights"]

@@ -66,13 +66,13 @@ def evaluate(
     from attrs import asdict
 
     from clmlc import cluster
-    from clmlc.compiler import DEFAULT_TARGET
     from clmlc.compiler.compiled import refuse_changes
+    from clmlc.compiler.options import DEFAULT_TARGET
     from clmlc.evaluation import classifier, dataset, report, scoring, shards
     from clmlc.evaluation.classes import check_numbered_classes, number_classes
     from clmlc.photos.files import require_pillow
     from clmlc.plan.artifact import is_artifact
-    from clmlc.target import parse_target
+    from clmlc.runtime.selection import resolve_target
 
     require_pillow()
     device = options.pop("device", None)
@@ -89,7 +89,9 @@ def evaluate(
         else:
             request = (options.pop("target", DEFAULT_TARGET), device)
             with common.progress(f"Compiling {model.name}"):
-                target = remote.call(parse_target, *request) if remote else parse_target(*request)
+                target = (
+                    remote.call(resolve_target, *request) if remote else resolve_target(*request)
+                )
                 batch = min(batch_size, len(samples))
                 compiled = classifier.compile_classifier(
                     model, target, preprocess, batch, device=None if remote else device, **options

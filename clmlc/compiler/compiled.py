@@ -1,14 +1,14 @@
 """Takes a model or something compiled, whose options can no longer change."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from attrs import evolve
 
-from clmlc.compiler import NOTED_OPTIONS, compile
-from clmlc.errors import OptionError, unknown
+from clmlc.compiler.compile import compile
+from clmlc.compiler.options import DEFAULTS, Kept, check_names, kept_in
+from clmlc.errors import OptionError
 from clmlc.frontends.shapes import UNNAMED, check_shapes
 from clmlc.plan import Plan
 from clmlc.plan.artifact import is_artifact
@@ -16,7 +16,7 @@ from clmlc.plan.names import aliases_of, by_own_names
 from clmlc.preprocess.models import model_shapes
 from clmlc.preprocess.text import as_pipeline, from_notes
 from clmlc.runtime.module import Module, internals, load
-from clmlc.target import Target, parse_target
+from clmlc.target import Target, needs_device, parse_target
 
 
 def is_compiled(model: object) -> bool:
@@ -25,15 +25,9 @@ def is_compiled(model: object) -> bool:
     )
 
 
-def check_options(options: Mapping[str, Any]) -> None:
-    known = ["target", *(compile.__kwdefaults__ or ())]
-    for name in options.keys() - known:
-        raise OptionError(unknown("option", name, known))
-
-
 def as_module(model: Any, options: Mapping[str, Any]) -> Module:
     """`model` is a module, a saved one, or whatever `compile` takes with `options`."""
-    check_options(options)
+    check_names(options)
     if not is_compiled(model):
         return compile(model, **options)
     if isinstance(model, Module):
@@ -52,13 +46,13 @@ def options_of(plan: Plan) -> dict[str, Any]:
         "target": plan.target,
         "precision": plan.precision,
         "shapes": model_shapes(pipeline, inputs) if pipeline else {t.name: t.shape for t in inputs},
-        **{name: noted[name] for name in NOTED_OPTIONS if name in noted},
+        **{name: noted[name] for name in kept_in(Kept.NOTES) if name in noted},
     }
 
 
 def refuse_changes(name: str, options: Mapping[str, Any], plan: Plan) -> None:
     """An option of something compiled can only repeat what it was compiled with."""
-    own = {**(compile.__kwdefaults__ or {}), **options_of(plan)}
+    own = {**DEFAULTS, **options_of(plan)}
     aliases = aliases_of(plan.tensors[index] for index in plan.inputs)
     if options.get("shapes"):
         options = {**options, "shapes": by_own_names(check_shapes(options["shapes"]), aliases)}
@@ -94,5 +88,4 @@ def _repeats(option: str, asked: Any, own: Any) -> bool:
 
 def _profile(target: str) -> Target | None:
     """None for the device at hand, which may not be the one that a file was compiled on."""
-    names_one = re.search("adreno|model=", str(target))
-    return evolve(parse_target(target), text="") if names_one else None
+    return None if needs_device(target) else evolve(parse_target(target), text="")

@@ -1,36 +1,48 @@
-"""What a compilation is asked for, as one checked record."""
+"""The options of a compilation, as one record. A plan's notes and the flags derive from it.
+
+To add an option, give it a field here and an argument of `compile`. The command line imports
+this file before it knows the command, so it must load quickly.
+"""
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
-from attrs import converters, field, frozen
+from attrs import field, fields, frozen
 
-from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.backends.opencl.tuning_records import TuningRecord
 from clmlc.errors import OptionError, unknown
-from clmlc.passes.precision import PRECISIONS
-from clmlc.preprocess import Pipeline
-from clmlc.preprocess.text import as_pipeline
+from clmlc.files import PathLike
+from clmlc.runtime.device import DeviceRequest
 from clmlc.target import Target
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from clmlc.backends.opencl.tuning_records import TuningRecord
+    from clmlc.preprocess import Pipeline
+
 DEFAULT_TARGET = "opencl -device=adreno"
-ESSENTIAL_TEMPLATES = ("generic", "suppression")
-"""No other template computes what these do."""
-NOTED_OPTIONS = (
-    "opt_level",
-    "keep_float32",
-    "disabled_templates",
-    "keep_small_regions",
-    "sparse",
-    "preprocess",
-)
-"""A plan's notes hold them, so that `verify` can compile it again."""
-_OPT_LEVELS = (0, 1, 2, 3)
 
 
-def as_flags(flag: str, values: Iterable[str]) -> str:
-    """To paste into a shell."""
-    return " ".join(f"{flag} {shlex.quote(value)}" for value in values)
+class Kept(Enum):
+    """Where a compiled module keeps an option."""
+
+    NOTES = auto()
+    """In its plan's notes, so that `verify` can compile it again."""
+    MODULE = auto()
+    """In its own attributes."""
+    NOWHERE = auto()
+    """It has to be given again with the model."""
+
+
+@frozen
+class Flag:
+    name: str
+    help: str
+    type: Any = str
+    metavar: str | None = None
 
 
 def _names(given: Sequence[str]) -> tuple[str, ...]:
@@ -42,34 +54,101 @@ def _names(given: Sequence[str]) -> tuple[str, ...]:
 
 @frozen
 class Options:
-    target: Target
-    precision: str = "float32"
-    opt_level: int = 3
-    keep_float32: tuple[str, ...] = field(default=(), converter=_names)
-    disabled_templates: tuple[str, ...] = field(default=(), converter=_names)
-    records: Sequence[TuningRecord] | None = None
-    keep_small_regions: bool = False
-    sparse: bool | None = None
-    preprocess: Pipeline | None = field(default=None, converter=converters.optional(as_pipeline))
-    declared: Mapping[str, str] = field(factory=dict, eq=False)
+    """The arguments of `compile`, and then what `prepare` reads from the files that they name."""
+
+    target: Annotated[
+        Target, Kept.MODULE, Flag("--target", f"Default: {DEFAULT_TARGET!r}.", str, "TEXT")
+    ]
+    precision: Annotated[
+        str, Kept.MODULE, Flag("--precision", "float32 (default), float16_acc32 or float16.")
+    ] = "float32"
+    shapes: Annotated[
+        Mapping[str, Sequence[int]] | None,
+        Kept.MODULE,
+        Flag(
+            "--shape",
+            "The shape of an open input. The only one needs no name.",
+            list[str],
+            "[NAME=]1,3,224,224",
+        ),
+    ] = None
+    params: Annotated["Mapping[str, ArrayLike] | None", Kept.NOWHERE] = None
+    example_inputs: Annotated[object, Kept.NOWHERE] = None
+    opt_level: Annotated[
+        int, Kept.NOTES, Flag("--opt-level", "0 fuses nothing. Default: 3.", int)
+    ] = 3
+    keep_float32: Annotated[
+        tuple[str, ...],
+        Kept.NOTES,
+        Flag("--keep-float32", "A node that stays float32. Repeat it for more.", list[str], "NODE"),
+    ] = field(default=(), converter=_names)
+    samples: Annotated[
+        object,
+        Kept.MODULE,
+        Flag(
+            "--samples",
+            "Real inputs, as --input takes them or stacked: pin what they need. Repeatable.",
+            list[Path],
+            "FILE",
+        ),
+    ] = None
+    disabled_templates: Annotated[
+        tuple[str, ...],
+        Kept.NOTES,
+        Flag("--disable-template", "A kernel template not to use.", list[str], "NAME"),
+    ] = field(default=(), converter=_names)
+    tuning: Annotated[
+        PathLike | None, Kept.NOWHERE, Flag("--tuning", "Records from `clmlc tune`.", Path, "FILE")
+    ] = None
+    keep_small_regions: Annotated[
+        bool,
+        Kept.NOTES,
+        Flag("--keep-small-regions", "Give CLML even what cannot pay for its copies.", bool),
+    ] = False
+    sparse: Annotated[
+        bool | None,
+        Kept.NOTES,
+        Flag("--sparse/--no-sparse", "Sparse kernels for pruned layers. Default: as tuned.", bool),
+    ] = None
+    preprocess: Annotated[
+        "Pipeline | None",
+        Kept.NOTES,
+        Flag(
+            "--preprocess",
+            "Take frames: imagenet, or such as 'imagenet frame=480x640 format=nv21'.",
+            str,
+            "PIPELINE",
+        ),
+    ] = None
+    device: Annotated[
+        DeviceRequest,
+        Kept.MODULE,
+        Flag(
+            "--device",
+            "adreno, gpu, cpu, an index or part of a name; "
+            "or the C runtime: native, adb[:SERIAL], ssh://HOST.",
+        ),
+    ] = None
+    records: "Sequence[TuningRecord] | None" = None
+    declared: Mapping[str, str] = field(factory=dict)
     """The pipelines that the model's metadata asks for, by input."""
 
-    def __attrs_post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise OptionError(unknown("precision", self.precision, PRECISIONS))
-        if self.opt_level not in _OPT_LEVELS:
-            raise OptionError(
-                f"opt_level must be one of the numbers 0, 1, 2, 3, not {self.opt_level!r}."
-            )
-        for name in ("sparse", "keep_small_regions"):
-            if getattr(self, name) not in (None, False, True):
-                raise OptionError(f"{name} must be True or False, not {getattr(self, name)!r}.")
-        optional = [t.name for t in TEMPLATES if t.name not in ESSENTIAL_TEMPLATES]
-        for name in self.disabled_templates:
-            if name in ESSENTIAL_TEMPLATES:
-                raise OptionError(
-                    f"The template {name!r} has no substitute, so it cannot be disabled. "
-                    f"These can: {', '.join(optional)}."
-                )
-            if name not in optional:
-                raise OptionError(unknown("template", name, optional))
+
+_MARKS = {f.name: get_args(f.type)[1:] for f in fields(Options) if get_origin(f.type) is Annotated}
+DEFAULTS = {f.name: f.default for f in fields(Options) if f.name in _MARKS}
+"""For each argument of `compile` but the model. A target is text there, so it has none here."""
+FLAGS = {name: m for name, marks in _MARKS.items() for m in marks if isinstance(m, Flag)}
+
+
+def kept_in(place: Kept) -> list[str]:
+    return [name for name, marks in _MARKS.items() if place in marks]
+
+
+def check_names(arguments: Mapping[str, object]) -> None:
+    for name in arguments.keys() - DEFAULTS.keys():
+        raise OptionError(unknown("option", name, DEFAULTS))
+
+
+def as_flags(option: str, values: Iterable[str]) -> str:
+    """To paste into a shell."""
+    return " ".join(f"{FLAGS[option].name} {shlex.quote(value)}" for value in values)

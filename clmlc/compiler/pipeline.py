@@ -13,7 +13,7 @@ from clmlc.backends.opencl.scheduling import choose_schedules
 from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
-from clmlc.compiler.options import NOTED_OPTIONS, Options
+from clmlc.compiler.options import DEFAULTS, Kept, Options, kept_in
 from clmlc.frontends.binding import needs_names
 from clmlc.graph import Function
 from clmlc.graph.printer import format_reasons
@@ -45,8 +45,8 @@ def build_plan(source: Function, options: Options, stages: Stages | None = None)
     plan = generate(function, kernels, options, stages)
     if options.target.libs:
         plan = _with_regions(source, plan, options, stages)
-    given, defaults = asdict(options, recurse=False), Options(options.target)
-    noted = {name: given[name] for name in NOTED_OPTIONS if given[name] != getattr(defaults, name)}
+    given = asdict(options, recurse=False)
+    noted = {name: given[name] for name in kept_in(Kept.NOTES) if given[name] != DEFAULTS[name]}
     if options.preprocess:
         noted["preprocess"] = asdict(options.preprocess)
     declared = {"declared_preprocess": options.declared} if options.declared else {}

@@ -52,7 +52,7 @@ def pinned_for(
     warnings.warn(
         f"{finding}. Every sample passes with {', '.join(added)} kept in float32, so that is "
         f"applied. The same without samples: keep_float32={pins!r}, or "
-        + as_flags("--keep-float32", pins),
+        + as_flags("keep_float32", pins),
         ClmlcWarning,
         stacklevel=4,
     )

@@ -7,7 +7,8 @@ import numpy as np
 from attrs import frozen
 
 from clmlc import ir
-from clmlc.compiler import DEFAULT_TARGET, compile
+from clmlc.compiler.compile import compile
+from clmlc.compiler.options import DEFAULT_TARGET
 from clmlc.errors import ClmlcWarning, DeviceError, UnreachableError
 from clmlc.graph import Node
 from clmlc.ir import nn

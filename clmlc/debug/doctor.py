@@ -12,7 +12,9 @@ import numpy as np
 from attrs import asdict, frozen
 
 from clmlc import ir
-from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, compile
+from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES
+from clmlc.compiler.compile import compile
+from clmlc.compiler.options import DEFAULT_TARGET
 from clmlc.debug.clml_check import TOLERANCES, check_forms
 from clmlc.debug.self_test import Check, check_templates
 from clmlc.errors import Error

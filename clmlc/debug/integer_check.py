@@ -6,7 +6,8 @@ All operands are inputs, so no range lets a kernel compute in another type.
 import numpy as np
 
 from clmlc import ir
-from clmlc.compiler import DEFAULT_TARGET, compile
+from clmlc.compiler.compile import compile
+from clmlc.compiler.options import DEFAULT_TARGET
 from clmlc.graph import Array, Node, Status, elementwise
 from clmlc.runtime.device import DeviceRequest
 

@@ -10,7 +10,9 @@ from clmlc import ir
 from clmlc.backends.opencl.lowering import Schedule, default_schedule
 from clmlc.backends.opencl.templates import TEMPLATES, Template
 from clmlc.backends.stages import Stages
-from clmlc.compiler import DEFAULT_TARGET, generate, partition_into_kernels, prepare
+from clmlc.compiler.options import DEFAULT_TARGET
+from clmlc.compiler.pipeline import generate, partition_into_kernels
+from clmlc.compiler.preparation import prepare
 from clmlc.compiler.steps import check_steps
 from clmlc.debug.clml_check import TOLERANCES
 from clmlc.debug.integer_check import ARITHMETIC, share_wrong

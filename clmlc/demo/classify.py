@@ -6,14 +6,14 @@ The bundled photo is scikit-image's "Chelsea the cat", released as CC0 by Stefan
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from clmlc.compiler import compile
+from clmlc.compiler.compile import compile
 from clmlc.demo import zoo
 from clmlc.errors import ClmlcWarning, Error
 from clmlc.graph import Array
@@ -26,20 +26,16 @@ _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.
 _CROP_FRACTION = 0.95
 
 
-def run_demo(
-    photo: Path, target: str, precision: str, device: str | None, say: Callable[[str], None]
-) -> dict[str, Any]:
+def run_demo(photo: Path, options: Mapping[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
     if not all(map(find_spec, ("PIL", "huggingface_hub", "safetensors"))):
         raise Error('The demo needs its extra. In the checkout, run: pip install ".[demo]"')
-    chosen = choose_device(device)
+    chosen = choose_device(options.get("device"))
     pixels = load_photo(photo)
     say(f"Fetching {zoo.HUB_REPOSITORIES['resnet18']} from Hugging Face")
     weights = _fetch(lambda: zoo.pretrained_weights("resnet18"), "Going on with seeded weights")
     names = _fetch(_class_names, "Showing class numbers only") if weights else None
     say("Compiling")
-    module = compile(
-        zoo.build_model("resnet18", weights), target, precision=precision, device=device
-    )
+    module = compile(zoo.build_model("resnet18", weights), **options)
     say(f"Building {len(module.steps)} kernels and running them")
     logits = module.run({"input": pixels})["logits"][0].astype(np.float64)
     chances = np.exp(logits - logits.max())

@@ -7,8 +7,10 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
 from clmlc.compiler.inputs import InputSource, named_inputs
+from clmlc.compiler.options import DEFAULT_TARGET
+from clmlc.compiler.pipeline import build_plan
+from clmlc.compiler.preparation import prepare
 from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ModelError
 from clmlc.frontends.shapes import Declared, OpenShapesError, Shapes

@@ -11,7 +11,7 @@ import numpy as np
 from attrs import frozen
 
 from clmlc.backends.overflow import is_overflow
-from clmlc.compiler import compile
+from clmlc.compiler.compile import compile
 from clmlc.errors import InputError, OptionError, RunError
 from clmlc.evaluation.classifier import Classifier
 from clmlc.graph import Array

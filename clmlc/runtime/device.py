@@ -5,20 +5,12 @@ from typing import Any, Protocol
 
 from attrs import field, frozen
 
+from clmlc.target import DeviceFacts
+
 
 @frozen
-class Device:
-    name: str
+class Device(DeviceFacts):
     platform: str
-    driver: str
-    kind: str
-    """`adreno`, `gpu` or `cpu`."""
-    adreno_model: int | None
-    compute_units: int
-    max_work_group: int
-    local_bytes: int
-    max_image_side: int
-    """0 without image support."""
     max_allocation: int
     memory_bytes: int
     base_alignment_bits: int

@@ -8,6 +8,7 @@ from clmlc.plan import Plan
 from clmlc.runtime import forks
 from clmlc.runtime.device import Device, DeviceRequest, remote_address
 from clmlc.runtime.protocol import Executor
+from clmlc.target import Target, needs_device, parse_target
 
 
 def choose_device(request: DeviceRequest = None) -> Device:
@@ -18,6 +19,11 @@ def choose_device(request: DeviceRequest = None) -> Device:
     with forks.importing():
         from clmlc.runtime.local.devices import choose_local_device
     return choose_local_device(request)
+
+
+def resolve_target(text: str, request: DeviceRequest = None) -> Target:
+    """Opens a device only for a target that means the one at hand."""
+    return parse_target(text, choose_device(request) if needs_device(text) else None)
 
 
 def open_executor(plan: Plan, request: DeviceRequest) -> Executor:

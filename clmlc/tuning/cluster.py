@@ -14,12 +14,13 @@ from attrs import evolve
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.backends.opencl.tuning_records import TuningRecord
 from clmlc.cluster import Cluster, connect
-from clmlc.compiler import Options, partition_into_kernels
+from clmlc.compiler.options import Options
+from clmlc.compiler.pipeline import partition_into_kernels
 from clmlc.errors import DeviceError
 from clmlc.graph import Function
 from clmlc.runtime.device import Device
-from clmlc.runtime.selection import choose_device
-from clmlc.target import Target, parse_target
+from clmlc.runtime.selection import choose_device, resolve_target
+from clmlc.target import Target
 from clmlc.tuning.verdict import Judge, Verdict
 from clmlc.tuning.worker import Worker
 
@@ -51,7 +52,7 @@ class ClusterBench:
             _check_alike(self.device, other)
 
     def target(self, text: str) -> Target:
-        return self._cluster.call(parse_target, text, self._request)
+        return self._cluster.call(resolve_target, text, self._request)
 
     def workers(self) -> list["ClusterWorker"]:
         return [ClusterWorker(self) for _ in self._cluster.workers()]

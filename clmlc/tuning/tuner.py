@@ -21,16 +21,17 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from clmlc.backends.opencl.lowering import Schedule
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, describe, knobs_of, workload_of
 from clmlc.backends.opencl.tuning_records import TuningRecord, append_records, read_records
-from clmlc.compiler import DEFAULT_TARGET, Options, prepare
 from clmlc.compiler.inputs import named_inputs
+from clmlc.compiler.options import DEFAULT_TARGET, Options
+from clmlc.compiler.preparation import prepare
 from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
 from clmlc.outputs import FileKind, protect
 from clmlc.runtime.device import Device
-from clmlc.runtime.selection import choose_device
-from clmlc.target import Target, parse_target
+from clmlc.runtime.selection import choose_device, resolve_target
+from clmlc.target import Target
 from clmlc.tuning.cluster import ClusterBench, ClusterWorker, rent
 from clmlc.tuning.layer import Layer
 from clmlc.tuning.search import Search
@@ -169,7 +170,7 @@ class _LocalBench:
         self.device = choose_device(request)
 
     def target(self, text: str) -> Target:
-        return parse_target(text, self._request)
+        return resolve_target(text, self._request)
 
     def workers(self) -> list[Worker]:
         is_local = not self.device.link

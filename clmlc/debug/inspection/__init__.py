@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from clmlc.backends.stages import Stages
-from clmlc.compiler import DEFAULT_TARGET, build_plan, prepare
-from clmlc.compiler.compiled import as_module, check_options, is_compiled
+from clmlc.compiler.compiled import as_module, is_compiled
+from clmlc.compiler.pipeline import build_plan
+from clmlc.compiler.preparation import prepare
 from clmlc.debug.inspection.page import render_page
 from clmlc.debug.inspection.text import summary
 from clmlc.errors import Error, OptionError, unknown
@@ -85,8 +86,7 @@ def inspect(model: object, **options: Any) -> Inspection:
         if internals(module).loaded:
             found.memory["loaded_bytes"] = module.peak_memory
         return found
-    check_options(options)
-    plan = build_plan(*prepare(model, **{"target": DEFAULT_TARGET, **options}), stages)
+    plan = build_plan(*prepare(model, **options), stages)
     return Inspection(plan, stages, title)
 
 

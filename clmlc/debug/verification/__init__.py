@@ -7,11 +7,13 @@ from typing import Any
 
 from attrs import evolve
 
-from clmlc.compiler import DEFAULT_TARGET, ESSENTIAL_TEMPLATES, prepare
+from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES
 from clmlc.compiler.accuracy import default_tolerance, difference
-from clmlc.compiler.compiled import check_options, is_compiled, options_of, refuse_changes
+from clmlc.compiler.compiled import is_compiled, options_of, refuse_changes
 from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, named_inputs
+from clmlc.compiler.options import Kept, check_names, kept_in
 from clmlc.compiler.pins import find_pins
+from clmlc.compiler.preparation import prepare
 from clmlc.compiler.samples import pinned_for
 from clmlc.compiler.trial import Case, Task, Trial
 from clmlc.debug.verification.frameworks import onnx_intermediates
@@ -25,8 +27,6 @@ from clmlc.graph.interpreter import evaluate
 from clmlc.ir import interpret
 from clmlc.ops.suppression import Suppress
 from clmlc.runtime.module import Module, internals, load
-
-_NOT_IN_A_PLAN = ("tuning", "params", "example_inputs")
 
 
 def verify(
@@ -56,7 +56,7 @@ def run_verification(
     options: Mapping[str, Any],
     tell: Callable[[str], None],
 ) -> Verification:
-    check_options(options)
+    check_names(options)
     if is_compiled(model):
         raise OptionError(
             "A compiled module holds nothing to compare it with. Give the model that it was made "
@@ -65,9 +65,9 @@ def run_verification(
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise OptionError(f"The tolerance must be a number from 0, not {tolerance!r}.")
     shipped = compiled if compiled is None or isinstance(compiled, Module) else load(compiled)
-    arguments = {"target": DEFAULT_TARGET, **options}
+    arguments = dict(options)
     if shipped:
-        fixed = {name: value for name, value in options.items() if name not in _NOT_IN_A_PLAN}
+        fixed = {name: v for name, v in options.items() if name not in kept_in(Kept.NOWHERE)}
         refuse_changes("The module", fixed, internals(shipped).plan)
         arguments = {
             "device": internals(shipped).device_request,

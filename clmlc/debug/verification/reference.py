@@ -71,11 +71,11 @@ def feeds_maker(
     with quietly():
         bare = import_model(model, *map(options.get, ("shapes", "params", "example_inputs")))
     (fed,) = (param for param in bare.params if param.name == pipeline.input)
-    alone = pipeline.function(fed.shape[0], fed.dtype)
+    graph = pipeline.function(fed.shape[0], fed.dtype)
 
     def to_feeds(inputs: Arrays) -> Arrays:
         feeds = {**frozen_inputs, **inputs}
-        added = {param.name: feeds.pop(param.name) for param in alone.params[1:]}
-        return {**feeds, fed.name: interpret(alone, {"frame": feeds[fed.name], **added})["image"]}
+        added = {param.name: feeds.pop(param.name) for param in graph.params[1:]}
+        return {**feeds, fed.name: interpret(graph, {"frame": feeds[fed.name], **added})["image"]}
 
     return to_feeds

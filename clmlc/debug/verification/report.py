@@ -68,12 +68,9 @@ class Verification:
             *self._findings(),
         ]
         heading = ["", "It passes with:"]
-        for flag, values in (
-            ("--keep-float32", self.keep_float32),
-            ("--disable-template", self.disabled_templates),
-        ):
-            if values:
-                lines += [*heading, f"  {as_flags(flag, map(printable, values))}"]
+        for option in ("keep_float32", "disabled_templates"):
+            if values := getattr(self, option):
+                lines += [*heading, f"  {as_flags(option, map(printable, values))}"]
                 heading = ["or with:"]
         if self.not_verified:
             lines += ["", wrap(f"The model is not verified: {self.not_verified}")]

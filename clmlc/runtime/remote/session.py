@@ -216,7 +216,7 @@ class Session:
         name, platform, driver, kind, extensions = (read_text(reply) for _ in range(5))
         model, units, group, local, side, allocation, memory, bits = (reply.u64() for _ in range(8))
         return Device(
-            name, platform, driver, kind, model or None, units, group, local, side,
+            name, driver, kind, model or None, units, group, local, side, platform,
             allocation, memory, bits, frozenset(extensions.split()), None, self.link.name,
             pitch_alignment=reply.u64(), image_base_alignment=reply.u64(),
         )  # fmt: skip

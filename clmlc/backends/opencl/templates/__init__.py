@@ -27,5 +27,7 @@ TEMPLATES: tuple[Template, ...] = (
     Suppression(),
     Generic(),
 )
+ESSENTIAL_TEMPLATES = ("generic", "suppression")
+"""No other template computes what these do."""
 
-__all__ = ["TEMPLATES", "Config", "Template"]
+__all__ = ["ESSENTIAL_TEMPLATES", "TEMPLATES", "Config", "Template"]

@@ -35,7 +35,7 @@ class Template(ABC):
         """The kernels to launch, in order. It may change where the spec's constants are stored."""
 
     def is_preferred(self, spec: KernelSpec) -> bool:
-        """False leaves a kernel that it accepts to the next template, unless tuning chooses this."""
+        """False leaves what it accepts to the next template, unless tuning chooses this."""
         return True
 
     def allows(self, spec: KernelSpec, config: Config) -> bool:

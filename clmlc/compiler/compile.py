@@ -1,0 +1,74 @@
+"""`compile` and `partition_for_clml`, as users call them."""
+
+from collections.abc import Mapping, Sequence
+
+from numpy.typing import ArrayLike
+
+from clmlc.backends.libraries import PartitionedModel
+from clmlc.compiler.inputs import GivenInputs
+from clmlc.compiler.options import DEFAULT_TARGET
+from clmlc.compiler.pipeline import build_plan, partition_model
+from clmlc.compiler.preparation import prepare
+from clmlc.files import PathLike
+from clmlc.preprocess import Pipeline
+from clmlc.runtime.device import DeviceRequest
+from clmlc.runtime.module import Module
+
+
+def compile(
+    model: object,
+    target: str = DEFAULT_TARGET,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    params: Mapping[str, ArrayLike] | None = None,
+    opt_level: int = 3,
+    keep_float32: Sequence[str] = (),
+    samples: GivenInputs | None = None,
+    disabled_templates: Sequence[str] = (),
+    example_inputs: object = None,
+    tuning: PathLike | None = None,
+    sparse: bool | None = None,
+    preprocess: Pipeline | str | None = None,
+    keep_small_regions: bool = False,
+    device: DeviceRequest = None,
+) -> Module:
+    """Compiles a model for a target.
+
+    Args:
+        model: the path of an ONNX, TFLite or `.pt2` file, an `onnx.ModelProto`, a `torch.export`
+            program, a `torch.nn.Module` or a `clmlc.ir.Function`.
+        target: `opencl -device=adreno`, which needs no device, or `opencl` for the one at hand.
+        shapes: the shapes of the inputs that the model leaves open.
+        precision: `float32`, `float16_acc32` or `float16`.
+        params: inputs to freeze to constants.
+        opt_level: 0 fuses nothing.
+        keep_float32: nodes whose operands and results stay float32 in the half precisions.
+        samples: real inputs, each a dict as `Module.run` takes. A half precision is compared with
+            float32 on them, on the device, and the nodes that they need are pinned too.
+        disabled_templates: kernel templates not to use, for a driver that miscompiles them.
+        example_inputs: the arguments with which to trace a `torch.nn.Module`.
+        tuning: a file of records from `clmlc.tune`.
+        sparse: whether pruned layers run on sparse kernels; by default, where tuning chose them.
+        preprocess: a `clmlc.preprocess.Pipeline`, or `imagenet`. The model then takes frames.
+        keep_small_regions: with `-libs=clml`, offloads even what cannot pay for its copies.
+        device: where the module runs; overrides `CLMLC_DEVICE`.
+    """
+    function, options = prepare(**locals())
+    return Module(build_plan(function, options), device)
+
+
+def partition_for_clml(
+    model: object,
+    params: Mapping[str, ArrayLike] | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    keep_small_regions: bool = False,
+) -> PartitionedModel:
+    """The model as a function that calls CLML subgraphs, to print, interpret or compile.
+
+    Its `reasons` say, by node name, why each other op stays on OpenCL.
+    """
+    function, options = prepare(**locals(), target=f"{DEFAULT_TARGET} -libs=clml")
+    return partition_model(function, options)
