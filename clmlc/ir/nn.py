@@ -1,6 +1,6 @@
 """Neural-network layers, with the signatures of `relay.nn`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from clmlc.errors import ModelError
 from clmlc.graph import Node, as_nodes, elementwise
@@ -20,49 +20,39 @@ __all__ = [
 ]  # fmt: skip
 
 
-def conv1d(
-    data: Node,
-    weight: Node,
-    strides: Ints = 1,
-    padding: Ints = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    channels: int | None = None,
-    kernel_size: Ints | None = None,
-    data_layout: str = "NCW",
-    kernel_layout: str = "OIW",
-    out_layout: str = "",
-    out_dtype: str = "",
-) -> Node:
-    op = Conv(groups=groups, **layouts.window(1, strides, padding, dilation, data_layout))
-    data, weight = as_nodes(data, weight)
-    weight = layouts.reorder_kernel(weight, kernel_layout, "OIW")
-    return _filter(op, data, weight, channels, kernel_size, out_layout, out_dtype)
+def _convolution(space: str) -> Callable[..., Node]:
+    """The layer for these spatial axes."""
+
+    def build(
+        data: Node,
+        weight: Node,
+        strides: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        channels: int | None = None,
+        kernel_size: Ints | None = None,
+        data_layout: str = f"NC{space}",
+        kernel_layout: str = f"OI{space}",
+        out_layout: str = "",
+        out_dtype: str = "",
+    ) -> Node:
+        """`padding` is one number, one for each axis, or all the starts and then all the ends."""
+        window = layouts.window(len(space), strides, padding, dilation, data_layout)
+        op = Conv(groups=groups, **window)
+        data, weight = as_nodes(data, weight)
+        weight = layouts.reorder_kernel(weight, kernel_layout, f"OI{space}")
+        is_depthwise = groups > 1 and data.type.rank == 4 and groups == data.shape[op.channel_axis]
+        if is_depthwise and weight.shape[0] == groups:
+            # Relay writes a depthwise filter as (channels, multiplier, height, width).
+            weight = movement.reshape(weight, (-1, 1, *weight.shape[2:]))
+        return _filter(op, data, weight, channels, kernel_size, out_layout, out_dtype)
+
+    build.__name__ = build.__qualname__ = f"conv{len(space)}d"
+    return build
 
 
-def conv2d(
-    data: Node,
-    weight: Node,
-    strides: Ints = 1,
-    padding: Ints = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    channels: int | None = None,
-    kernel_size: Ints | None = None,
-    data_layout: str = "NCHW",
-    kernel_layout: str = "OIHW",
-    out_layout: str = "",
-    out_dtype: str = "",
-) -> Node:
-    """`padding` is one number, (height, width), or (top, left, bottom, right)."""
-    op = Conv(groups=groups, **layouts.window(2, strides, padding, dilation, data_layout))
-    data, weight = as_nodes(data, weight)
-    weight = layouts.reorder_kernel(weight, kernel_layout, "OIHW")
-    is_depthwise = groups > 1 and data.type.rank == 4 and groups == data.shape[op.channel_axis]
-    if is_depthwise and weight.shape[0] == groups:
-        # Relay writes a depthwise filter as (channels, multiplier, height, width).
-        weight = movement.reshape(weight, (-1, 1, *weight.shape[2:]))
-    return _filter(op, data, weight, channels, kernel_size, out_layout, out_dtype)
+conv1d, conv2d = _convolution("W"), _convolution("HW")
 
 
 def conv2d_transpose(

@@ -10,6 +10,7 @@ from clmlc.errors import ModelError
 from clmlc.frontends.onnx.reading import to_array, to_dense
 from clmlc.frontends.onnx.state import NotStaticError, State
 from clmlc.frontends.onnx.structure import qualified_type
+from clmlc.frontends.registry import Converters, OpView
 from clmlc.graph import Array, Input, Node, post_order
 from clmlc.ops.guards import Guards
 from clmlc.ops.lengths import Padded
@@ -24,19 +25,13 @@ Subgraph = Callable[[Sequence[Value | None]], list[Value | None]]
 
 
 @frozen
-class OnnxNode:
+class OnnxNode(OpView):
     proto: onnx.NodeProto
     name: str
     opset: int
     inputs: Sequence[Value | None]
     state: State
     subgraph: Callable[[onnx.GraphProto], Subgraph]
-
-    def __getitem__(self, position: int) -> Node:
-        value = self.optional(position)
-        if value is None:
-            raise ModelError(f"Input {position} is missing.")
-        return value
 
     @property
     def op_type(self) -> str:
@@ -49,14 +44,6 @@ class OnnxNode:
     @property
     def guards(self) -> Guards:
         return self.state.guards
-
-    @property
-    def operands(self) -> list[Node]:
-        return [as_tensor(value) for value in self.inputs if value is not None]
-
-    def optional(self, position: int) -> Node | None:
-        value = self.inputs[position] if position < len(self.inputs) else None
-        return None if value is None else as_tensor(value)
 
     def wants_output(self, position: int) -> bool:
         return position < len(self.proto.output) and bool(self.proto.output[position])
@@ -103,6 +90,9 @@ class OnnxNode:
             return self.attribute(name, default)
         return self.constant(position).reshape(-1).tolist()
 
+    def _tensor(self, value: Value) -> Node:
+        return as_tensor(value)
+
     def _not_static(self, what: str, values: Sequence[Node]) -> ModelError:
         problem = f"{what} must be known at compile time"
         if any(self.state.measures.scalars(value) is not None for value in values):
@@ -124,9 +114,9 @@ def as_padded(value: Value | None) -> Padded:
 
 
 Converter = Callable[[OnnxNode], Node | Padded | Sequence[Value | None]]
-CONVERTERS: dict[str, Converter] = {}
-REMARKS: dict[str, str] = {}
-"""What the table of ops says about an op."""
+CONVERTERS = Converters[Converter](remark="")
+"""A remark is what the table of ops says about an op."""
+converts = CONVERTERS.converts
 REFUSALS = {
     **dict.fromkeys(
         (
@@ -141,12 +131,3 @@ REFUSALS = {
     ),
     "Unique": "The shape of its result depends on the data. Compute it outside the model.",
 }
-
-
-def converts(*op_types: str, remark: str = "") -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
-        REMARKS.update(dict.fromkeys(op_types, remark))
-        return converter
-
-    return register

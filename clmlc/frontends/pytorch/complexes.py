@@ -6,16 +6,17 @@ from typing import Any
 from attrs import evolve
 
 from clmlc.frontends.pytorch.arithmetic import hypot
-from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode, as_dtype, converts
+from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode, as_dtype
+from clmlc.frontends.registry import Converters
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import movement
 from clmlc.ops.complexes import Complex, complex_product
 from clmlc.ops.elementwise import where
 from clmlc.ops.matmul import matmul
 
-ON_COMPLEX: dict[str, Converter] = {}
+ON_COMPLEX = Converters[Converter]("aten.")
 """These serve a call that takes or gives a complex value. Its `result` is the type of one part."""
-converts_complex = functools.partial(converts, table=ON_COMPLEX)
+converts_complex = ON_COMPLEX.converts
 
 _PART_BY_PART = (
     "_to_copy", "_unsafe_view", "add", "alias", "cat", "clone", "constant_pad_nd", "copy", "cumsum",

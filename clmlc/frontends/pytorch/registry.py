@@ -1,12 +1,13 @@
 """The table of converters, and the view of a call that they get."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from attrs import frozen
 
 from clmlc.errors import ModelError
+from clmlc.frontends.registry import Converters
 from clmlc.graph import Node, Shape, TensorType, constant
 from clmlc.ops.elementwise import cast
 from clmlc.ops.guards import Guards
@@ -67,15 +68,6 @@ def as_dtype(value: Node | float, dtype: str) -> Node:
 
 Converter = Callable[[TorchNode], Any]
 """Gives a node or a complex pair of them, or a list of those."""
-CONVERTERS: dict[str, Converter] = {}
-C = TypeVar("C", bound=Converter)
-
-
-def converts(*names: str, table: dict[str, Converter] = CONVERTERS) -> Callable[[C], C]:
-    """The importer casts each result to the dtype that PyTorch inferred, and checks its shape."""
-
-    def register(converter: C) -> C:
-        table.update({f"aten.{name}": converter for name in names})
-        return converter
-
-    return register
+CONVERTERS = Converters[Converter]("aten.")
+converts = CONVERTERS.converts
+"""The importer casts each result to the dtype that PyTorch inferred, and checks its shape."""

@@ -20,7 +20,7 @@ from clmlc.frontends.tflite.quantization import (
     to_stored,
     working_dtype,
 )
-from clmlc.frontends.tflite.registry import CONVERTERS, PICKING_OPS, REFUSALS, Converter, TfliteNode
+from clmlc.frontends.tflite.registry import CONVERTERS, REFUSALS, Converter, TfliteNode
 from clmlc.frontends.tflite.signal import complex_converter
 from clmlc.frontends.tflite.sums import Sums
 from clmlc.frontends.tracking import Tracker, input_shapes
@@ -170,7 +170,7 @@ class _Importer:
         results = [converted] if isinstance(converted, Node) else converted
         grids = {t.quantization for t in operator.inputs if t and t.quantization}
         activation = node.option("FusedActivationFunction")
-        only_picks = operator.op_type in PICKING_OPS and not activation
+        only_picks = CONVERTERS.trait(operator.op_type, "picks") and not activation
         if grids and not only_picks and operator.op_type not in _CONVERTING_OPS:
             self.computed_in_float[operator.op_type] += 1
         ties_up = operator.op_type in _OPS_WITH_TIES_UP
@@ -207,7 +207,7 @@ def _ignores_scales(operator: Operator) -> bool:
         return True
     if operator.op_type == "BATCH_MATMUL":
         return operator.outputs[0].dtype == "int32"
-    if operator.op_type not in PICKING_OPS or operator.op_type in _OPS_THAT_MAKE_ZEROS:
+    if not CONVERTERS.trait(operator.op_type, "picks") or operator.op_type in _OPS_THAT_MAKE_ZEROS:
         return False
     if operator.op_type == "CONCATENATION" and quantised == {"uint8"}:
         return False

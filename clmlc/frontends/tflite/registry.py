@@ -7,6 +7,7 @@ import numpy as np
 from attrs import evolve, frozen
 
 from clmlc.errors import ModelError
+from clmlc.frontends.registry import Converters, OpView
 from clmlc.frontends.tflite.model import KEEPS_STATE, Operator, Quantization
 from clmlc.frontends.tflite.quantization import to_real, to_stored
 from clmlc.frontends.tflite.sums import LONGEST, Sum, Sums
@@ -19,7 +20,7 @@ _MOST_NUMBERS = 1024
 
 
 @frozen
-class TfliteNode:
+class TfliteNode(OpView):
     """Quantised inputs come as real numbers, unless LiteRT ignores their scales in this op."""
 
     operator: Operator
@@ -28,12 +29,6 @@ class TfliteNode:
     known_sums: Sums
     call: Callable[[int, Sequence[Node]], list[Node]]
     """Inlines another subgraph of the file."""
-
-    def __getitem__(self, position: int) -> Node:
-        value = self.optional(position)
-        if value is None:
-            raise ModelError(f"Input {position} is missing.")
-        return value
 
     @property
     def op_type(self) -> str:
@@ -44,15 +39,8 @@ class TfliteNode:
         return self.tracker.guards
 
     @property
-    def operands(self) -> list[Node]:
-        return [value for value in self.inputs if value is not None]
-
-    @property
     def result_dtype(self) -> str:
         return self.operator.outputs[0].dtype
-
-    def optional(self, position: int) -> Node | None:
-        return self.inputs[position] if position < len(self.inputs) else None
 
     def grid(self, position: int) -> Quantization | None:
         tensor = self.operator.inputs[position]
@@ -118,9 +106,9 @@ class TfliteNode:
 
 
 Converter = Callable[[TfliteNode], Node | Sequence[Node]]
-CONVERTERS: dict[str, Converter] = {}
-PICKING_OPS: set[str] = set()
-"""Ops whose results are elements of their operands, or zero, and so stay on their grid."""
+CONVERTERS = Converters[Converter](picks=False)
+"""An op that picks gives elements of its operands, or zero, and so stays on their grid."""
+converts = CONVERTERS.converts
 _REFUSED = {
     KEEPS_STATE: """
         ASSIGN_VARIABLE BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN CALL_ONCE LSTM
@@ -135,12 +123,3 @@ _REFUSED = {
 }
 REFUSALS = {op: reason for reason, op_types in _REFUSED.items() for op in op_types.split()}
 """Why each of LiteRT's other kernels has no converter."""
-
-
-def converts(*op_types: str, picks: bool = False) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
-        PICKING_OPS.update(op_types if picks else ())
-        return converter
-
-    return register

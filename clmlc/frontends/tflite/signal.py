@@ -6,7 +6,6 @@ from clmlc.errors import ModelError
 from clmlc.frontends.tflite.model import COMPLEX
 from clmlc.frontends.tflite.registry import (
     CONVERTERS,
-    PICKING_OPS,
     Converter,
     TfliteNode,
     converts,
@@ -81,6 +80,7 @@ def complex_converter(op_type: str) -> Converter:
         return CONVERTERS[op_type]
     if op_type in ("MUL", "CAST"):
         return _multiply if op_type == "MUL" else _cast
-    if op_type in PICKING_OPS - {"MAXIMUM", "MINIMUM", "MAX_POOL_2D", "TOPK_V2"} | {"ADD", "SUB"}:
+    compares = op_type in ("MAXIMUM", "MINIMUM", "MAX_POOL_2D", "TOPK_V2")
+    if op_type in ("ADD", "SUB") or (CONVERTERS.trait(op_type, "picks") and not compares):
         return _part_by_part
     raise ModelError("It is not supported on complex tensors.")

@@ -1,6 +1,6 @@
 """The table of rules, and what they share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
@@ -13,18 +13,12 @@ from clmlc.frontends.onnx.registry import (
     as_padded,
     as_tensor,
 )
+from clmlc.frontends.registry import Converters
 from clmlc.graph import Node, constant
 from clmlc.ops.lengths import Extent, Padded
 
-RULES: dict[str, Converter] = {}
-
-
-def respects_lengths(*op_types: str) -> Callable[[Converter], Converter]:
-    def register(rule: Converter) -> Converter:
-        RULES.update(dict.fromkeys(op_types, rule))
-        return rule
-
-    return register
+RULES = Converters[Converter]()
+respects_lengths = RULES.converts
 
 
 def involves_length(node: OnnxNode) -> bool:
