@@ -1,6 +1,5 @@
 """The passes in their order: from a function to a plan."""
 
-import sys
 from collections.abc import Sequence
 
 from attrs import asdict, evolve
@@ -32,9 +31,6 @@ from clmlc.passes.views import share_storage
 from clmlc.plan import Plan
 from clmlc.plan.memory import plan_memory
 from clmlc.plan.validation import validate
-
-# Tracing recurses through the ops of one kernel, of which there are at most MOST_FUSED_OPS.
-_STACK_FRAMES = 4000
 
 
 def build_plan(source: Function, options: Options, stages: Stages | None = None) -> Plan:
@@ -115,7 +111,6 @@ def generate(
     stages: Stages | None = None,
 ) -> Plan:
     """The passes that work on kernels."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
     lowered = [
         LoweredGroup(spec.group, spec.tensors, ())
         if is_region(spec.group)

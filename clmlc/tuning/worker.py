@@ -136,7 +136,6 @@ def serve() -> None:
     # Drivers print to standard output, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    sys.setrecursionlimit(4000)
     server = _Server()
     with contextlib.suppress(EOFError):
         while True:

@@ -10,6 +10,7 @@ from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.statements import Statements
 from clmlc.expr import INDEX, Expr, Memory
 from clmlc.expr.core import linear, make, terms_of
+from clmlc.expr.traversal import Visit, traverse
 
 _WRITTEN_IN_PLACE = {"const", "var", "sum", "splat", "lane"}
 
@@ -110,14 +111,22 @@ class Emitter(Statements):
 
     def code(self, value: Expr) -> str:
         """A name or a short C expression for `value`, after any statements that it needs."""
+        return traverse(self._code, value)
+
+    def _code(self, value: Expr) -> Visit[Expr, str]:
         if value in self._names:
             return self._names[value]
-        if value.op in ("reduce", "branch"):
-            name = self._reduction(value) if value.op == "reduce" else self._branch(value)
+        if value.op == "branch":
+            name = yield from self._branch(value)
+        elif value.op == "reduce":
+            name = self._reduction(value)
         elif value.op == "reduce_first":
             name = self._partial_reduction(value)
         else:
-            text = self._text(value)
+            args = []
+            for arg in () if value.op in ("load", "texel") else value.args:
+                args.append((yield arg))
+            text = self._text(value, args)
             leaves_loop = value.op == "sum" and self.home_depth(value) < self.depth
             if value.op in _WRITTEN_IN_PLACE and not leaves_loop:
                 return text
@@ -166,13 +175,12 @@ class Emitter(Statements):
         number = self.watched.index(memory)
         self.line(f"if ({condition}) atomic_cmpxchg(status + report.x, 0, report.y + {number});")
 
-    def _text(self, value: Expr) -> str:
+    def _text(self, value: Expr, args: list[str]) -> str:
         op, kind = value.op, spelling.type_name(value.dtype, value.lanes)
         if op in ("const", "var"):
             return spelling.literal(value) if op == "const" else str(value.value)
         if op in ("load", "texel"):
             return self._read(value)
-        args = [self.code(arg) for arg in value.args]
         if op in spelling.OPERATORS:
             return spelling.operation(op, args[0], args[1], value)
         match op:
@@ -239,12 +247,13 @@ class Emitter(Statements):
             text = f"{memory.name}[{where}]" + (" != 0" if memory.dtype == "bool" else "")
         return f"{self.code(guard[0])} ? {text} : ({kind})(0)" if guard else text
 
-    def _branch(self, value: Expr) -> str:
-        condition, name = self.code(value.args[0]), self.fresh("t")
+    def _branch(self, value: Expr) -> Visit[Expr, str]:
+        condition, name = (yield value.args[0]), self.fresh("t")
         self.line(f"{spelling.type_name(value.dtype, value.lanes)} {name};")
         for header, side in zip((f"if ({condition})", "else"), value.args[1:], strict=True):
             with self.block(header):
-                self.line(f"{name} = {self.code(side)};")
+                chosen = yield side
+                self.line(f"{name} = {chosen};")
         return name
 
     def _reduction(self, value: Expr) -> str:
