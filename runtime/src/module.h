@@ -116,7 +116,7 @@ void clm_record(clmlc_module *module);
 void clm_stop_recording(clmlc_module *module);
 clmlc_status clm_replay(const clmlc_module *module, const clm_kernel *first);
 
-/* module.c. One whole run. `events` is NULL, or has room for one for each row of a profile. */
+/* enqueue.c. `events` is NULL, or has room for one for each row of a profile. */
 clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_event *events);
 
 /* profile.c */

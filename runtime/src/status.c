@@ -61,6 +61,13 @@ clmlc_status clm_conclude(clmlc_module *module, cl_int code) {
     return status;
 }
 
+clmlc_status clmlc_wait(clmlc_module *module) {
+    NEED(module);
+    TRY(clm_check_process());
+    if (!module->started) return CLMLC_OK;
+    return clm_conclude(module, cl.WaitForEvents(1, &module->started));
+}
+
 uint32_t clm_real_extent(const clmlc_module *module, const clm_tensor *output, size_t axis) {
     uint32_t capacity = output->facts.shape[axis];
     for (size_t i = 0; i < output->varying_axes.count; i++)

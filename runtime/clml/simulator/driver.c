@@ -7,8 +7,6 @@
 
 #define FAULTS "extension, entry_points, query, table, companions, memory, enqueue"
 
-_Thread_local session *loading;
-
 #define SLOT(name, parameters) .name = sim_##name,
 static CLMLInterfaceV1QCOM v1 = {SIM_V1(SLOT)};
 static CLMLInterfaceV2QCOM v2 = {SIM_V2(SLOT)};

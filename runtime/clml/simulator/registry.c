@@ -15,6 +15,7 @@ typedef struct entry {
   session *owner;
 } entry;
 
+_Thread_local session *loading;
 static entry *buckets[BUCKETS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
