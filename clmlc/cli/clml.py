@@ -34,7 +34,7 @@ def build(
     as_json: common.Json = False,
 ) -> None:
     """Build the shim through which clmlc calls CLML."""
-    from clmlc.outputs import FileKind, protect
+    from clmlc.output_files import FileKind, protect
     from clmlc.runtime.clml_shim import SHIM_NAME, installed_shim
 
     output = output or (Path(SHIM_NAME) if android else installed_shim())

@@ -68,7 +68,7 @@ def files_in(options: Options) -> list[Path | None]:
 def open_module(path: Path, options: Mapping[str, Any]) -> "Module":
     """Loads a saved module, or compiles a model."""
     from clmlc.compiler.compile import compile
-    from clmlc.compiler.compiled import as_module, is_compiled
+    from clmlc.compiler.precompiled import as_module, is_compiled
 
     if not is_compiled(path):
         with common.progress(f"Compiling {path.name}"):

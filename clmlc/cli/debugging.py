@@ -22,7 +22,7 @@ def profile(
 ) -> None:
     """Show where the time of a run goes."""
     from clmlc.debug import profiling
-    from clmlc.outputs import FileKind, protect
+    from clmlc.output_files import FileKind, protect
 
     protect(trace, FileKind.TRACE, [model, input_file, *compiling.files_in(options)])
     common.make_way_for(trace)
@@ -82,7 +82,7 @@ def doctor(
 ) -> None:
     """Examine the devices and CLML, and suggest remedies."""
     from clmlc.debug.doctor import diagnose
-    from clmlc.outputs import FileKind, protect, write_text
+    from clmlc.output_files import FileKind, protect, write_text
 
     protect(output, FileKind.DIAGNOSIS)
     common.make_way_for(output)

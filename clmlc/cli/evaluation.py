@@ -66,8 +66,8 @@ def evaluate(
     from attrs import asdict
 
     from clmlc import cluster
-    from clmlc.compiler.compiled import refuse_changes
     from clmlc.compiler.options import DEFAULT_TARGET
+    from clmlc.compiler.precompiled import refuse_changes
     from clmlc.evaluation import classifier, dataset, report, scoring, shards
     from clmlc.evaluation.classes import check_numbered_classes, number_classes
     from clmlc.photos.files import require_pillow

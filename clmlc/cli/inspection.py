@@ -46,7 +46,7 @@ def inspect(
     """Show what the compiler made of a model."""
     from clmlc.debug import inspection
     from clmlc.debug.inspection.text import tensor_table
-    from clmlc.outputs import FileKind, protect
+    from clmlc.output_files import FileKind, protect
     from clmlc.plan.artifact import is_artifact
     from clmlc.target import ADRENO_COMPUTE_UNITS
 

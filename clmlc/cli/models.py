@@ -28,7 +28,7 @@ def compile_model(
     """Compile a model to a .clmlc file."""
     from rich import filesize
 
-    from clmlc.outputs import FileKind, protect
+    from clmlc.output_files import FileKind, protect
     from clmlc.plan import artifact
     from clmlc.runtime.module import internals
 
@@ -66,7 +66,7 @@ def run(
 ) -> None:
     """Run a model once."""
     from clmlc.cli import arrays, frames
-    from clmlc.outputs import FileKind, protect
+    from clmlc.output_files import FileKind, protect
     from clmlc.text import printable
 
     kind = FileKind.NPY if output and output.suffix.lower() == ".npy" else FileKind.NPZ

@@ -11,14 +11,14 @@ import numpy as np
 from attrs import asdict, field, frozen
 from numpy.typing import ArrayLike
 
-from clmlc.compiler.compiled import as_module
+from clmlc.compiler.precompiled import as_module
 from clmlc.files import PathLike
-from clmlc.outputs import FileKind, write_text
+from clmlc.output_files import FileKind, write_text
 from clmlc.plan import Plan
+from clmlc.runtime.executor import Executor
 from clmlc.runtime.inputs import prepare_inputs
 from clmlc.runtime.module import internals
 from clmlc.runtime.profile import Profile, StepTime
-from clmlc.runtime.protocol import Executor
 from clmlc.runtime.timeline import PROBE_LAUNCHES, Span, Timeline, duration, probe_plan
 from clmlc.text import printable, shorten, tail, text_table
 

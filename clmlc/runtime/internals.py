@@ -12,9 +12,9 @@ from clmlc.plan import Plan
 from clmlc.plan.names import by_name
 from clmlc.runtime import forks
 from clmlc.runtime.device import DeviceRequest, remote_address
+from clmlc.runtime.executor import Executor
 from clmlc.runtime.inputs import accepted_inputs, prepare_inputs, seeded_inputs
 from clmlc.runtime.profile import profiling_requested
-from clmlc.runtime.protocol import Executor
 from clmlc.runtime.selection import open_executor
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from clmlc.errors import UnreachableError
 from clmlc.plan import Plan
 from clmlc.runtime import forks
 from clmlc.runtime.device import Device, DeviceRequest, remote_address
-from clmlc.runtime.protocol import Executor
+from clmlc.runtime.executor import Executor
 from clmlc.target import Target, needs_device, parse_target
 
 

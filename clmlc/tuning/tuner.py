@@ -28,7 +28,7 @@ from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
-from clmlc.outputs import FileKind, protect
+from clmlc.output_files import FileKind, protect
 from clmlc.runtime.device import Device
 from clmlc.runtime.selection import choose_device, resolve_target
 from clmlc.target import Target

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from clmlc.backends.stages import Stages
-from clmlc.compiler.compiled import as_module, is_compiled
 from clmlc.compiler.pipeline import build_plan
+from clmlc.compiler.precompiled import as_module, is_compiled
 from clmlc.compiler.preparation import prepare
 from clmlc.debug.inspection.page import render_page
 from clmlc.debug.inspection.text import summary
 from clmlc.errors import Error, OptionError, unknown
 from clmlc.files import PathLike, as_path
-from clmlc.outputs import FileKind, protect, write_text
+from clmlc.output_files import FileKind, protect, write_text
 from clmlc.plan import KernelStep, Plan, Role, Step, Tensor
 from clmlc.plan.clml import ClmlStep
 from clmlc.plan.memory import live_bytes

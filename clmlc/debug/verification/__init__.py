@@ -9,10 +9,10 @@ from attrs import evolve
 
 from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES
 from clmlc.compiler.accuracy import default_tolerance, difference
-from clmlc.compiler.compiled import is_compiled, options_of, refuse_changes
 from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, named_inputs
 from clmlc.compiler.options import Kept, check_names, kept_in
 from clmlc.compiler.pins import find_pins
+from clmlc.compiler.precompiled import is_compiled, options_of, refuse_changes
 from clmlc.compiler.preparation import prepare
 from clmlc.compiler.samples import pinned_for
 from clmlc.compiler.trial import Case, Task, Trial
