@@ -17,6 +17,7 @@ _Task = Callable[[], Piece]
 
 _GREETING = b"clmlc-runner is ready"
 _WORKING, _FINISHED_A_RUN, _REPLY = b".", b"+", b"="
+# On Windows, `adb shell` converts line ends, and ends its input at the byte 0x1A.
 _ESCAPE, _FLIP = b"\x1b", 0x40
 _ESCAPED = {bytes([byte]): _ESCAPE + bytes([byte ^ _FLIP]) for byte in _ESCAPE + b"\n\r\x1a"}
 _CHUNK_BYTES = 1 << 16

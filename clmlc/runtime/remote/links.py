@@ -1,4 +1,8 @@
-"""How to start the runner: here, through `adb shell` or through `ssh`."""
+"""How to start the runner: here, through `adb shell` or through `ssh`.
+
+Everything crosses their standard streams. Any user of the machine could connect to a port of
+`adb forward`, and `adb exec-in` and `exec-out` each go one way and give no exit status.
+"""
 
 import base64
 import hashlib
