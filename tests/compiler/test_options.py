@@ -1,0 +1,43 @@
+"""`compile`, its flags and a plan's notes all follow the one record of options."""
+
+import inspect
+
+import pytest
+
+import clmlc
+from clmlc.compiler.options import DEFAULT_TARGET, DEFAULTS, Kept, kept_in
+from clmlc.compiler.precompiled import options_of
+from clmlc.runtime.module import internals
+from tests.support.small_models import residual_block
+
+
+def test_compile_takes_the_fields_of_the_record_with_their_defaults():
+    _, *parameters = inspect.signature(clmlc.compile).parameters.values()
+    assert {p.name: p.default for p in parameters} == DEFAULTS | {"target": DEFAULT_TARGET}
+
+
+def test_each_option_says_where_it_is_kept():
+    assert sorted(name for place in Kept for name in kept_in(place)) == sorted(DEFAULTS)
+
+
+def test_a_saved_module_tells_every_noted_option(tmp_path):
+    m, y = residual_block(channels=3)
+    given = {
+        "opt_level": 0,
+        "keep_float32": [m.nodes[0].name],
+        "disabled_templates": ["winograd"],
+        "keep_small_regions": True,
+        "sparse": False,
+    }
+    assert {*given, "preprocess"} == set(kept_in(Kept.NOTES))
+    clmlc.compile(m.proto(y), **given, preprocess="mean=0.5").save(tmp_path / "m.clmlc")
+    told = options_of(internals(clmlc.load(tmp_path / "m.clmlc")).plan)
+    assert {name: told[name] for name in given} == given
+    assert told["preprocess"]["mean"] == [0.5] * 3
+
+
+@pytest.mark.parametrize("name", ["records", "declared", "precison"])
+def test_only_arguments_of_compile_are_options(name):
+    m, y = residual_block()
+    with pytest.raises(clmlc.OptionError, match=f"Unknown option '{name}'"):
+        clmlc.inspect(m.proto(y), **{name: None})
