@@ -57,7 +57,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def device():
     """Fails every test, instead of skipping it, where there is no OpenCL device."""
-    from clmlc.runtime.devices import choose_device
+    from clmlc.runtime.selection import choose_device
 
     return choose_device()
 

@@ -29,8 +29,8 @@ def onnx_sections():
     rest = standard.keys() - registry.CONVERTERS.keys()
     inlined = {n for n in rest if structure.has_body(standard[n])} - registry.REFUSALS.keys()
     by_remark = defaultdict(list)
-    for name, remark in sorted(registry.REMARKS.items()):
-        by_remark[remark].append(name)
+    for name in sorted(registry.CONVERTERS):
+        by_remark[registry.CONVERTERS.trait(name, "remark")].append(name)
     plain = by_remark.pop("")
     rows = [f"| {', '.join(f'`{n}`' for n in names)} | {r} |" for r, names in by_remark.items()]
     return [

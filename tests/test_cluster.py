@@ -9,9 +9,9 @@ from attrs import evolve
 from distributed import Client, LocalCluster
 
 import clmlc
-from clmlc.backends.opencl.records import read_records
-from clmlc.tools import cluster
-from clmlc.tools.evaluation import shards
+from clmlc import cluster
+from clmlc.backends.opencl.tuning_records import read_records
+from clmlc.evaluation import shards
 from clmlc.tuning import tuner
 from clmlc.tuning.cluster import _check_alike
 from tests.support import photos

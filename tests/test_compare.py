@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from benchmarks.compare import ROOT, compile_in, differences
-from tests.support import residual_block
+from tests.support.small_models import residual_block
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@ import pytest
 
 import clmlc
 from clmlc import ir
+from clmlc.runtime.selection import resolve_target
 from clmlc.target import parse_target
 
 
@@ -24,7 +25,7 @@ def test_ways_to_ask_for_clml(text):
 
 
 def test_plain_opencl_describes_the_device_at_hand(device):
-    target = parse_target("opencl")
+    target = resolve_target("opencl")
     assert (target.kind, target.compute_units) == (device.kind, device.compute_units)
     assert target.kind != "cpu" or not target.textures
 

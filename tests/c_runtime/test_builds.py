@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from clmlc.files import c_sources
-from clmlc.runtime.clml.build import build_shim
-from clmlc.runtime.devices import choose_device
+from clmlc.runtime.clml_shim import build_shim
+from clmlc.runtime.module import internals
+from clmlc.runtime.selection import choose_device
 from tests.support.c_programs import call, save_case, succeed
 from tests.support.processes import run_cli, script
 from tests.support.remote import SMALL_PAGES
@@ -57,7 +58,7 @@ def test_loads_an_artifact_on_aarch64(case, tmp_path):
     for name in ("libclmlc.so", "clmlc-runner", "classify"):
         assert page_size(folder / name) == 16384
     emulated = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "clmlc-runner")
-    plan, model = case._plan, tmp_path / "m.clmlc"
+    plan, model = internals(case).plan, tmp_path / "m.clmlc"
     assert succeed(*emulated, "check", model).stdout.splitlines() == [
         f"{model} is valid, and needs at most "
         f"{max(plan.device_bytes(True), plan.device_bytes(False))} bytes on a device",

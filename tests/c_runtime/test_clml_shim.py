@@ -13,8 +13,9 @@ import clmlc
 from clmlc.files import c_sources
 from clmlc.plan.clml import decode_program, encode_program
 from clmlc.plan.validation import validate
-from clmlc.runtime.clml import binding
-from clmlc.runtime.clml.build import build_shim
+from clmlc.runtime.clml_shim import build_shim
+from clmlc.runtime.local import clml
+from clmlc.runtime.module import internals
 from tests.support.clml import ON_SIMULATOR, regions
 from tests.support.paths import C_TESTS, ROOT
 from tests.support.processes import run_cli, run_python
@@ -46,7 +47,7 @@ def test_the_simulator_rejects_mistakes(tmp_path, capfd):
     subprocess.run(command, cwd=tmp_path, check=True)
     misuse, workspace = ctypes.CDLL(str(tmp_path / "misuse.so")).misuse, clmlc.workspace()
     handles = (workspace.context, workspace.device.handle, workspace.queue)
-    arguments = [binding._FIND, *(ctypes.c_void_p(handle.int_ptr) for handle in handles)]
+    arguments = [clml._FIND, *(ctypes.c_void_p(handle.int_ptr) for handle in handles)]
     assert misuse(b"none", *arguments) == 0
     for mistake, complaint in MISTAKES.items():
         assert misuse(mistake.encode(), *arguments) < 0, mistake
@@ -120,13 +121,13 @@ def test_the_shim_refuses_damaged_programs():
     for change in ({"place": 1000}, {"shape": (2**16,) * 4}, {"home": "view"}):
         damaged.append(encode_program([evolve(tensors[0], **change), *tensors[1:]], calls))
     for program in damaged:
-        with pytest.raises(binding.ClmlUnavailableError, match="program is damaged"):
-            binding.ClmlModel([evolve(step, program=program)], clmlc.workspace())
+        with pytest.raises(clml.ClmlUnavailableError, match="program is damaged"):
+            clml.ClmlModel([evolve(step, program=program)], clmlc.workspace())
 
 
 def test_a_plan_must_fit_its_programs_and_its_fallback():
     m, y = three_regions()
-    plan = clmlc.compile(m.proto(y), CLML)._plan
+    plan = internals(clmlc.compile(m.proto(y), CLML)).plan
     first, step, *rest = plan.steps
     for fault, change in {
         "fit its borders": {"reads": step.reads * 2},
@@ -136,7 +137,7 @@ def test_a_plan_must_fit_its_programs_and_its_fallback():
         with pytest.raises(clmlc.ArtifactError, match=fault):
             validate(evolve(plan, steps=(first, evolve(step, **change), *rest)))
     with pytest.raises(clmlc.ArtifactError, match="another model"):
-        validate(evolve(plan, fallback=clmlc.compile(m.proto(m.Relu(y)))._plan))
+        validate(evolve(plan, fallback=internals(clmlc.compile(m.proto(m.Relu(y)))).plan))
 
 
 @pytest.mark.slow

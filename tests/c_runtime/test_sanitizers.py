@@ -15,8 +15,9 @@ from attrs import evolve
 import clmlc
 from clmlc.files import c_sources
 from clmlc.plan import artifact
-from clmlc.runtime.clml.build import choose_shim
-from clmlc.runtime.devices import opencl_environment
+from clmlc.runtime.clml_shim import choose_shim
+from clmlc.runtime.drivers import opencl_environment
+from clmlc.runtime.module import internals
 from clmlc.runtime.remote.executor import RemoteExecutor
 from clmlc.runtime.remote.links import Link
 from clmlc.runtime.remote.session import Session
@@ -112,7 +113,7 @@ def without_notes(plan):
 def small_artifact(clml=False):
     m, y = residual_block()
     module = with_clml()[0] if clml else clmlc.compile(m.proto(y))
-    return b"".join(artifact.encode(without_notes(module._plan)))
+    return b"".join(artifact.encode(without_notes(internals(module).plan)))
 
 
 def accepted_in_c(folder, contents):
@@ -173,7 +174,9 @@ def test_valid_mutants_load_or_fail_cleanly(rng):
                 outcomes["refused"] += 1
         m, y = residual_block()
         module = m.check(y)
-        assert_identical(clmlc.Module(module._plan, "native").run(m.feeds), module.run(m.feeds))
+        assert_identical(
+            clmlc.Module(internals(module).plan, "native").run(m.feeds), module.run(m.feeds)
+        )
     runner.close()
     assert runner._process.returncode == 0
     assert outcomes["loaded"] > 30

@@ -17,10 +17,12 @@ from attrs import evolve
 from PIL import Image
 
 import clmlc
-from clmlc import cli, compiler
+from clmlc import cli
+from clmlc.compiler import preparation
 from clmlc.files import c_sources
+from clmlc.output_files import FileKind, protect
 from clmlc.plan import artifact
-from clmlc.tools.outputs import Kind, protect
+from clmlc.runtime.module import internals
 from tests.support.onnx_builder import Model
 from tests.support.paths import RELEASED
 
@@ -89,7 +91,7 @@ def test_a_file_that_is_read_is_kept_by_whatever_path(folder, command):
 def test_weights_are_kept_even_if_they_look_like_an_output(folder):
     shutil.copy("in.npz", "weights")
     with pytest.raises(clmlc.OptionError, match="which is an input"):
-        protect("weights", Kind.NPZ, ["m.onnx"])
+        protect("weights", FileKind.NPZ, ["m.onnx"])
 
 
 @pytest.mark.needs("cc")
@@ -100,7 +102,7 @@ def test_a_writer_replaces_its_own_kind_and_no_other(folder, command, monkeypatc
         Path(name).touch()
         if name == "a.jsonl":
             shutil.copy(RECORDS / "records.jsonl", name)
-            protect(name, Kind.RECORDS)
+            protect(name, FileKind.RECORDS)
         else:
             assert [command(words, name)[0] for _ in range(2)] == [0, 0], words
     assert [command("doctor --json -o a.txt")[0] for _ in range(2)] == [0, 0]
@@ -114,7 +116,7 @@ def test_a_writer_replaces_its_own_kind_and_no_other(folder, command, monkeypatc
     others = ["m.onnx", "weights", "array", "page.html", "package.json", "model.pt2"]
     others.append(next(Path("kernels").iterdir()))
     before = contents(folder)
-    monkeypatch.setattr(compiler, "import_model", None)
+    monkeypatch.setattr(preparation, "import_model", None)
     for own, words in WRITERS.items():
         for name in {*WRITERS, *others} - {own}:
             message = command(words, name)[0]
@@ -252,7 +254,7 @@ def test_names_reach_the_terminal_without_escape_codes(folder, command, monkeypa
         return path
 
     model, unknown = saved(f"{name}.onnx", "Erf"), saved("unknown.onnx", name)
-    plan = clmlc.compile(model)._plan
+    plan = internals(clmlc.compile(model)).plan
     artifact.save(evolve(plan, notes={"ir": name, "reasons": {name: name}}), "notes.clmlc")
     monkeypatch.setenv("CLML_PROFILING", "1")
     results = [

@@ -15,8 +15,10 @@ from clmlc import ir
 from clmlc.frontends.tracking import Tracker
 from clmlc.graph import verifier
 from clmlc.ops import movement
-from clmlc.passes import folding, memory
-from clmlc.runtime.memory import DeviceMemory
+from clmlc.passes import folding
+from clmlc.plan import memory
+from clmlc.runtime.local.memory import DeviceMemory
+from clmlc.runtime.module import internals
 from clmlc.testing import build_run_compare
 from tests.support import tflite_builder
 from tests.support.ir_graphs import branchy_function
@@ -146,7 +148,7 @@ def test_no_importer_evaluates_a_huge_constant():
 
 def test_a_model_too_big_for_the_device_is_refused_with_both_sizes():
     m, y = residual_block()
-    plan, workspace = clmlc.compile(m.proto(y))._plan, clmlc.workspace()
+    plan, workspace = internals(clmlc.compile(m.proto(y))).plan, clmlc.workspace()
     for limit, message in (
         ({"memory_bytes": 9000}, r"needs \d+,\d{3} bytes, and .* has 9,000"),
         ({"max_allocation": 2000}, "needs 2,520 bytes, and .* at most 2,000"),
@@ -162,7 +164,7 @@ def test_the_memory_plan_for_very_many_live_tensors(rng, monkeypatch, target, ar
     monkeypatch.setattr(memory, "_MOST_COMPARED_PAIRS", 0)
     monkeypatch.setenv("CLMLC_ARENA", arena)
     build_run_compare(branchy_function(rng), target=target)
-    plan = build_run_compare(scaling.skips(40), target=target)._plan
+    plan = internals(build_run_compare(scaling.skips(40), target=target)).plan
     temporaries = [tensor for tensor in plan.tensors if tensor.is_temporary]
     assert len(plan.slots()) < len(temporaries)
     assert plan.arena_bytes < sum(tensor.arena_bytes for tensor in temporaries)

@@ -17,7 +17,7 @@ import clmlc
 from clmlc.cli import app
 from clmlc.compiler import samples as sampling
 from clmlc.compiler import trial
-from clmlc.runtime.workspace import Workspace
+from clmlc.runtime.local.workspace import Workspace
 from clmlc.testing import assert_close, build_run_compare
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_cli

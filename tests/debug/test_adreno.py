@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import clmlc
-from clmlc.tools import zoo
-from clmlc.tools.adreno import mesa
-from clmlc.tools.adreno.report import compile_for_adreno, multiply_add_share
+from clmlc.debug.mesa import driver as mesa
+from clmlc.debug.mesa.report import compile_for_adreno, multiply_add_share
+from clmlc.demo import zoo
 from tests.support.onnx_builder import Model
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block

@@ -7,9 +7,9 @@ import pytest
 from attrs import evolve
 
 import clmlc
-from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.compiler import ESSENTIAL_TEMPLATES, pipeline
-from clmlc.tools import clml_check, integer_check, self_test
+from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES, TEMPLATES
+from clmlc.compiler import pipeline
+from clmlc.debug import clml_check, integer_check, self_test
 from tests.support.miscompiling import miscompile
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import clmlc
+from clmlc.debug.inspection.text import tensor_table
 from tests.support.onnx_builder import Model
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block, three_regions
@@ -82,7 +83,7 @@ def test_names_stay_text_and_the_page_stands_alone(tmp_path):
     assert len(module.steps) < len(links) and links <= targets
     assert f"Nodes: {HOSTILE}a" in page.text
     assert all(step.source in page.text and "#error" not in step.source for step in module.steps)
-    for text in (str(found), found._tensor_table()):
+    for text in (str(found), tensor_table(found.plan)):
         assert "\x1b" not in text and max(map(len, text.splitlines())) < 80
 
 

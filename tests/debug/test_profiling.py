@@ -9,7 +9,8 @@ import pytest
 import clmlc
 from clmlc import ir
 from clmlc.backends.opencl.templates.winograd import Winograd
-from clmlc.runtime.executor import Executor
+from clmlc.runtime.local.executor import LocalExecutor
+from clmlc.runtime.module import internals
 from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.timing import Timing
 from tests.support.ir_graphs import conv, random_const
@@ -54,7 +55,7 @@ def test_views_and_lookups_count_only_what_they_touch(rng):
 
 
 def test_launches_of_one_template_share_its_flops(rng, monkeypatch):
-    monkeypatch.setattr(Winograd, "is_preferred", lambda self, site: True)
+    monkeypatch.setattr(Winograd, "is_preferred", lambda self, spec: True)
     x = ir.var("x", shape=(1, 16, 8, 8))
     report = clmlc.profile(ir.Function([x], conv(rng, x, 16)), runs=1, target=BUFFERS)
     launches = [step for step in report.steps if step.op == "conv2d"]
@@ -80,9 +81,11 @@ def simulate(monkeypatch, kernel, launch, slowdown=1):
         )
 
     def benchmark(module, inputs, runs):
-        return Timing(runs, *[run(module._executor, inputs, False).wall_ms * slowdown] * 3)
+        return Timing(
+            runs, *[run(internals(module).executor, inputs, False).wall_ms * slowdown] * 3
+        )
 
-    monkeypatch.setattr(Executor, "timelines", lambda e, x, n, events: [run(e, x, events)] * n)
+    monkeypatch.setattr(LocalExecutor, "timelines", lambda e, x, n, events: [run(e, x, events)] * n)
     monkeypatch.setattr(clmlc.Module, "benchmark", benchmark)
     y = x = ir.var("x", shape=(8,))
     for _ in range(60):

@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 import clmlc
 from clmlc.cli import app
 from clmlc.compiler import taps
+from clmlc.debug.verification.made_up import made_up_inputs
 from clmlc.frontends import import_model
 from clmlc.frontends.onnx.registry import CONVERTERS
-from clmlc.tools.verification.made_up import made_up_inputs
+from clmlc.runtime.module import internals
 from tests.support import tflite_builder
 from tests.support.comparing import assert_same
 from tests.support.miscompiling import miscompile
@@ -87,7 +88,7 @@ def test_taps_leave_the_plan_as_it_is_and_may_take_several_runs(monkeypatch):
     monkeypatch.setattr(taps, "_MOST_BYTES_A_RUN", 5000)
     monkeypatch.setattr(taps, "Module", lambda plan, d: plans.append(plan) or module(plan, d))
     assert clmlc.verify(model, m.feeds).steps == whole.steps
-    shipped = clmlc.compile(model)._plan
+    shipped = internals(clmlc.compile(model)).plan
     assert len(plans) > 1
     for plan in plans:
         assert tuple(step for step in plan.steps if step.template != "tap") == shipped.steps

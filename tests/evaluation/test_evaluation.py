@@ -9,12 +9,12 @@ from PIL import Image
 
 import clmlc
 from clmlc import ir
+from clmlc.evaluation import scoring
+from clmlc.evaluation.dataset import Selection, find_samples
+from clmlc.photos.frames import frame_inputs, read_photo
 from clmlc.preprocess import Pipeline, imagenet
-from clmlc.preprocess.graphs import settle
+from clmlc.preprocess.models import resolve
 from clmlc.runtime.module import Module
-from clmlc.tools.evaluation import scoring
-from clmlc.tools.evaluation.dataset import Selection, find_samples
-from clmlc.tools.photos import frame_inputs, read_photo
 from tests.support import photos
 from tests.support.onnx_builder import Model
 from tests.support.photos import evaluate, totals, touch
@@ -232,7 +232,7 @@ def test_greys_of_an_unknown_range_are_refused(tmp_path, samples):
 )
 def test_a_resize_on_the_host_gives_what_the_pipeline_would(rng, pipeline):
     x = ir.var("frame", (1, 3, 19, 19))
-    settled = settle(pipeline, ir.Function([x], x))
+    settled = resolve(pipeline, ir.Function([x], x))
     for size in ((31, 47), (52, 29), (30, 34)):
         image, results = photos.photo(rng).resize(size), []
         for each in (settled, evolve(settled, frame=size[::-1])):

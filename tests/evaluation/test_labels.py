@@ -3,8 +3,8 @@
 import pytest
 
 import clmlc
-from clmlc.tools.evaluation.classes import check_numbered_classes, number_classes
-from clmlc.tools.evaluation.dataset import find_samples
+from clmlc.evaluation.classes import check_numbered_classes, number_classes
+from clmlc.evaluation.dataset import find_samples
 from tests.support.photos import touch
 
 

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 import clmlc
 from clmlc import ir
 from clmlc.frontends import import_model
+from clmlc.runtime.module import internals
 from tests.support import c_programs, tflite_builder
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
@@ -161,7 +162,7 @@ def test_a_check_that_cannot_fail_costs_nothing():
         m.CumSum(m.Cast(m.Greater(free, m.const(0)), to=7), m.const(0)),
     ]
     module = m.check(*(m.Gather(m.weight(5), indices) for indices in safe))
-    assert module._plan.status is None
+    assert internals(module).plan.status is None
 
 
 def test_the_checks_of_a_long_chain_share_kernels():

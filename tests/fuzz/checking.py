@@ -11,10 +11,11 @@ import numpy as np
 from attrs import evolve
 
 import clmlc
-from clmlc import compiler
 from clmlc.backends.opencl import scheduling
 from clmlc.backends.opencl.lowering import candidates
-from clmlc.backends.opencl.records import Record
+from clmlc.backends.opencl.tuning_records import TuningRecord
+from clmlc.compiler.pipeline import build_plan, partition_into_kernels
+from clmlc.compiler.preparation import prepare
 from clmlc.passes import precision
 from tests.fuzz import litert
 from tests.fuzz.cases import arrays_of, evaluate, feeds_of, is_tflite, proto_of, quantised_results
@@ -74,16 +75,16 @@ def build(case):
     if settings.get("open"):
         chosen["shapes"] = {name: array.shape for name, array in feeds_of(case).items()}
     with tempfile.TemporaryDirectory() as folder:
-        function, options = compiler.prepare(_model_of(case, folder), settings["target"], **chosen)
+        function, options = prepare(_model_of(case, folder), settings["target"], **chosen)
     options = evolve(options, target=evolve(options.target, **_PROFILES[settings["kind"]]))
     if settings.get("channels_last"):
         function = with_channels_last(function)
     if settings["knobs"]:
         chooser = random.Random(settings["knobs"])
-        _, sites = compiler.partition_into_kernels(function, options)
-        records = [_random_record(site, chooser) for site in sites if site.needs_kernel]
+        _, specs = partition_into_kernels(function, options)
+        records = [_random_record(spec, chooser) for spec in specs if spec.needs_kernel]
         options = evolve(options, records=records or None)
-    return clmlc.Module(compiler.build_plan(function, options))
+    return clmlc.Module(build_plan(function, options))
 
 
 def _model_of(case, folder):
@@ -128,17 +129,17 @@ def _gaps(got, wanted):
     return np.abs(got.astype(np.float64) - wanted)
 
 
-def _random_record(site, chooser):
+def _random_record(spec, chooser):
     """What the tuner might have written."""
-    templates = candidates(site)
+    templates = candidates(spec)
     odds = [{"generic": 1, "winograd": 20}.get(template.name, 4) for template in templates]
     (template,) = chooser.choices(templates, odds)
-    knobs = scheduling.knobs_of(site, template)
+    knobs = scheduling.knobs_of(spec, template)
     configs = ({name: chooser.choice(knobs[name]) for name in knobs} for _ in range(100))
-    config = next((config for config in configs if template.allows(site, config)), {})
-    return Record(
-        workload=scheduling.workload_of(site),
-        precision=site.precision,
+    config = next((config for config in configs if template.allows(spec, config)), {})
+    return TuningRecord(
+        workload=scheduling.workload_of(spec),
+        precision=spec.precision,
         device="",
         driver="",
         layer="",

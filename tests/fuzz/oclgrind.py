@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from clmlc.runtime.programs import ProgramCache
+from clmlc.runtime.local.programs import ProgramCache
 
 DRIVER = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
 # Oclgrind has no half functions for images, and it lets any coordinate through.

@@ -3,8 +3,8 @@ import pytest
 
 import clmlc
 from clmlc import ir
-from clmlc.graph import Node, Status, TensorType
-from clmlc.ops.elementwise import FORMULAS, elementwise
+from clmlc.graph import Node, Status, TensorType, elementwise
+from clmlc.graph.formulas import FORMULAS
 from clmlc.testing import assert_close, build_run_compare
 from tests.support.ir_graphs import random_const
 from tests.support.onnx_builder import Model, onnxruntime_outputs

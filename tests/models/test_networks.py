@@ -9,10 +9,11 @@ import skimage.data
 from PIL import Image
 
 import clmlc
-from clmlc.passes.memory import live_bytes
+from clmlc.demo import zoo
+from clmlc.demo.classify import load_photo
+from clmlc.plan.memory import live_bytes
+from clmlc.runtime.module import internals
 from clmlc.testing import relative_error
-from clmlc.tools import zoo
-from clmlc.tools.demo import load_photo
 from tests.support.onnx_builder import onnxruntime_outputs
 from tests.support.sweeps import HEAVY, mostly_slow
 
@@ -64,12 +65,12 @@ def test_matches_onnxruntime(name, precision, photos, tmp_path):
 def test_resnet18_takes_few_launches_on_textures():
     module = clmlc.compile(network("resnet18"))
     assert len(module.steps) <= 26
-    tensors = module._plan.tensors
+    tensors = internals(module).plan.tensors
     for step in module.steps:
         assert "conv2d" not in step.ops or all(tensors[i].is_image for i in step.reads)
 
 
 @mostly_slow("precision", ["float32", "float16_acc32"], quick=[1])
 def test_resnet50_activations_stay_near_the_live_set(precision):
-    plan = clmlc.compile(network("resnet50"), precision=precision)._plan
+    plan = internals(clmlc.compile(network("resnet50"), precision=precision)).plan
     assert plan.activation_bytes(arena=True) <= 1.3 * max(live_bytes(plan))

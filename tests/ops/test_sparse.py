@@ -10,7 +10,8 @@ import clmlc
 from clmlc import ir
 from clmlc.backends.opencl.lowering import candidates
 from clmlc.backends.opencl.scheduling import workload_of
-from clmlc.compiler import build_plan, partition_into_kernels, prepare
+from clmlc.compiler.pipeline import build_plan, partition_into_kernels
+from clmlc.compiler.preparation import prepare
 from clmlc.passes import folding
 from clmlc.testing import assert_close, build_run_compare
 from tests.support.onnx_builder import Model
@@ -120,9 +121,9 @@ def test_the_tuner_has_the_choice_only_for_pruned_layers(rng):
     def offered(density, **options):
         m, y = pruned_model(rng, density)
         function, settings = prepare(m.proto(y), TEXTURES, **options)
-        sites = partition_into_kernels(function, settings)[1]
-        names = [t.name for t in candidates(sites[2])]
-        return "sparse" in names, workload_of(sites[2])
+        specs = partition_into_kernels(function, settings)[1]
+        names = [t.name for t in candidates(specs[2])]
+        return "sparse" in names, workload_of(specs[2])
 
     pruned, dense = offered(0.2), offered(1)
     assert (pruned[0], dense[0], offered(0.2, sparse=False)[0]) == (True, False, False)

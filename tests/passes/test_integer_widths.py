@@ -9,9 +9,11 @@ import pytest
 import clmlc
 from clmlc import ir
 from clmlc.backends.opencl.scheduling import workload_of
-from clmlc.compiler import partition_into_kernels, pipeline, prepare
+from clmlc.compiler import pipeline
+from clmlc.compiler.pipeline import partition_into_kernels
+from clmlc.compiler.preparation import prepare
+from clmlc.graph import elementwise
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import elementwise
 from tests.support.onnx_builder import Model
 from tests.support.targets import TEXTURES
 
@@ -179,9 +181,9 @@ def test_narrow_storage_keeps_the_keys_of_tuning_records(monkeypatch):
     model = m.proto(m.Softmax(position_ids(m)))
 
     def keys_and_storage():
-        sites = partition_into_kernels(*prepare(model, TEXTURES))[1]
-        dtypes = [stored.placement.dtype for site in sites for stored in site.stored.values()]
-        return list(map(workload_of, sites)), dtypes
+        specs = partition_into_kernels(*prepare(model, TEXTURES))[1]
+        dtypes = [stored.placement.dtype for spec in specs for stored in spec.tensors.values()]
+        return list(map(workload_of, specs)), dtypes
 
     keys, storage = keys_and_storage()
     monkeypatch.setattr(pipeline, "narrow_integers", lambda function, groups: groups)

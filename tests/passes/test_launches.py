@@ -7,7 +7,8 @@ import pytest
 from attrs import evolve
 
 from clmlc.backends.opencl.templates.winograd import Winograd
-from clmlc.compiler import build_plan, prepare
+from clmlc.compiler.pipeline import build_plan
+from clmlc.compiler.preparation import prepare
 from clmlc.runtime.module import Module
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
@@ -116,7 +117,7 @@ def test_winograd_is_the_default_for_wide_layers_on_large_maps():
 @pytest.mark.parametrize(("side", "target"), [(4, TEXTURES), (2, BUFFERS)])
 def test_winograd_keeps_a_nan_or_an_infinity_to_its_window(monkeypatch, side, target):
     default = Winograd.default
-    monkeypatch.setattr(Winograd, "is_preferred", lambda self, site: True)
+    monkeypatch.setattr(Winograd, "is_preferred", lambda self, spec: True)
     monkeypatch.setattr(Winograd, "default", lambda *given: default(*given) | {"side": side})
     m = Model()
     x = m.rng.uniform(-1, 1, (side + 2, 17, 9, 11)).astype(np.float32)

@@ -9,7 +9,7 @@ import pytest
 from attrs import evolve
 
 import clmlc
-from clmlc.runtime.workspace import Workspace
+from clmlc.runtime.local.workspace import Workspace
 from tests.support.clml import regions
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.hazards import features

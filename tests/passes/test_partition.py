@@ -12,6 +12,7 @@ from clmlc.backends.libraries import BACKENDS
 from clmlc.graph.regions import regions_of
 from clmlc.ir import nn
 from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.module import internals
 from tests.support.clml import ON_SIMULATOR, offload_and_compare, regions
 from tests.support.comparing import assert_same
 from tests.support.ir_graphs import conv, function_of, random_const
@@ -95,7 +96,7 @@ def test_random_graphs_run(seed):
     pins = [name for node in function.nodes()[7::19] for name in node.origins]
     opt_level = 0 if seed % 3 == 2 else 3
     module = offload_and_compare(function, precision, opt_level=opt_level, keep_float32=pins)
-    tensors = module._plan.tensors
+    tensors = internals(module).plan.tensors
     borders = {tensors[i].scope for step in regions(module) for i in (*step.reads, *step.writes)}
     assert borders == {"global"}
 
@@ -105,7 +106,7 @@ def test_small_regions_are_dropped_unless_kept():
     y = m.Tanh(m.MaxPool(m.input(1, 4, 6, 6), kernel_shape=[2, 2], name="pool"))
     module = clmlc.compile(m.proto(y), CLML)
     assert not regions(module)
-    assert module._plan.fallback is None
+    assert internals(module).plan.fallback is None
     assert "pool stays on OpenCL. max_pool2d: its region is too small" in module.ir
     kept = m.check(y, target=CLML, keep_small_regions=True)
     assert [step.nodes for step in regions(kept)] == [("pool",)]
@@ -143,7 +144,7 @@ def test_a_partitioned_function_compiles_with_its_fallback(rng):
     inputs = seeded_inputs(module.inputs)
     assert_same(module.run(inputs), ir.interpret(function, inputs), 1e-5)
     assert [step.backend for step in module.steps] == ["clml", "opencl"]
-    assert [step.backend for step in module._plan.fallback.steps] == ["opencl"]
+    assert [step.backend for step in internals(module).plan.fallback.steps] == ["opencl"]
 
 
 def test_slots_follow_lifetimes():

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import clmlc
 from clmlc.cli import app
-from clmlc.preprocess.graphs import settle
+from clmlc.photos import frames
+from clmlc.preprocess.models import resolve
 from clmlc.preprocess.text import as_pipeline
 from clmlc.testing import assert_close
-from clmlc.tools import photos
 from tests.support.photos import (
     evaluate,
     photo,
@@ -44,7 +44,7 @@ def test_200_megapixels(tmp_path, rng):
     limit = Image.MAX_IMAGE_PIXELS
     assert_close(run_on(tmp_path, "phone"), scores(small.convert("RGB")), 2e-2)
     assert limit == Image.MAX_IMAGE_PIXELS
-    assert photos.read_photo(tmp_path / "phone", side=224).size == (2040, 1530)
+    assert frames.read_photo(tmp_path / "phone", side=224).size == (2040, 1530)
 
 
 @covering(
@@ -58,13 +58,13 @@ def test_a_smaller_scale_gives_the_same_frame(tmp_path, rng, monkeypatch, orient
     pixels = np.asarray(photo(rng).resize((1499, 1001))) * 0.7 + 40 + grain
     Image.fromarray(pixels.astype(np.uint8)).save(path, exif=exif)
     x = clmlc.ir.var("x", (1, 3, 35, 35))
-    pipeline = settle(as_pipeline(text), clmlc.ir.Function([x], x))
+    pipeline = resolve(as_pipeline(text), clmlc.ir.Function([x], x))
     with Image.open(path) as image:
         whole = ImageOps.exif_transpose(image)
-    monkeypatch.setattr(photos, "HUGE_PIXELS", 10**6)
-    read = photos.read_photo(path, None, photos.side_for(pipeline))
+    monkeypatch.setattr(frames, "HUGE_PIXELS", 10**6)
+    read = frames.read_photo(path, None, frames.side_for(pipeline))
     assert min(read.size) == (1001 if text in ("antialias=false", "resize=none") else 251)
-    actual, expected = (photos.frame_inputs(each, pipeline)["x"] for each in (read, whole))
+    actual, expected = (frames.frame_inputs(each, pipeline)["x"] for each in (read, whole))
     assert np.abs(actual.astype(int) - expected).max() <= 2
     assert np.abs(actual.astype(int) - expected).mean() < 0.5
     if text == "imagenet":
@@ -79,7 +79,7 @@ def test_pillows_own_limit_neither_counts_nor_changes(tmp_path, rng, monkeypatch
     image.save(tmp_path / f"p.{suffix}", lossless=True)
     expected = scores(image)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    monkeypatch.setattr(photos, "HUGE_PIXELS", 10)
+    monkeypatch.setattr(frames, "HUGE_PIXELS", 10)
     assert_close(run_on(tmp_path, f"p.{suffix}"), expected, 1e-5)
     assert Image.MAX_IMAGE_PIXELS == 10
 
@@ -127,7 +127,7 @@ def test_heic_loads_once_the_plug_in_is_installed(tmp_path, rng):
 def test_eval_scores_heic_or_stops(tmp_path, monkeypatch):
     ranks, model = write_photos(tmp_path / "set", 4), save_classifier(tmp_path / "m.onnx")
     for path, suffix in zip(ranks, (".heic", ".HEIF", ".hif"), strict=False):
-        save_heic(photos.read_photo(path), path.with_suffix(suffix))
+        save_heic(frames.read_photo(path), path.with_suffix(suffix))
         path.unlink()
     assert totals(ranks.values()).items() <= evaluate(model, tmp_path / "set").items()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)

@@ -7,6 +7,7 @@ from attrs import evolve
 
 import clmlc
 from clmlc.plan import artifact
+from clmlc.runtime.module import internals
 from tests.support.small_models import residual_block
 
 
@@ -51,7 +52,7 @@ def test_damage_under_a_right_checksum_never_crashes_the_reader(saved, rng):
 
 
 def test_an_inconsistent_plan_is_refused(saved):
-    plan = saved[0]._plan
+    plan = internals(saved[0]).plan
     artifact.save(evolve(plan, steps=plan.steps[1:]), saved[2])
     with pytest.raises(clmlc.ArtifactError, match="reads a tensor that nothing wrote"):
         clmlc.load(saved[2])

@@ -7,13 +7,14 @@ import pytest
 
 import clmlc
 from clmlc import ir
-from clmlc.passes.memory import lifetimes
+from clmlc.plan.memory import lifetimes
+from clmlc.runtime.module import internals
 from clmlc.testing import build_run_compare
 from tests.support.ir_graphs import branchy_function, conv
 
 
 def test_live_tensors_never_share_memory(rng):
-    plan = clmlc.compile(branchy_function(rng))._plan
+    plan = internals(clmlc.compile(branchy_function(rng))).plan
     spans = lifetimes(plan)
     shared = 0
     for a, b in itertools.combinations(spans, 2):
@@ -29,11 +30,11 @@ def test_arena_and_pool_give_the_same_bytes(rng, device, monkeypatch):
     function, x = branchy_function(rng), rng.standard_normal((1, 6, 12, 12))
     preferred = build_run_compare(function, {"x": x})
     has_views = "cl_khr_image2d_from_buffer" in device.extensions
-    assert preferred._executor.memory.uses_arena == has_views
+    assert internals(preferred).executor.memory.uses_arena == has_views
     monkeypatch.setenv("CLMLC_ARENA", "0")
     pooled = clmlc.compile(function)
     np.testing.assert_array_equal(pooled(x), preferred(x))
-    assert not pooled._executor.memory.uses_arena
+    assert not internals(pooled).executor.memory.uses_arena
 
 
 def test_a_pooled_image_keeps_its_border_of_zeros(rng, monkeypatch):

@@ -6,7 +6,7 @@ import clmlc
 from clmlc import ir
 from clmlc.frontends import import_model
 from clmlc.preprocess import Pipeline, imagenet, random_boxes
-from clmlc.preprocess.graphs import prepend
+from clmlc.preprocess.models import prepend
 from clmlc.preprocess.text import as_pipeline
 from clmlc.testing import assert_close
 from tests.support.onnx_builder import Model, onnxruntime_outputs

@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 
 import clmlc
-from clmlc.backends.opencl.records import RECORD_VERSION, Record, append_records
 from clmlc.backends.opencl.scheduling import describe, workload_of
-from clmlc.compiler import partition_into_kernels, prepare
+from clmlc.backends.opencl.tuning_records import RECORD_VERSION, TuningRecord, append_records
+from clmlc.compiler.pipeline import partition_into_kernels
+from clmlc.compiler.preparation import prepare
 from clmlc.plan.artifact import FORMAT_VERSION
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.targets import CLML, TEXTURES
@@ -46,11 +47,11 @@ def write_artifacts(folder):
 
 
 def write_records(folder):
-    _, sites = partition_into_kernels(*prepare(write_case(folder), TEXTURES))
-    site = next(site for site in sites if "conv2d" in site.group.op_names)
-    key = {"workload": workload_of(site), "precision": "float32", "device": "phone", "driver": "1"}
+    _, specs = partition_into_kernels(*prepare(write_case(folder), TEXTURES))
+    spec = next(spec for spec in specs if "conv2d" in spec.group.op_names)
+    key = {"workload": workload_of(spec), "precision": "float32", "device": "phone", "driver": "1"}
     made_up = {"microseconds": 1.5, "trials": 7}
-    record = Record(**key, **made_up, layer=describe(site), template="conv", config=SCHEDULE)
+    record = TuningRecord(**key, **made_up, layer=describe(spec), template="conv", config=SCHEDULE)
     append_records(folder / "records.jsonl", [record])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import clmlc
-from clmlc.backends.opencl.records import RECORD_VERSION, read_records
+from clmlc.backends.opencl.tuning_records import RECORD_VERSION, read_records
 from clmlc.plan.artifact import FORMAT_VERSION
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.paths import RELEASED

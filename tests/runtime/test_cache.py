@@ -10,13 +10,12 @@ from pathlib import Path
 import pytest
 
 import clmlc
+from clmlc.debug.mesa import driver as mesa
 from clmlc.files import c_sources
-from clmlc.runtime import cache
-from clmlc.runtime.clml import build
+from clmlc.runtime import cache, clml_shim
 from clmlc.runtime.remote import building
 from clmlc.runtime.remote.folder import ANSWER, survey
 from clmlc.runtime.remote.session import session
-from clmlc.tools.adreno import mesa
 from tests.support.c_programs import call, calls, compiled, layered, runner, succeed
 from tests.support.forking import affine, check
 from tests.support.paths import C_TESTS
@@ -135,7 +134,7 @@ def own_cache(tmp_path, monkeypatch):
     """An empty cache, and a compiler that only copies what the real one built."""
     with monkeypatch.context() as patch:
         patch.setenv("CLMLC_CLML", "simulator")
-        real = f'case "$*" in *-shared*) p={build.choose_shim()};; *) p={runner()};; esac'
+        real = f'case "$*" in *-shared*) p={clml_shim.choose_shim()};; *) p={runner()};; esac'
     script(tmp_path / "cc", f'{real}; while [ "$1" != -o ]; do shift; done; cp "$p" "$2"')
     (tmp_path / "tmp").mkdir(0o700)
     (tmp_path / "cache").mkdir(0o700)
@@ -163,7 +162,7 @@ DAMAGE = [
     "make",
     [
         runner,
-        build.simulator,
+        clml_shim.simulator,
         lambda: building.remote_shim(building.host_compiler()),
     ],
 )
@@ -221,23 +220,23 @@ def test_kernels_that_others_can_write_are_built_again(tmp_path, monkeypatch, in
 
 def test_an_installed_shim_is_used_only_while_it_is_whole_and_private(own_cache, monkeypatch):
     monkeypatch.delenv("CLMLC_CLML", raising=False)
-    sdk, shim = c_sources() / "clml" / "simulator", build.installed_shim()
+    sdk, shim = c_sources() / "clml" / "simulator", clml_shim.installed_shim()
     for damage in DAMAGE:
-        build.build_shim(sdk, shim)
-        assert build.choose_shim() == shim
+        clml_shim.build_shim(sdk, shim)
+        assert clml_shim.choose_shim() == shim
         damage(shim)
         monkeypatch.setattr(cache, "_said", {})
         with pytest.warns(clmlc.ClmlcWarning, match="is damaged.*clml build"):
-            assert build.choose_shim() is None
+            assert clml_shim.choose_shim() is None
     shutil.rmtree(shim.parent)
     shim.parent.mkdir(0o700)
-    shutil.copy(build.simulator(), shim)
-    assert build.choose_shim() == shim
+    shutil.copy(clml_shim.simulator(), shim)
+    assert clml_shim.choose_shim() == shim
     shim.parent.chmod(0o777)
     with pytest.warns(clmlc.ClmlcWarning, match="Other users"):
-        assert build.choose_shim() is None
+        assert clml_shim.choose_shim() is None
     with pytest.raises(clmlc.Error, match="Other users"):
-        build.build_shim(sdk, shim)
+        clml_shim.build_shim(sdk, shim)
 
 
 def test_mesa_is_not_run_from_where_others_can_write(tmp_path, monkeypatch):

@@ -3,9 +3,10 @@
 import pytest
 
 import clmlc
+from clmlc.debug.mesa import probe
 from clmlc.files import c_sources
-from clmlc.runtime.devices import opencl_environment
-from clmlc.tools.adreno import probe
+from clmlc.runtime.drivers import opencl_environment
+from clmlc.runtime.module import internals
 from tests.support.c_programs import call, compiled, runner, succeed
 from tests.support.processes import run_cli, run_python
 from tests.support.small_models import with_clml
@@ -82,7 +83,7 @@ def test_the_shim(libraries, monkeypatch, fault, device):
     monkeypatch.setenv("CLMLC_CLML_SHIM", str(libraries[fault]))
     module, feeds = with_clml()
     with pytest.warns(clmlc.ClmlcWarning) as said:
-        clmlc.Module(module._plan, device).run(feeds)
+        clmlc.Module(internals(module).plan, device).run(feeds)
     (message,) = (str(warning.message) for warning in said)
     assert REASONS.get(fault, "clmlc_clml_load") in message
     assert "`clmlc clml build" in message

@@ -13,6 +13,7 @@ import pyopencl as cl
 import pytest
 
 import clmlc
+from clmlc.runtime.module import internals
 from tests.support.comparing import assert_identical
 from tests.support.forking import affine, check
 from tests.support.paths import ROOT
@@ -113,6 +114,8 @@ class TestCtrlC:
         module, queue = affine(workspace), workspace.queue
         check(module, 1)
         monkeypatch.setenv("CLML_PROFILING", "1")
+        # Laying a table out takes thousands of calls, none of which touches the device.
+        monkeypatch.setattr("clmlc.runtime.profile.text_table", lambda *_: "")
         for value, _ in enumerate(interrupted_everywhere(lambda: getattr(module, use)(FEEDS))):
             assert (workspace.is_profiling, workspace.queue, workspace.events) == (False, queue, [])
             assert is_free(workspace.lock)
@@ -156,6 +159,6 @@ class TestCtrlC:
         module = affine("native")
         check(module, 1)
         for value, _ in enumerate(interrupted_everywhere(lambda: module.profile(FEEDS))):
-            assert is_free(module._runner._session.lock)
+            assert is_free(internals(module).executor._session.lock)
             check(module, 1)
             check(module, value)

@@ -13,8 +13,9 @@ import pyopencl as cl
 import pytest
 
 import clmlc
-from clmlc.runtime.devices import choose_device
+from clmlc.runtime.module import internals
 from clmlc.runtime.remote.session import session
+from clmlc.runtime.selection import choose_device
 from clmlc.testing import assert_close
 from tests.support.c_programs import call, calls, layer, sanitized
 from tests.support.onnx_builder import Model, onnxruntime_outputs
@@ -108,7 +109,7 @@ class Case:
         module, x, self.expected = narrow_layers(target, more_outputs)
         module.save(folder / "m.clmlc")
         x.tofile(folder / "x")
-        self.plan = module._plan
+        self.plan = internals(module).plan
 
     def run(self, threads=1, **facts):
         """Checks the result, and that nothing leaks. Keeps what the driver saw."""
@@ -232,7 +233,7 @@ def test_inspect_says_what_a_loaded_module_holds(monkeypatch, refuses):
     assert "Loaded" not in str(clmlc.inspect(module))
     module.run(m.feeds)
     found = clmlc.inspect(module)
-    assert found.memory["loaded_bytes"] == module._plan.device_bytes(arena=not refuses)
+    assert found.memory["loaded_bytes"] == internals(module).plan.device_bytes(arena=not refuses)
     assert "Loaded" in str(found)
 
 

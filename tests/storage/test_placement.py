@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from clmlc import expr
-from clmlc.placement import Placement
+from clmlc.storage.placement import Placement
 
 G, T, N, W = "global", "global.texture", "global.texture-nhwc", "global.texture-weight"
 

@@ -12,7 +12,7 @@ import numpy as np
 import clmlc
 from clmlc.files import c_sources, cache_directory
 from clmlc.runtime.cache import private_folder
-from clmlc.runtime.devices import opencl_environment
+from clmlc.runtime.drivers import opencl_environment
 from clmlc.runtime.remote import building
 from tests.support.paths import C_TESTS
 from tests.support.small_models import pooled_classifier

@@ -6,6 +6,7 @@ import sys
 from attrs import evolve
 
 import clmlc
+from clmlc.runtime.module import internals
 from tests.fuzz import oclgrind
 from tests.fuzz.checking import check
 from tests.fuzz.generator import draw_case
@@ -33,9 +34,9 @@ def graphs(first, last):
 def faulty(fault):
     target, old, new = FAULTS[fault]
     m = Model()
-    plan = clmlc.compile(
-        m.proto(m.GlobalAveragePool(m.conv(m.input(1, 3, 9, 9), 3, 4))), target
-    )._plan
+    plan = internals(
+        clmlc.compile(m.proto(m.GlobalAveragePool(m.conv(m.input(1, 3, 9, 9), 3, 4))), target)
+    ).plan
 
     def broken(step):
         launches = (evolve(x, source=x.source.replace(old, new)) for x in step.launches)

@@ -6,8 +6,8 @@ from onnx import helper, numpy_helper
 
 import clmlc
 from clmlc import ir
+from clmlc.debug.verification.signedness import with_like_signs
 from clmlc.frontends import import_model
-from clmlc.tools.verification.signedness import with_like_signs
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.targets import TEXTURES
 

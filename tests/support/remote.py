@@ -15,7 +15,7 @@ import numpy as np
 import clmlc
 from clmlc import ir
 from clmlc.files import cache_directory
-from clmlc.runtime.devices import opencl_environment
+from clmlc.runtime.drivers import opencl_environment
 from clmlc.runtime.remote import session as sessions
 from tests.support.processes import script, wait_until
 

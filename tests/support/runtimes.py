@@ -3,6 +3,7 @@
 import pytest
 
 import clmlc
+from clmlc.runtime.module import internals
 
 in_both_runtimes = pytest.mark.parametrize(
     "device", [None, pytest.param("native", marks=pytest.mark.needs("cc"))]
@@ -10,4 +11,4 @@ in_both_runtimes = pytest.mark.parametrize(
 
 
 def on(device, module):
-    return clmlc.Module(module._plan, device)
+    return clmlc.Module(internals(module).plan, device)

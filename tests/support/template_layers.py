@@ -7,7 +7,8 @@ import onnx
 
 from clmlc.backends.opencl.lowering import Schedule, default_schedule
 from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.compiler import Options, generate, partition_into_kernels
+from clmlc.compiler.options import Options
+from clmlc.compiler.pipeline import generate, partition_into_kernels
 from clmlc.frontends import import_model
 from clmlc.runtime.module import Module
 from clmlc.target import parse_target
@@ -50,10 +51,10 @@ SETTINGS = [
 ]
 
 
-def random_schedule(site, template, chooser):
+def random_schedule(spec, template, chooser):
     while True:
-        config = {name: chooser.choice(values) for name, values in template.knobs(site).items()}
-        if template.allows(site, config):
+        config = {name: chooser.choice(values) for name, values in template.knobs(spec).items()}
+        if template.allows(spec, config):
             return Schedule(template, config)
 
 
@@ -65,9 +66,9 @@ def check_random_knobs(name, target, precision, seeds):
     model = m.proto(m.Tanh(m.Mul(y, m.const(0.2, "f"))) if name == "matmul" else m.Softplus(y))
     expected = onnxruntime_outputs(model, m.feeds)
     options = Options(parse_target(target), precision)
-    function, sites = partition_into_kernels(import_model(model), options)
+    function, specs = partition_into_kernels(import_model(model), options)
     (template,) = (template for template in TEMPLATES if template.name == name)
-    assert any(map(template.accepts, sites))
+    assert any(map(template.accepts, specs))
     for seed in seeds:
         chooser = random.Random(f"{seed}{target}{precision}")
         kernels = [
@@ -77,7 +78,7 @@ def check_random_knobs(name, target, precision, seeds):
                 if template.accepts(s)
                 else default_schedule(s),
             )
-            for s in sites
+            for s in specs
         ]
         module = Module(generate(function, kernels, options))
         print(seed, [schedule.config for _, schedule in kernels])

@@ -14,17 +14,18 @@ import numpy as np
 
 from clmlc import ir, ops
 from clmlc.backends.opencl.scheduling import knobs_of, workload_of
-from clmlc.backends.opencl.site import Site
+from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.compiler import partition_into_kernels, prepare
-from clmlc.graph import Group, Node, Op
-from clmlc.ops.elementwise import FORMULAS, Elementwise
+from clmlc.compiler.pipeline import partition_into_kernels
+from clmlc.compiler.preparation import prepare
+from clmlc.debug.self_test import layer_for
+from clmlc.graph import Elementwise, Group, Node, Op
+from clmlc.graph.formulas import FORMULAS
 from clmlc.ops.pooling import Pool
-from clmlc.passes.scopes import Stored
-from clmlc.placement import Placement
+from clmlc.storage.placement import Placement
+from clmlc.storage.tensors import DeviceTensor
 from clmlc.target import Target
-from clmlc.tools.self_test import layer_for
-from tests.support import BUFFERS, TEXTURES
+from tests.support.targets import BUFFERS, TEXTURES
 
 PINNED = set(Path(__file__).with_name("keys.txt").read_text().splitlines())
 # A value for each type of attribute. No op runs here, so they need not make sense together.
@@ -55,6 +56,7 @@ VARIANTS = {
 
 
 def op_classes():
+    yield Elementwise
     for module in pkgutil.iter_modules(ops.__path__, "clmlc.ops."):
         for _, found in inspect.getmembers(importlib.import_module(module.name), inspect.isclass):
             if found.__module__ == module.name and issubclass(found, Op):
@@ -62,7 +64,8 @@ def op_classes():
 
 
 def instance(cls, **given):
-    required = (field for field in attrs.fields(cls) if field.default is attrs.NOTHING)
+    fields = attrs.fields(attrs.resolve_types(cls))
+    required = (field for field in fields if field.default is attrs.NOTHING)
     values = {
         field.name: instance(Pool, function="max") if field.type is Pool else VALUES[field.type]
         for field in required
@@ -73,9 +76,9 @@ def instance(cls, **given):
 def op_line(op):
     x = ir.var("x", (1, 4, 5, 6))
     node = Node(op, (x, ir.const(np.ones(x.shape))), x.type)
-    stored = {n: Stored(n, Placement(n.shape, n.dtype)) for n in (x, node)}
-    site = Site(Group((node,), (x,)), stored, False, Target(""), "float32")
-    return f"{workload_of(site)} {op.name} {op!r}"
+    tensors = {n: DeviceTensor(n, Placement(n.shape, n.dtype)) for n in (x, node)}
+    spec = KernelSpec(Group((node,), (x,)), tensors, False, Target(""), "float32")
+    return f"{workload_of(spec)} {op.name} {op!r}"
 
 
 def op_lines():
@@ -89,9 +92,9 @@ def template_lines():
         knobs = set()
         for target, precision in ((TEXTURES, "float16_acc32"), (BUFFERS, "float32")):
             prepared = prepare(layer_for(template), target, precision=precision)
-            site = next(filter(template.accepts, partition_into_kernels(*prepared)[1]))
-            knobs |= knobs_of(site, template).keys()
-            yield f"{workload_of(site)} template {template.name} in {precision}"
+            spec = next(filter(template.accepts, partition_into_kernels(*prepared)[1]))
+            knobs |= knobs_of(spec, template).keys()
+            yield f"{workload_of(spec)} template {template.name} in {precision}"
         yield from (f"{template.name} has the knob {knob}" for knob in sorted(knobs))
 
 

@@ -11,9 +11,10 @@ from attrs import evolve
 
 import clmlc
 from clmlc.backends.opencl.lowering import default_schedule
-from clmlc.backends.opencl.records import Record, append_records, read_records
 from clmlc.backends.opencl.scheduling import workload_of
-from clmlc.compiler import partition_into_kernels, prepare
+from clmlc.backends.opencl.tuning_records import TuningRecord, append_records, read_records
+from clmlc.compiler.pipeline import partition_into_kernels
+from clmlc.compiler.preparation import prepare
 from clmlc.tuning import tuner, verdict, worker
 from clmlc.tuning.layer import Layer
 from tests.support.onnx_builder import Model
@@ -43,7 +44,9 @@ def convolution_site(m):
 def record_for(m, **changes):
     fields = {"precision": "float32", "device": "phone", "driver": "1", "layer": "", "trials": 1}
     workload = workload_of(convolution_site(m))
-    record = Record(workload=workload, template="conv", config=CONFIG, microseconds=1, **fields)
+    record = TuningRecord(
+        workload=workload, template="conv", config=CONFIG, microseconds=1, **fields
+    )
     return evolve(record, **changes)
 
 
@@ -116,8 +119,8 @@ def test_tune_drops_no_option(m, path, options):
 
 @pytest.mark.filterwarnings("error::clmlc.ClmlcWarning")
 def test_whole_numbers_may_be_written_as_floats(m, path):
-    site = convolution_site(m)
-    config = {**default_schedule(site).config, **CONFIG}
+    spec = convolution_site(m)
+    config = {**default_schedule(spec).config, **CONFIG}
     append_records(path, [record_for(m, config=config)])
     clean = clmlc.compile(m.proto(m.output), tuning=path).steps
     path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
@@ -164,7 +167,7 @@ def test_other_files_are_refused_and_left_alone(m, path, content, message):
 
 def test_a_candidate_is_compared_with_the_reference(m):
     layer = Layer.cut_from(convolution_site(m), [])
-    plan = layer.plan(default_schedule(layer.site))
+    plan = layer.plan(default_schedule(layer.spec))
     microseconds, result = layer.measure(plan, None)
     assert microseconds > 0
     assert layer.is_right(result)

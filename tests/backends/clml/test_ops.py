@@ -11,9 +11,9 @@ import pytest
 
 import clmlc
 from clmlc import ir
+from clmlc.debug import clml_check
 from clmlc.ir import nn
 from clmlc.passes.precision import PRECISIONS
-from clmlc.tools import clml_check
 from tests.support.clml import ON_SIMULATOR, offload_and_compare, regions
 from tests.support.ir_graphs import function_of
 from tests.support.onnx_builder import Model

@@ -4,7 +4,8 @@ import pytest
 
 from clmlc.backends.opencl.lowering import candidates
 from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.compiler import Options, partition_into_kernels
+from clmlc.compiler.options import Options
+from clmlc.compiler.pipeline import partition_into_kernels
 from clmlc.frontends import import_model
 from clmlc.target import parse_target
 from tests.support.onnx_builder import Model
@@ -23,8 +24,8 @@ def test_every_template_has_a_layer():
 def test_the_tuner_is_offered_no_generic_kernel_for_suppression():
     m = Model()
     function = import_model(m.proto(suppression(m, None)))
-    _, sites = partition_into_kernels(function, Options(parse_target(TEXTURES)))
-    offered = [[template.name for template in candidates(site)] for site in sites]
+    _, specs = partition_into_kernels(function, Options(parse_target(TEXTURES)))
+    offered = [[template.name for template in candidates(spec)] for spec in specs]
     assert [names for names in offered if "suppression" in names] == [["suppression"]]
 
 

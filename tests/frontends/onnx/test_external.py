@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import clmlc
 from clmlc.cli import app
 from clmlc.frontends.onnx.registry import CONVERTERS
+from clmlc.output_files import FileKind, protect
 from clmlc.testing import assert_close
-from clmlc.tools.outputs import Kind, protect
 from tests.support import photos
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 
@@ -135,7 +135,7 @@ def test_a_missing_file_leaves_the_other_protected(saved):
     path, *_ = saved
     path.with_name("model.onnx_data0").unlink()
     with pytest.raises(clmlc.OptionError, match="which is an input"):
-        protect(path.with_name("model.onnx_data1"), Kind.MODULE, [path])
+        protect(path.with_name("model.onnx_data1"), FileKind.MODULE, [path])
 
 
 @pytest.mark.parametrize(

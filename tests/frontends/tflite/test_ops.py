@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import clmlc
+from clmlc.runtime.module import internals
 from clmlc.testing import assert_close
 from tests.support.sweeps import covering
 from tests.support.tflite_builder import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, options
@@ -308,7 +309,7 @@ def test_mediapipes_pooling_and_unpooling(m, mode, space, size, precision):
     large = (1, small[1] * size[0], small[2] * size[1], 6)
     y = m.MaxUnpooling2D(peaks, taps, custom=pool_struct(2, size, size), shape=large)
     module = m.check(y, xnnpack=True, precision=precision)
-    assert not module._plan.faults
+    assert not internals(module).plan.faults
     assert clmlc.verify(m.path, m.feeds).ok
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import clmlc
+from clmlc.runtime.module import internals
 from tests.support.tflite_builder import litert_outputs, options
 
 INT = {"dtype": "int32"}
@@ -98,4 +99,4 @@ def test_a_length_that_the_data_sets_is_refused(m):
 def test_a_start_that_ranges_prove_needs_no_check(m):
     best = m.ARG_MAX(m.input(9), m.const(0), options=options("ArgMax", outputType=2), **INT)
     y = columns(m, best, m.ADD(best, m.const(1), **INT), shrinkAxisMask=2)
-    assert not m.check(y)._plan.faults
+    assert not internals(m.check(y)).plan.faults

@@ -10,8 +10,10 @@ import pytest
 
 import clmlc
 from clmlc import ir
+from clmlc.debug import clml_check
+from clmlc.demo import zoo
+from clmlc.runtime.module import internals
 from clmlc.testing import relative_error
-from clmlc.tools import clml_check, zoo
 from tests.support.clml import ON_SIMULATOR, offload_and_compare, regions
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.ir_graphs import conv, function_of
@@ -28,7 +30,11 @@ slow = pytest.mark.slow
 @functools.cache
 def compiled_regions():
     m, y = three_regions()
-    return clmlc.compile(m.proto(y), CLML)._plan, m.feeds, onnxruntime_outputs(m.proto(y), m.feeds)
+    return (
+        internals(clmlc.compile(m.proto(y), CLML)).plan,
+        m.feeds,
+        onnxruntime_outputs(m.proto(y), m.feeds),
+    )
 
 
 def checked(device=None):
@@ -184,7 +190,7 @@ def test_wrong_settings_and_late_failures_are_loud(simulator, monkeypatch):
 def test_the_fallback_takes_no_device_memory_and_regions_share_theirs(simulator):
     traced = simulator()
     module, _ = checked()
-    assert len(module._executor.memory.objects) == len(module._plan.tensors)
+    assert len(internals(module).executor.memory.objects) == len(internals(module).plan.tensors)
     tensors = [tensor for step in regions(module) for tensor in step.listing["tensors"]]
     slots = {tensor["slot"] for tensor in tensors if "slot" in tensor}
     assert len(traced("CreateBuffer")) == len(slots) + sum("constant" in t for t in tensors)

@@ -8,6 +8,7 @@ import pytest
 
 import clmlc
 from clmlc import ir
+from clmlc.runtime.module import internals
 from tests.support.c_programs import calls, layered, save_case
 from tests.support.processes import run_forked
 from tests.support.small_models import pooled_classifier, residual_block
@@ -149,9 +150,9 @@ def test_peak_memory_is_what_loading_allocates(monkeypatch, arena):
     m, y = pooled_classifier()
     module = clmlc.compile(m.proto(y))
     foretold = module.peak_memory
-    assert module._loaded is None
-    memory = module._executor.memory
-    pairs = zip(module._plan.tensors, memory.objects, strict=True)
+    assert internals(module).loaded is None
+    memory = internals(module).executor.memory
+    pairs = zip(internals(module).plan.tensors, memory.objects, strict=True)
     owners = {o for t, o in pairs if not (memory.uses_arena and t.is_temporary)}
 
     def size(o):

@@ -9,8 +9,9 @@ from attrs import evolve
 
 import clmlc
 from clmlc import ir
-from clmlc.runtime import kernels
-from clmlc.runtime.programs import ProgramCache
+from clmlc.runtime.local import kernels
+from clmlc.runtime.local.programs import ProgramCache
+from clmlc.runtime.module import internals
 from clmlc.testing import assert_close
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_python
@@ -150,7 +151,7 @@ def test_work_groups_are_fitted_or_replaced_at_load(monkeypatch):
     m = Model()
     module = m.check(m.GlobalAveragePool(m.conv(m.input(1, 32, 5, 7), 32, 16)))
     assert sum(step.launches[0].cooperative for step in module.steps) == 2
-    for kernel in module._executor.kernels:
+    for kernel in internals(module).executor.kernels:
         assert np.prod(kernel.local_size) <= 3
 
 

@@ -13,10 +13,10 @@ import pytest
 
 import clmlc
 from clmlc.errors import UnreachableError
-from clmlc.runtime.clml.build import choose_shim
-from clmlc.runtime.devices import choose_device
+from clmlc.runtime.clml_shim import choose_shim
 from clmlc.runtime.remote import building
 from clmlc.runtime.remote import session as sessions
+from clmlc.runtime.selection import choose_device
 from tests.support.c_programs import calls, layer
 from tests.support.comparing import assert_identical
 from tests.support.onnx_builder import Model

@@ -9,11 +9,11 @@ import pytest
 import clmlc
 from clmlc import ir
 from clmlc.errors import UnreachableError
-from clmlc.runtime.devices import choose_device
 from clmlc.runtime.remote import limits
 from clmlc.runtime.remote import session as sessions
 from clmlc.runtime.remote.links import Link
 from clmlc.runtime.remote.session import Command, Session
+from clmlc.runtime.selection import choose_device
 from tests.support.c_programs import call, compiled, layer, runner
 from tests.support.processes import script
 from tests.support.remote import ADB_STAND_IN

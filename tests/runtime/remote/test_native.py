@@ -11,10 +11,11 @@ import pytest
 from attrs import asdict, evolve
 
 import clmlc
+from clmlc.demo import zoo
 from clmlc.runtime.inputs import seeded_inputs
+from clmlc.runtime.module import internals
 from clmlc.runtime.remote.session import Command, session
-from clmlc.target import parse_target
-from clmlc.tools import zoo
+from clmlc.runtime.selection import resolve_target
 from tests.support.c_programs import layer, runner, save_case, succeed
 from tests.support.comparing import assert_identical
 from tests.support.onnx_builder import Model
@@ -28,7 +29,7 @@ PRECISIONS = ["float32", "float16_acc32"]
 
 
 def in_c(module):
-    return clmlc.Module(module._plan, "native")
+    return clmlc.Module(internals(module).plan, "native")
 
 
 def check_identical(module, feeds):
@@ -92,10 +93,10 @@ def test_without_a_shim_the_fallback_runs(monkeypatch, tmp_path):
     native = in_c(module)
     with pytest.warns(clmlc.ClmlcWarning, match=r"CLML is not used.*absent.so cannot be loaded"):
         outputs = native.run(feeds)
-    assert_identical(outputs, clmlc.Module(module._plan.fallback).run(feeds))
+    assert_identical(outputs, clmlc.Module(internals(module).plan.fallback).run(feeds))
     assert {row.backend for row in native.profile(feeds)} == {"opencl"}
     with pytest.raises(clmlc.DeviceError, match=r"no fallback plan.*absent.so"):
-        clmlc.Module(evolve(module._plan, fallback=None), "native").run(feeds)
+        clmlc.Module(evolve(internals(module).plan, fallback=None), "native").run(feeds)
 
 
 @pytest.mark.slow
@@ -126,7 +127,7 @@ def test_describes_the_device_as_python_does(device):
     native = session("native").device
     assert "C runtime" in str(native)
     assert asdict(evolve(native, link="")) == asdict(evolve(device, handle=None))
-    assert parse_target("opencl", "native") == parse_target("opencl")
+    assert resolve_target("opencl", "native") == resolve_target("opencl")
     assert f"name: {device.name}\n" in succeed(runner(), "describe").stdout
     with pytest.raises(clmlc.DeviceError, match="No OpenCL device matches 'toaster'") as error:
         session("native:toaster")
@@ -143,7 +144,7 @@ def test_recognises_an_adreno(monkeypatch, name, model):
     address = "native:adreno"
     session(address).close()
     assert (session(address).device.kind, session(address).device.adreno_model) == ("adreno", model)
-    assert parse_target("opencl", address).textures
+    assert resolve_target("opencl", address).textures
 
 
 def test_profiles_and_times(case, monkeypatch, capsys):
@@ -181,7 +182,7 @@ def test_an_input_changed_in_place_is_sent_again(case):
 def test_dropped_modules_leave_the_runner(case):
     native, feeds = in_c(case), seeded_inputs(case.inputs)
     native.run(feeds)
-    again = (Command.RUN, struct.pack("<III", native._runner._identifier, 0, False))
+    again = (Command.RUN, struct.pack("<III", internals(native).executor._identifier, 0, False))
     session("native").request(*again)
     del native
     gc.collect()

@@ -11,9 +11,9 @@ import pytest
 
 import clmlc
 from clmlc.errors import UnreachableError
-from clmlc.runtime.devices import choose_device
 from clmlc.runtime.remote import building, links
 from clmlc.runtime.remote import session as sessions
+from clmlc.runtime.selection import choose_device
 from tests.support.c_programs import call, calls, compiled, layer, succeed
 from tests.support.comparing import assert_identical
 from tests.support.paths import C_TESTS

@@ -9,10 +9,10 @@ import pytest
 import clmlc
 from clmlc import ir
 from clmlc.errors import UnreachableError
-from clmlc.runtime.devices import choose_device
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.remote import building
 from clmlc.runtime.remote import session as sessions
+from clmlc.runtime.selection import choose_device
 from tests.support.comparing import assert_identical
 from tests.support.processes import run_cli, script
 from tests.support.remote import AWKWARD
