@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.compare import ROOT, compile_in, differences
 from tests.support.small_models import residual_block
+from tests.support.sweeps import one_in
 
 
 @pytest.fixture(scope="module")
@@ -21,11 +22,12 @@ def unchanged(cases):
     return compile_in(ROOT, cases)["block"]
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "sign"),
+@one_in(
+    3,
+    "old, new, sign",
     [
-        ("A comment's words", "Other words", ""),
         ("__kernel ", "kernel ", "+kernel "),
+        ("A comment's words", "Other words", ""),
         ("is a plain buffer", "is a buffer", "artifact's bytes"),
     ],
 )

@@ -67,7 +67,7 @@ def outcome(case):
 
 @pytest.mark.filterwarnings("ignore::clmlc.ClmlcWarning")
 @pytest.mark.parametrize(
-    "stride", [46, pytest.param(23, marks=pytest.mark.slow), pytest.param(1, marks=HEAVY)]
+    "stride", [pytest.param(23, marks=pytest.mark.slow), pytest.param(1, marks=HEAVY)]
 )
 def test_onnx_node_tests(cases, stride):
     outcomes = {case.name: outcome(case) for case in cases[::stride]}

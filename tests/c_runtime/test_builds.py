@@ -12,6 +12,7 @@ from clmlc.runtime.selection import choose_device
 from tests.support.c_programs import call, save_case, succeed
 from tests.support.processes import run_cli, script
 from tests.support.remote import SMALL_PAGES
+from tests.support.sweeps import one_in
 
 pytestmark = pytest.mark.needs("cc")
 
@@ -72,7 +73,7 @@ def test_loads_an_artifact_on_aarch64(case, tmp_path):
 
 
 @pytest.mark.needs("cmake", "make")
-@pytest.mark.parametrize("is_shared", [False, True])
+@one_in(2, "is_shared", [False, True])
 def test_an_android_app_links_it_as_a_subdirectory_for_16_kb_pages(tmp_path, is_shared):
     (tmp_path / "other.c").write_text("int other(void) { return 0; }")
     (tmp_path / "CMakeLists.txt").write_text(

@@ -33,6 +33,7 @@ from tests.support.c_programs import (
 from tests.support.comparing import assert_identical
 from tests.support.paths import C_TESTS
 from tests.support.small_models import pooled_classifier, residual_block, with_clml
+from tests.support.sweeps import one_in
 
 pytestmark = pytest.mark.needs("cc")
 EXTREMES = [0, 1, 2, 3, 5, 64, 1024, 2**16, 2**31 - 1, 2**31, 2**32 - 1024, 2**32 - 1]
@@ -138,7 +139,7 @@ def test_every_truncation_and_flipped_bit_is_refused(tmp_path):
     assert accepted_in_c(tmp_path, [content, *damaged]) == [True] + [False] * len(damaged)
 
 
-@pytest.mark.parametrize("clml", [False, True])
+@one_in(2, "clml", [False, True])
 def test_mutants_that_python_finds_inconsistent_are_refused(tmp_path, rng, clml):
     contents = list(mutants(small_artifact(clml), rng, 3000))
     verdicts = accepted_in_c(tmp_path, contents)
@@ -152,6 +153,7 @@ def test_mutants_that_python_finds_inconsistent_are_refused(tmp_path, rng, clml)
             assert isinstance(error.__cause__, UnicodeError | json.JSONDecodeError), error
 
 
+@pytest.mark.slow
 def test_valid_mutants_load_or_fail_cleanly(rng):
     """Whatever passes validation is allocated and bound. Running it would trust its kernels."""
     original = small_artifact()

@@ -25,6 +25,7 @@ from clmlc.plan import artifact
 from clmlc.runtime.module import internals
 from tests.support.onnx_builder import Model
 from tests.support.paths import RELEASED
+from tests.support.sweeps import one_in
 
 RECORDS = RELEASED / "records-1"
 WRITERS = {
@@ -273,7 +274,7 @@ def test_names_reach_the_terminal_without_escape_codes(folder, command, monkeypa
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-@pytest.mark.parametrize("words", ["--help", "inspect m.onnx"])
+@one_in(2, "words", ["--help", "inspect m.onnx"])
 def test_a_failed_write_fails_without_a_traceback(folder, words):
     def run(stdout):
         arguments = [sys.executable, "-m", "clmlc", *words.split()]

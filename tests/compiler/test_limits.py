@@ -24,7 +24,7 @@ from tests.support import tflite_builder
 from tests.support.ir_graphs import branchy_function
 from tests.support.onnx_builder import Model
 from tests.support.small_models import residual_block
-from tests.support.sweeps import HEAVY
+from tests.support.sweeps import HEAVY, one_in
 from tests.support.targets import BUFFERS, TEXTURES
 
 
@@ -117,7 +117,7 @@ def test_too_many_nodes(monkeypatch):
         clmlc.compile(ir.Function([x], x * x * x * x))
 
 
-@pytest.mark.parametrize(("depth", "message"), [(30, "20,000 inlined ops"), (400, "32 deep")])
+@one_in(2, "depth, message", [(30, "20,000 inlined ops"), (400, "32 deep")])
 def test_tflite_subgraphs_that_each_call_the_next_twice(tmp_path, depth, message):
     m, types = tflite_builder.Model(tmp_path / "m.tflite"), [((2,), "float32")]
 
@@ -159,7 +159,7 @@ def test_a_model_too_big_for_the_device_is_refused_with_both_sizes():
 
 
 @pytest.mark.parametrize("arena", "01")
-@pytest.mark.parametrize("target", [TEXTURES, BUFFERS])
+@one_in(4, "target", [TEXTURES, BUFFERS])
 def test_the_memory_plan_for_very_many_live_tensors(rng, monkeypatch, target, arena):
     monkeypatch.setattr(memory, "_MOST_COMPARED_PAIRS", 0)
     monkeypatch.setenv("CLMLC_ARENA", arena)
@@ -177,7 +177,7 @@ def calls_to_compile(model):
 
 
 @pytest.mark.parametrize("nodes", [40, pytest.param(1000, marks=HEAVY)])
-@pytest.mark.parametrize("shape", scaling.SHAPES)
+@one_in(3, "shape", scaling.SHAPES)
 def test_work_grows_linearly(shape, nodes):
     """Counts calls, which a busy machine does not change."""
     clmlc.compile(scaling.SHAPES[shape](10))

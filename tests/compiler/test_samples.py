@@ -22,6 +22,7 @@ from clmlc.testing import assert_close, build_run_compare
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_cli
 from tests.support.small_models import BRANCH_SHAPE, sample, two_branches
+from tests.support.sweeps import one_in
 from tests.support.targets import BUFFERS
 
 HALF = {"target": BUFFERS, "precision": "float16_acc32"}
@@ -172,8 +173,8 @@ def test_the_command_takes_files_and_stacks(folder):
     assert_right(module, model, sample(m, left=3e4, right=3e4))
 
 
-@pytest.mark.parametrize(
-    "words", ["run", "inspect", "verify", "clml explain", "tune --seconds 1 --target opencl"]
+@one_in(
+    3, "words", ["run", "inspect", "verify", "clml explain", "tune --seconds 1 --target opencl"]
 )
 def test_other_commands_take_samples(folder, words):
     command = [*words.split(), "m.onnx", "--precision", "float16_acc32", "--samples", "left.npz"]

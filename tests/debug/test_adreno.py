@@ -15,10 +15,11 @@ from clmlc.demo import zoo
 from tests.support.onnx_builder import Model
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block
+from tests.support.sweeps import one_in
 
 needs_mesa = pytest.mark.usefixtures("mesa_installed")
 network = functools.cache(zoo.build_model)
-QUICK = [("resnet18", "630", "float16"), ("mobilenet_v2", "740", "float32")]
+QUICK = [("mobilenet_v2", "740", "float32")]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
     for case in itertools.product(
@@ -65,7 +66,7 @@ def test_no_kernel_spills_or_passes_its_work_group_limit(name, gpu, precision):
 
 
 @needs_mesa
-@pytest.mark.parametrize(("gpu", "precision"), [("630", "float32"), ("660", "float16")])
+@one_in(2, "gpu, precision", [("630", "float32"), ("660", "float16")])
 def test_a_wide_filter_does_not_spill_on_older_gpus(gpu, precision):
     m = Model()
     y = m.Conv(m.input(1, 128, 17, 17), m.weight(128, 128, 1, 7), m.weight(128), pads=[0, 3, 0, 3])

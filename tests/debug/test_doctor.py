@@ -13,6 +13,7 @@ from clmlc.debug import clml_check, integer_check, self_test
 from tests.support.miscompiling import miscompile
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block
+from tests.support.sweeps import one_in
 
 
 def only(monkeypatch, *names, dtypes=()):
@@ -67,8 +68,9 @@ def test_self_test_finds_integers_exact(monkeypatch):
     assert {c.scope: c.error for c in result.checks} == {"int64": 0, "int8": 0, "uint8": 0}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "op", "right", "wrong"),
+@one_in(
+    3,
+    "dtype, op, right, wrong",
     [
         ("int64", "", "(ulong)", "(uint)"),
         ("int64", "take", " * (ulong)", " * (uint)"),
@@ -101,7 +103,7 @@ def test_self_test_reports_wrong_integers(monkeypatch, dtype, op, right, wrong):
     assert f"Its {dtype} arithmetic is wrong" in problem and "update the driver" in problem
 
 
-@pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
+@one_in(3, "template", TEMPLATES, ids=lambda template: template.name)
 def test_each_template_has_a_layer_and_a_substitute(template):
     assert self_test._error_of(template, True, "float32", None) < 1e-5
     function = self_test.layer_for(template)

@@ -22,7 +22,7 @@ from tests.support.miscompiling import miscompile
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_cli
 from tests.support.small_models import overflowing, sample, three_regions, two_branches
-from tests.support.sweeps import mostly_slow
+from tests.support.sweeps import mostly_slow, one_in
 from tests.support.targets import BUFFERS, CLML, TEXTURES
 
 NATIVE = pytest.param("native", marks=pytest.mark.needs("cc"))
@@ -224,7 +224,7 @@ def odd_functions():
 
 
 @pytest.mark.parametrize("device", [None, NATIVE])
-@pytest.mark.parametrize("function", list(odd_functions()))
+@one_in(2, "function", list(odd_functions()))
 def test_every_tool_takes_odd_graphs(function, device, tmp_path):
     result = clmlc.verify(function, device=device)
     assert result.ok and result.first_wrong is None, str(result)

@@ -19,6 +19,7 @@ from tests.support import photos
 from tests.support.onnx_builder import Model
 from tests.support.photos import evaluate, totals, touch
 from tests.support.processes import run_cli
+from tests.support.sweeps import one_in
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_totals_match_onnxruntime(home, ranks, tmp_path, batch, flags, count):
     assert result["images_per_second"] > 0
 
 
-@pytest.mark.parametrize("flags", [[], ["--batch-size", 4], ["--shape", "3,3,14,14"]])
+@one_in(3, "flags", [[], ["--batch-size", 4], ["--shape", "3,3,14,14"]])
 def test_a_pytorch_program_with_an_open_batch(home, ranks, tmp_path, flags):
     torch = pytest.importorskip("torch")
 

@@ -12,7 +12,7 @@ from tests.fuzz.generator import cases, draw_case
 from tests.support.sweeps import mostly_slow
 
 
-@mostly_slow("examples", [12, 30], quick=[0])
+@mostly_slow("examples", [4, 30], quick=[0])
 def test_random_graphs_match_onnxruntime(examples):
     @seed(0)
     @settings(

@@ -39,7 +39,7 @@ def network(name):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        ("resnet18", "float32"),
+        pytest.param("resnet18", "float32", marks=pytest.mark.slow),
         ("mobilenet_v2", "float16_acc32"),
         pytest.param("resnet18", "float16_acc32", marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "float32", marks=pytest.mark.slow),

@@ -9,6 +9,7 @@ from clmlc.ops import gather, layers, scatter, sorting
 from clmlc.ops.cumulative import cumulative
 from clmlc.ops.einsum import einsum
 from clmlc.testing import assert_close, build_run_compare
+from tests.support.sweeps import one_in
 
 
 def compare(build, expected, *arrays, tolerance=1e-5):
@@ -22,7 +23,7 @@ def compare(build, expected, *arrays, tolerance=1e-5):
     return build_run_compare(function, inputs, expected=wanted, tolerance=tolerance)
 
 
-@pytest.mark.parametrize(("count", "k", "largest"), [(37, 37, False), (300, 5, True), (1, 1, True)])
+@one_in(2, "count, k, largest", [(37, 37, False), (300, 5, True), (1, 1, True)])
 def test_top_k_is_stable(rng, count, k, largest):
     x = rng.integers(-9, 9, (2, count, 3)).astype(np.float32)
     order = np.argsort(-x if largest else x, 1, kind="stable")[:, :k]

@@ -15,6 +15,7 @@ from clmlc.compiler.preparation import prepare
 from clmlc.graph import elementwise
 from clmlc.ops.cumulative import cumulative
 from tests.support.onnx_builder import Model
+from tests.support.sweeps import one_in
 from tests.support.targets import TEXTURES
 
 INT64, FLOAT = onnx.TensorProto.INT64, onnx.TensorProto.FLOAT
@@ -103,7 +104,7 @@ NARROW = {
 }
 
 
-@pytest.mark.parametrize("name", NARROW)
+@one_in(3, "name", NARROW)
 def test_values_that_fit_take_32_bits(name):
     m = Model(opset=18)
     module = m.check(NARROW[name](m))

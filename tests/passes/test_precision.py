@@ -16,6 +16,7 @@ from tests.support.hazards import HAZARDS, features
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block
+from tests.support.sweeps import one_in
 from tests.support.transformer_layers import dense, encoder, mean, number, square
 
 
@@ -61,7 +62,7 @@ def test_hazards_survive_a_device_without_denormals(name):
         pytest.param("float16_acc32", 0, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("name", HAZARDS)
+@one_in(4, "name", HAZARDS)
 def test_hazards_in_kernels(name, precision, opt_level):
     m = Model()
     m.check(HAZARDS[name](m), precision=precision, opt_level=opt_level, tolerance=5e-3)

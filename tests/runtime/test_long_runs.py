@@ -9,6 +9,7 @@ from tests.support.onnx_builder import Model
 from tests.support.paths import ROOT
 from tests.support.processes import run_forked, run_python
 from tests.support.small_models import residual_block
+from tests.support.sweeps import mostly_slow
 from tests.support.targets import TEXTURES
 
 _SAVE_WITH_A_FILE_LIMIT = """
@@ -29,9 +30,7 @@ def in_a_new_process(call, **environment):
     return int(result.stdout)
 
 
-@pytest.mark.parametrize(
-    "mode", ["profiled", *(pytest.param(m, marks=pytest.mark.slow) for m in ("plain", "timed"))]
-)
+@mostly_slow("mode", ["profiled", "printed", "plain", "timed"], quick=[0])
 def test_memory_is_flat_over_10000_runs(mode):
     # One event or one output kept for each run would come to 10 MB.
     assert in_a_new_process(f"growth_over_runs({mode!r}, 10_000)", CLMLC_POISON=0) < 2e6

@@ -22,6 +22,7 @@ from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.paths import C_TESTS
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block
+from tests.support.sweeps import one_in
 from tests.support.targets import BUFFERS, TEXTURES
 
 pytestmark = pytest.mark.needs("cc")
@@ -144,8 +145,9 @@ def case(runtime, tmp_path):
     return Case(runtime, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("facts", "on_arena"),
+@one_in(
+    3,
+    "facts, on_arena",
     [
         ({}, True),
         ({"pitch": 32, "image_base": 16, "base_bits": 8192}, True),
@@ -215,7 +217,7 @@ def test_a_gpu_gives_several_outputs_without_sub_buffers(runtime, tmp_path, fact
         ({"LAYER_REFUSE_VIEW": 1}, "its driver refused one"),
     ],
 )
-@pytest.mark.parametrize("where", [(), ("--device", "native")], ids=["python", "c"])
+@one_in(3, "where", [(), ("--device", "native")], ids=["python", "c"])
 def test_doctor_says_why_images_are_pooled(where, facts, note):
     settings = settings_of(OPENCL_LAYERS=layer("fussy"), **facts)
     result = run_cli("doctor", "--json", *where, **settings)
@@ -237,8 +239,9 @@ def test_inspect_says_what_a_loaded_module_holds(monkeypatch, refuses):
     assert "Loaded" in str(found)
 
 
-@pytest.mark.parametrize(
-    ("facts", "most"),
+@one_in(
+    3,
+    "facts, most",
     [
         ({"platform": "Intel(R) OpenCL"}, 1),
         ({"platform": "Oclgrind"}, 1),
@@ -264,7 +267,7 @@ def test_loads_on_several_threads_share_the_limit(case, most):
     assert min(most, 2) <= max(case.crowds) <= most
 
 
-@pytest.mark.parametrize(("fault", "most", "threads"), [("crowded", 4, 3), ("once", 1, 1)])
+@one_in(2, "fault, most, threads", [("crowded", 4, 3), ("once", 1, 1)])
 def test_a_failed_build_is_tried_again_alone(case, tmp_path, fault, most, threads):
     case.cache = tmp_path
     case.run(threads, LAYER_BUILDS=fault, CLMLC_BUILD_THREADS=most)

@@ -32,10 +32,11 @@ def growth(action, times):
 def growth_over_runs(mode, times):
     m = Model()
     module = clmlc.compile(m.proto(m.Relu(m.conv(m.input(1, 4, 8, 8), 4, 4))), BUFFERS)
-    os.environ["CLML_PROFILING"] = str(int(mode == "profiled"))
+    os.environ["CLML_PROFILING"] = str(int(mode == "printed"))
+    run = module.profile if mode == "profiled" else module.run
     timer = module.workspace.timer() if mode == "timed" else contextlib.nullcontext()
     with open(os.devnull, "w") as sink, contextlib.redirect_stderr(sink), timer:
-        return growth(lambda: module.run(m.feeds), times)
+        return growth(lambda: run(m.feeds), times)
 
 
 def growth_over_loads(path):

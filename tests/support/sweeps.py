@@ -23,6 +23,12 @@ def mostly_slow(names, cases, quick, ids=None):
     return pytest.mark.parametrize(names, marked, ids=ids)
 
 
+def one_in(step, names, cases, ids=None):
+    """The same, with the first case quick, and then one in every `step`."""
+    cases = list(cases)
+    return mostly_slow(names, cases, range(0, len(cases), step), ids)
+
+
 def covering(*axes):
     """The product of (names, cases) pairs. Just enough are quick that each case is in one."""
     columns = [[_values(names, case) for case in cases] for names, cases in axes]

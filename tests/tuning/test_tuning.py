@@ -19,6 +19,7 @@ from clmlc.tuning import tuner, verdict, worker
 from clmlc.tuning.layer import Layer
 from tests.support.onnx_builder import Model
 from tests.support.processes import run_cli
+from tests.support.sweeps import mostly_slow, one_in
 from tests.support.targets import TEXTURES
 
 HERE = "opencl -textures=1"
@@ -128,7 +129,7 @@ def test_whole_numbers_may_be_written_as_floats(m, path):
     assert clmlc.compile(m.proto(m.output), tuning=path).steps == clean
 
 
-@pytest.mark.parametrize("value", ["2", 2.5, True, None, [2], {"a": 2}, float("inf")])
+@one_in(3, "value", ["2", 2.5, True, None, [2], {"a": 2}, float("inf")])
 def test_a_knob_of_the_wrong_type_is_named(m, path, value):
     model = m.proto(m.output)
     for knob in default_schedule(convolution_site(m)).config:
@@ -192,7 +193,7 @@ def faulty(self):
     with open(sys.argv[1], "ab") as calls:
         calls.write(b".")
         number = calls.tell()
-    {4: os.abort, 5: lambda: time.sleep(999), 6: lambda: 1 / 0}.get(number, int)()
+    {4: os.abort, 5: lambda: eval(sys.argv[2]), 6: lambda: 1 / 0}.get(number, int)()
     microseconds = measure(self)
     self._result += number == 7
     return microseconds
@@ -201,8 +202,9 @@ worker.serve()
 """
 
 
-def test_tuning_survives_bad_candidates_and_resumes(m, path, monkeypatch, device):
-    command = [sys.executable, "-c", FAULTY_WORKER, str(path.with_name("calls"))]
+@mostly_slow("fifth", ["os._exit(0)", "time.sleep(999)"], quick=[0])
+def test_tuning_survives_bad_candidates_and_resumes(m, path, monkeypatch, device, fifth):
+    command = [sys.executable, "-c", FAULTY_WORKER, str(path.with_name("calls")), fifth]
     monkeypatch.setattr(worker.Worker, "command", lambda self: command)
     monkeypatch.setattr(tuner, "_CANDIDATE_SECONDS", 8)
     monkeypatch.setattr(tuner, "_MOST_WORKERS", 1)
@@ -243,6 +245,7 @@ def test_ctrl_c_keeps_the_results(m, path):
     assert run_cli("run", model, "--target", HERE, "--tuning", path).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_model_that_overflows_on_noise_is_tuned(tmp_path):
     m = Model()
     y = m.input(1, 8, 5, 5)

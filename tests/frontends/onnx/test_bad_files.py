@@ -19,7 +19,10 @@ def model():
     return m.proto(y)
 
 
-@pytest.mark.parametrize("seeds", [(0, 25), pytest.param((25, 400), marks=HEAVY)])
+@pytest.mark.parametrize(
+    "seeds",
+    [(0, 8), pytest.param((8, 25), marks=pytest.mark.slow), pytest.param((25, 400), marks=HEAVY)],
+)
 def test_damaged_models_compile_or_are_refused_in_5_seconds_and_2_gigabytes(seeds):
     result = run_python("-m", "tests.fuzz.damage", *seeds, cwd=ROOT, OPENBLAS_NUM_THREADS=1)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -8,6 +8,7 @@ from onnx import parser
 import clmlc
 from tests.support.comparing import assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.sweeps import one_in
 
 
 def parse(text, opset=18):
@@ -184,8 +185,9 @@ def recurrent(op_type, steps, lengths=None, **attributes):
     return m, getattr(m, op_type)(*inputs, outputs=outputs, hidden_size=5, **attributes)
 
 
-@pytest.mark.parametrize(
-    ("op_type", "lengths", "attributes"),
+@one_in(
+    2,
+    "op_type, lengths, attributes",
     [
         ("LSTM", [4, 0, 2], {"direction": "bidirectional"}),
         ("LSTM", None, {"direction": "reverse", "clip": 0.6, "input_forget": 1}),

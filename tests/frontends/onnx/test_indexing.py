@@ -5,7 +5,7 @@ import pytest
 
 import clmlc
 from tests.support.onnx_builder import Model
-from tests.support.sweeps import covering
+from tests.support.sweeps import covering, one_in
 
 
 @pytest.mark.parametrize(("centred", "limit"), [(0, 7), (1, 2**63 - 1)])
@@ -102,7 +102,7 @@ def test_norms():
     )
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16", "uint64"])
+@one_in(2, "dtype", ["int8", "int32", "int64", "uint16", "uint64"])
 @pytest.mark.portable
 def test_integers_wrap_and_never_trap(dtype):
     limits = np.iinfo(dtype)

@@ -10,7 +10,7 @@ from clmlc.frontends import import_model
 from clmlc.frontends.onnx.registry import CONVERTERS
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
-from tests.support.sweeps import mostly_slow
+from tests.support.sweeps import mostly_slow, one_in
 from tests.support.targets import BUFFERS, TEXTURES
 
 BOXES = 5
@@ -284,7 +284,7 @@ def test_ops_see_the_true_rows_with_other_options(name, options):
     assert m.check_all(*ALWAYS_RUN[name](m), **options) == len(THRESHOLDS)
 
 
-@pytest.mark.parametrize("name", SOMETIMES_FAIL)
+@one_in(3, "name", SOMETIMES_FAIL)
 def test_a_length_that_does_not_fit_fails_the_run(name):
     m = Detector()
     assert 0 < m.check_all(*SOMETIMES_FAIL[name](m)) < len(THRESHOLDS)

@@ -7,6 +7,7 @@ from onnxruntime import quantization
 
 import clmlc
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.sweeps import one_in
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -17,9 +18,7 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
-@pytest.mark.parametrize(
-    ("form", "weights"), [("QDQ", "QUInt8"), ("QOperator", "QUInt8"), ("QOperator", "QInt8")]
-)
+@one_in(3, "form, weights", [("QDQ", "QUInt8"), ("QOperator", "QUInt8"), ("QOperator", "QInt8")])
 def test_static_quantisation_is_within_a_step(tmp_path, form, weights):
     m = Model()
     stem = m.LeakyRelu(m.conv(m.input(2, 3, 9, 7), 3, 6), alpha=0.1)

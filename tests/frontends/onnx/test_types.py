@@ -13,6 +13,7 @@ from clmlc import onnx_backend
 from clmlc.frontends.onnx.registry import CONVERTERS
 from clmlc.testing import assert_close
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.sweeps import one_in
 
 FLOAT, DOUBLE, BFLOAT16 = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16
 RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
@@ -34,7 +35,7 @@ def assert_equal_values(actual, expected, dtype):
     np.testing.assert_array_equal(actual, expected.astype(dtype))
 
 
-@pytest.mark.parametrize("dtype", RANGES)
+@one_in(2, "dtype", RANGES)
 def test_quantising_to_few_bits(dtype, rng):
     m, (low, high) = Model(opset=25), RANGES[dtype]
     x, outputs = m.input(3, 7, 5, low=-12, high=12), []

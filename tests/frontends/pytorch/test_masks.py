@@ -7,6 +7,7 @@ import clmlc
 from clmlc.frontends import import_model
 from clmlc.testing import assert_close
 from tests.support.pytorch import Call, check, functional, nn, torch
+from tests.support.sweeps import one_in
 
 
 def updated(update):
@@ -61,7 +62,7 @@ def test_masks_over_some_axes():
     check(compute, torch.randn(3, 4, 5), torch.randn(3, 4, 5))
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
+@one_in(2, "precision", ["float32", "float16_acc32"])
 def test_rows_pass_through_layers(precision):
     @updated
     def compute(y, x, ids, layers, table):
@@ -133,7 +134,8 @@ def test_a_constant_mask_gives_static_shapes():
     check(compute, torch.randn(3, 4))
 
 
-@pytest.mark.parametrize(
+@one_in(
+    3,
     "values",
     [
         lambda x, m: x[m].cumsum(0),

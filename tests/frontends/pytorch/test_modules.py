@@ -12,6 +12,7 @@ from clmlc.frontends.binding import needs_names
 from clmlc.testing import assert_close
 from tests.support.processes import run_cli, run_forked
 from tests.support.pytorch import Call, check, functional, nn, torch
+from tests.support.sweeps import one_in
 
 
 def trained(module):
@@ -93,7 +94,7 @@ def test_resizing():
     check(resize, torch.randn(1, 3, 14, 7), torch.randn(1, 3, 2, 2))
 
 
-@pytest.mark.parametrize("space", [(7,), (7, 9), (7, 100), (7, 200), (7, 9, 5)])
+@one_in(3, "space", [(7,), (7, 9), (7, 100), (7, 200), (7, 9, 5)])
 def test_nearest_resizing_of_a_side_that_stays_or_doubles(space):
     def resize(first, last):
         return [

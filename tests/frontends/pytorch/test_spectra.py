@@ -7,7 +7,7 @@ import clmlc
 from clmlc.frontends import import_model
 from clmlc.testing import assert_close
 from tests.support.pytorch import Call, check, functional, torch
-from tests.support.sweeps import covering
+from tests.support.sweeps import covering, one_in
 
 fft = torch.fft
 pytestmark = pytest.mark.filterwarnings(
@@ -73,7 +73,7 @@ def test_istft_refuses_windows_with_gaps():
         import_model(Call(in_reals(compute)), example_inputs=[torch.ones(9, 5)] * 2)
 
 
-@pytest.mark.parametrize(("n", "norm"), [(None, None), (6, "ortho"), (17, "forward")])
+@one_in(3, "n, norm", [(None, None), (6, "ortho"), (17, "forward")])
 def test_transforms_along_one_axis(n, norm):
     def compute(x, y, z):
         of_reals = [f(x, n, 0, norm) for f in (fft.rfft, fft.fft, fft.ihfft)]
@@ -92,6 +92,7 @@ def test_transforms_along_several_axes():
     check_complex(compute, 2, 6, 7)
 
 
+@pytest.mark.slow
 def test_long_transforms_need_no_large_tables():
     def compute(x, y, z):
         return fft.rfft(x), fft.irfft(z[:, :900], 2050), fft.irfft(z, 1125), fft.ifft(z, 17000)

@@ -13,7 +13,7 @@ from clmlc.frontends import import_model
 from clmlc.ir import interpret
 from clmlc.testing import assert_close
 from tests.support.pytorch import nn, torch
-from tests.support.sweeps import mostly_slow
+from tests.support.sweeps import mostly_slow, one_in
 
 
 class Cell(nn.Module):
@@ -68,7 +68,7 @@ ON_THE_MODULE = [
 ]
 
 
-@pytest.mark.parametrize(("step", "name"), IN_THE_GRAPH + ON_THE_MODULE)
+@one_in(3, "step, name", IN_THE_GRAPH + ON_THE_MODULE)
 def test_a_module_with_state_is_refused_and_left_as_it_was(step, name):
     model, x = nn.Sequential(Cell(step)), torch.ones(3)
     before = contents(model[0])
@@ -152,8 +152,9 @@ def net_that_does(step):
     return scope["Net"](), scope
 
 
-@pytest.mark.parametrize(
-    ("step", "name"),
+@one_in(
+    3,
+    "step, name",
     [
         ("count += 1; return x * (count > 100)", "count"),
         ("total = total + x; return total", "total"),
@@ -250,7 +251,8 @@ def check_later_calls(model, shape, reference=None):
         assert_close(actual, reference(x).detach(), 1e-5)
 
 
-@pytest.mark.parametrize(
+@one_in(
+    3,
     "step",
     [
         "y.add_(1); y[1:].mul_(3); y.data += self.weight.data",

@@ -6,7 +6,7 @@ from flatbuffers import flexbuffers
 
 import clmlc
 from clmlc.testing import assert_close
-from tests.support.sweeps import covering
+from tests.support.sweeps import covering, one_in
 from tests.support.tflite_builder import litert_outputs
 
 
@@ -62,7 +62,8 @@ def suppression(m, most, overlap, lowest, sigma=None, boxes=None, given=None):
     return m.NON_MAX_SUPPRESSION_V5(*operands, dtypes=["int32", "float32", "int32"])
 
 
-@pytest.mark.parametrize(
+@one_in(
+    3,
     "settings",
     [
         (9, 0.3, -np.inf),

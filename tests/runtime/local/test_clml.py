@@ -20,7 +20,7 @@ from tests.support.ir_graphs import conv, function_of
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.processes import run_cli
 from tests.support.small_models import three_regions
-from tests.support.sweeps import mostly_slow
+from tests.support.sweeps import mostly_slow, one_in
 from tests.support.targets import CLML, TEXTURES
 
 pytestmark = ON_SIMULATOR
@@ -66,7 +66,7 @@ def test_three_regions_between_kernels(precision, tmp_path):
 
 @pytest.mark.parametrize("precision", ["float32", pytest.param("float16_acc32", marks=slow)])
 @pytest.mark.parametrize("side", [64, pytest.param(224, marks=slow)])
-@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+@one_in(2, "name", ["resnet18", "mobilenet_v2"])
 def test_networks(name, side, precision, rng):
     model = zoo.build_model(name, side=side)
     feeds = {"input": rng.normal(size=(1, 3, side, side)).astype(np.float32)}

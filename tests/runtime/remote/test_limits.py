@@ -19,6 +19,7 @@ from tests.support.processes import script
 from tests.support.remote import ADB_STAND_IN
 from tests.support.runtimes import on
 from tests.support.small_models import tanh_module
+from tests.support.sweeps import one_in
 
 pytestmark = pytest.mark.needs("cc")
 GREET = "echo 'clmlc-runner is ready'"
@@ -39,8 +40,9 @@ def own_runner(monkeypatch):
         session.close()
 
 
-@pytest.mark.parametrize(
-    ("far_side", "message"),
+@one_in(
+    3,
+    "far_side, message",
     [
         ("echo stuck >&2; cat >/dev/null", r"(?s)did not answer for 0.5 s.*LINK_TIMEOUT.*stuck"),
         ("while echo Welcome; do sleep 0.05; done", "did not answer"),
@@ -85,6 +87,7 @@ def test_a_hung_driver_is_not_a_lost_link(own_runner, monkeypatch):
     assert not isinstance(error.value, UnreachableError)
 
 
+@pytest.mark.slow
 def test_many_runs_may_outlast_both_limits(monkeypatch):
     x = ir.var("x", (1 << 16,))
     module, feeds = on("native", clmlc.compile(ir.Function([x], x + x))), {"x": np.ones(1 << 16)}
@@ -94,8 +97,9 @@ def test_many_runs_may_outlast_both_limits(monkeypatch):
     assert module.benchmark(feeds, 4 * runs).runs == 4 * runs
 
 
-@pytest.mark.parametrize(
-    ("stage", "message"),
+@one_in(
+    3,
+    "stage, message",
     [
         ("devices", "could not list the phones: it did not answer in 2 s"),
         ("base64", "Cannot write to adb:R5CT: it did not answer in 2 s"),

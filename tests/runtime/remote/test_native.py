@@ -55,7 +55,7 @@ def test_a_block_gives_identical_bytes(monkeypatch, target, arena):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        ("resnet18", "float32"),
+        pytest.param("resnet18", "float32", marks=pytest.mark.slow),
         pytest.param("resnet18", "float16_acc32", marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "float16_acc32", marks=pytest.mark.slow),
         pytest.param("mobilenet_v2", "float32", marks=pytest.mark.slow),

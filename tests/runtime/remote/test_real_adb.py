@@ -116,6 +116,7 @@ def test_clients_share_a_phone_and_choose_among_phones(phone, monkeypatch):
         runner.close()
 
 
+@pytest.mark.slow
 def test_a_phone_that_freezes_or_is_unplugged_is_given_up_and_found_again(network, phone):
     module, feeds = heavy()
     remote = on("adb", module)
