@@ -5,8 +5,8 @@ from typing import Any
 
 from attrs import define, evolve, field, frozen
 
+from clmlc.backends.flops_and_bytes import call_work, kernel_work
 from clmlc.backends.overflow import overflow_messages
-from clmlc.backends.work import call_work, kernel_work
 from clmlc.graph import Function, Group, Node, Status
 from clmlc.graph.groups import format_fused
 from clmlc.graph.regions import RegionResult

@@ -9,8 +9,8 @@ from clmlc.errors import RunError
 from clmlc.graph import Elementwise, Group, Kind, Node, post_order
 from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.regions import RegionResult
+from clmlc.ops.cast_and_select import Copy, Where
 from clmlc.ops.convolution import Filter
-from clmlc.ops.elementwise import Copy, Where
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize

@@ -9,7 +9,7 @@ from attrs import evolve
 from clmlc.compiler.accuracy import default_tolerance
 from clmlc.compiler.inputs import Arrays, naming
 from clmlc.compiler.options import Options, as_flags
-from clmlc.compiler.pins import find_pins
+from clmlc.compiler.pin_search import find_pins
 from clmlc.compiler.pipeline import build_plan
 from clmlc.compiler.trial import Case, Task, Trial, quietly
 from clmlc.errors import ClmlcWarning, InputError, OptionError

@@ -13,7 +13,7 @@ from clmlc.compiler.accuracy import difference, floors
 from clmlc.compiler.inputs import Arrays
 from clmlc.compiler.options import Options
 from clmlc.compiler.pipeline import build_plan
-from clmlc.compiler.steps import StepCheck, check_steps
+from clmlc.compiler.step_checks import StepCheck, check_steps
 from clmlc.errors import ClmlcWarning, OptionError, RunError
 from clmlc.graph import Function
 from clmlc.plan import Plan

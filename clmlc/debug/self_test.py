@@ -13,7 +13,7 @@ from clmlc.backends.stages import Stages
 from clmlc.compiler.options import DEFAULT_TARGET
 from clmlc.compiler.pipeline import generate, partition_into_kernels
 from clmlc.compiler.preparation import prepare
-from clmlc.compiler.steps import check_steps
+from clmlc.compiler.step_checks import check_steps
 from clmlc.debug.clml_check import TOLERANCES
 from clmlc.debug.integer_check import ARITHMETIC, share_wrong
 from clmlc.errors import DeviceError, UnreachableError

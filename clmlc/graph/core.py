@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from clmlc.arrays import Array
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
-from clmlc.graph.formulas import FORMULAS
+from clmlc.graph.elementwise_formulas import FORMULAS
 from clmlc.graph.type_rules import broadcast_shape, check, common_dtype
 from clmlc.graph.types import Index, Operand, Shape, TensorType, broadcast_index
 

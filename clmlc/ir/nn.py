@@ -8,8 +8,8 @@ from clmlc.ir import layouts
 from clmlc.ir.layouts import Ints
 from clmlc.ir.values import dtype_name
 from clmlc.ops import matmul, movement, normalization, reduction
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.convolution import Conv, ConvTranspose, Filter, outputs_first
-from clmlc.ops.elementwise import cast
 from clmlc.ops.pooling import Pool
 from clmlc.ops.resize import Resize, scales_between
 

@@ -9,9 +9,8 @@ from clmlc.errors import ModelError
 from clmlc.graph import Node, as_nodes, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ir.values import dtype_name
-from clmlc.ops import elementwise as pointwise
+from clmlc.ops import cast_and_select, movement, reduction
 from clmlc.ops import matmul as products
-from clmlc.ops import movement, reduction
 
 Axes = int | Sequence[int] | None
 
@@ -81,11 +80,11 @@ def clip(a: Node, a_min: float, a_max: float) -> Node:
 
 
 def cast(data: Node, dtype: DTypeLike) -> Node:
-    return pointwise.cast(data, dtype_name(dtype))
+    return cast_and_select.cast(data, dtype_name(dtype))
 
 
 def where(condition: Node, x: Node | ArrayLike, y: Node | ArrayLike) -> Node:
-    return pointwise.where(condition, x, y)
+    return cast_and_select.where(condition, x, y)
 
 
 def matmul(lhs: Node, rhs: Node) -> Node:

@@ -1,4 +1,4 @@
 """Each op once: attributes, type rule, NumPy reference, fusion kind and lowering."""
 
 # Gives nodes their arithmetic operators.
-from clmlc.ops import elementwise as elementwise
+from clmlc.graph import elementwise as elementwise

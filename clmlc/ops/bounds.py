@@ -8,8 +8,8 @@ import numpy as np
 from clmlc import expr
 from clmlc.expr.ranges import INTEGERS, LIMITS, Span, at_corners, equality, hull, quotient
 from clmlc.graph import Node, Op, Operand, post_order
+from clmlc.ops.cast_and_select import Cast, Where
 from clmlc.ops.cumulative import Cumulative
-from clmlc.ops.elementwise import Cast, Where
 from clmlc.ops.gather import GatherElements
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.reduction import ArgReduce, Reduce

@@ -6,7 +6,7 @@ import numpy as np
 
 from clmlc.graph import Array, Node, constant
 from clmlc.graph.interpreter import check_table_size
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.matmul import matmul
 from clmlc.ops.movement import flip, pad_axis, reshape, slice_axes, transpose
 

@@ -25,7 +25,7 @@ from clmlc.graph.interpreter import check_table_size
 from clmlc.graph.type_rules import check, normalize_axis
 from clmlc.graph.types import replace_at
 from clmlc.ops import movement
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 
 
 @frozen

@@ -17,7 +17,7 @@ from clmlc.graph.rewriting import adopt
 from clmlc.graph.verifier import MOST_ELEMENTS
 from clmlc.ops import movement
 from clmlc.ops.bounds import Bounds
-from clmlc.ops.elementwise import where
+from clmlc.ops.cast_and_select import where
 from clmlc.ops.reduction import reduce
 from clmlc.ops.statics import Statics
 

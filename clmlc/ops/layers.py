@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from clmlc.errors import ModelError
 from clmlc.graph import Node, elementwise
 from clmlc.ops import gather, movement, reduction
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.matmul import matmul
 from clmlc.ops.normalization import normalize
 

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 from clmlc.errors import ModelError
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import movement, reduction
+from clmlc.ops.cast_and_select import where
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import where
 from clmlc.ops.gather import iota, take
 from clmlc.ops.guards import Guards
 

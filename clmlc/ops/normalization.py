@@ -13,7 +13,7 @@ from clmlc.expr import Expr
 from clmlc.graph import Array, Index, Node, Operand, TensorType, elementwise
 from clmlc.graph.type_rules import check, normalize_axis
 from clmlc.graph.types import replace_at
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.movement import reshape
 from clmlc.ops.reduction import RowOp
 

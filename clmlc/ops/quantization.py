@@ -8,7 +8,7 @@ from clmlc import expr
 from clmlc.expr import Expr
 from clmlc.graph import Array, Node, Pointwise, TensorType, elementwise
 from clmlc.graph.type_rules import broadcast_shape, check, common_dtype
-from clmlc.ops.elementwise import BitCast, where
+from clmlc.ops.cast_and_select import BitCast, where
 
 _QUANTIZED = ("int8", "uint8", "int16", "uint16")
 _BFLOAT16_BITS = 0xFFFF0000

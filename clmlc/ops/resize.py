@@ -16,7 +16,7 @@ from clmlc.graph import Array, Index, Kind, Node, Operand, Shape, TensorType, co
 from clmlc.graph.interpreter import check_table_size
 from clmlc.graph.type_rules import check
 from clmlc.graph.types import replace_at
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.movement import KeepsAxes
 
 METHODS = ("nearest", "linear", "cubic")

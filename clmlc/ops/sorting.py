@@ -12,7 +12,7 @@ from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Kind, Node, Op, Operand, TensorType, constant
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.gather import gather_elements, iota
 
 

@@ -9,8 +9,8 @@ from clmlc.errors import ModelError
 from clmlc.expr import Expr
 from clmlc.graph import Array, Kind, Node, Op, TensorType, constant, elementwise
 from clmlc.ops import gather, movement, reduction
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, where
 from clmlc.ops.lengths import Extent, Padded
 from clmlc.ops.sorting import CountBelow, argsort
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from clmlc.graph import Function, Input, Node
 from clmlc.graph.regions import Composite, Region, RegionResult
-from clmlc.ops.elementwise import Copy
+from clmlc.ops.cast_and_select import Copy
 from clmlc.passes.precision import storage_types
 
 

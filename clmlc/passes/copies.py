@@ -1,7 +1,7 @@
 """Adds a copy where a kernel that uses textures reads a tensor that has to stay a buffer."""
 
 from clmlc.graph import Function, Group, Node
-from clmlc.ops.elementwise import Copy
+from clmlc.ops.cast_and_select import Copy
 from clmlc.passes.fusion import in_launch_order
 from clmlc.passes.layout import Layouts
 from clmlc.passes.scopes import read_as_buffer, uses_textures

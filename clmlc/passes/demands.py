@@ -8,8 +8,8 @@ from enum import Enum, auto
 import numpy as np
 
 from clmlc.graph import Elementwise, Kind, Node
+from clmlc.ops.cast_and_select import Cast
 from clmlc.ops.convolution import Filter
-from clmlc.ops.elementwise import Cast
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import PeakPositions

@@ -11,7 +11,7 @@ from attrs import define, field
 
 from clmlc import expr
 from clmlc.graph import Function, Group, Kind, Node, Prologue, post_order
-from clmlc.ops.elementwise import Copy
+from clmlc.ops.cast_and_select import Copy
 from clmlc.passes.layout import Layouts, reads_other_layout
 
 MOST_FUSED_OPS = 48

@@ -8,7 +8,7 @@ import functools
 
 from clmlc.graph import Function, Kind, Node
 from clmlc.graph.regions import RegionResult
-from clmlc.ops.elementwise import Copy
+from clmlc.ops.cast_and_select import Copy
 
 Layouts = dict[Node, int | None]
 """The blocked axis of each node; None for a flat one."""

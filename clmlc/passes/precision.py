@@ -7,8 +7,8 @@ import numpy as np
 
 from clmlc.errors import OptionError
 from clmlc.graph import Array, Function, Group, Node
+from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.convolution import Filter
-from clmlc.ops.elementwise import Copy
 from clmlc.ops.matmul import MatMul
 from clmlc.passes.demands import sensitive
 from clmlc.passes.ranges import SMALLEST_MASK, Ranges

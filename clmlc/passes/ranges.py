@@ -15,9 +15,9 @@ from attrs import evolve, frozen
 from clmlc.graph import Array, Elementwise, Kind, Node, Op
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.bounds import Bounds
+from clmlc.ops.cast_and_select import BitCast, Where
 from clmlc.ops.convolution import Filter
 from clmlc.ops.cumulative import Cumulative
-from clmlc.ops.elementwise import BitCast, Where
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize

@@ -11,7 +11,7 @@ from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.timing import Timing
 
 if TYPE_CHECKING:
-    from clmlc.runtime.local.embedding import EmbeddedExecutor
+    from clmlc.runtime.local.app_executor import AppExecutor
 
 T = TypeVar("T")
 
@@ -47,5 +47,5 @@ class Executor(Protocol):
     def beside(self, plan: Plan) -> "Executor":
         """Loads another plan on the same queue."""
 
-    def embedded(self) -> "EmbeddedExecutor":
+    def app_executor(self) -> "AppExecutor":
         """For what hands out OpenCL's objects. Raises DeviceError if another process has those."""

@@ -18,7 +18,7 @@ from clmlc.runtime.profile import profiling_requested
 from clmlc.runtime.selection import open_executor
 
 if TYPE_CHECKING:
-    from clmlc.runtime.local.embedding import EmbeddedExecutor
+    from clmlc.runtime.local.app_executor import AppExecutor
 
 T = TypeVar("T")
 
@@ -44,11 +44,11 @@ class ModuleInternals:
             return self.loaded
 
     @property
-    def embedded(self) -> "EmbeddedExecutor":
+    def app_executor(self) -> "AppExecutor":
         """In a forked child it says why there is none, before any runner is built."""
         if forks.has_inherited_driver() and not remote_address(self.device_request):
             forks.claim_driver()
-        return self.executor.embedded()
+        return self.executor.app_executor()
 
     def with_arrays(
         self, inputs: Mapping[str, ArrayLike], work: Callable[[Executor, list[Array]], T]

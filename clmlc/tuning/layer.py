@@ -11,7 +11,7 @@ from clmlc.backends.opencl.scheduling import rescoped
 from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate, finite_peak
-from clmlc.ops.elementwise import Copy
+from clmlc.ops.cast_and_select import Copy
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.plan import Plan
 from clmlc.plan.memory import plan_memory

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import clmlc
 from clmlc.cli import app
 from clmlc.compiler import taps
-from clmlc.debug.verification.made_up import made_up_inputs
+from clmlc.debug.verification.made_up_inputs import made_up_inputs
 from clmlc.frontends import import_model
 from clmlc.frontends.onnx.registry import CONVERTERS
 from clmlc.runtime.module import internals

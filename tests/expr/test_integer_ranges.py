@@ -11,12 +11,12 @@ from clmlc import expr, ir
 from clmlc.expr.ranges import INTEGERS
 from clmlc.expr.values import may_wrap
 from clmlc.graph import Status, constant, elementwise, post_order
-from clmlc.graph.formulas import FORMULAS
+from clmlc.graph.elementwise_formulas import FORMULAS
 from clmlc.graph.interpreter import evaluate
 from clmlc.ops import gather, movement, reduction, scatter, sorting
 from clmlc.ops.bounds import KernelBounds
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, where
 from tests.support.sweeps import drawn, mostly_slow
 
 POWERS = [2**n for n in (0, 3, 5, 7, 15, 16, 31, 32, 63, 64)]

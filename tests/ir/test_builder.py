@@ -4,7 +4,7 @@ import pytest
 import clmlc
 from clmlc import ir
 from clmlc.graph import Node, Status, TensorType, elementwise
-from clmlc.graph.formulas import FORMULAS
+from clmlc.graph.elementwise_formulas import FORMULAS
 from clmlc.testing import assert_close, build_run_compare
 from tests.support.ir_graphs import random_const
 from tests.support.onnx_builder import Model, onnxruntime_outputs

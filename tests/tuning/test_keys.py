@@ -20,7 +20,7 @@ from clmlc.compiler.pipeline import partition_into_kernels
 from clmlc.compiler.preparation import prepare
 from clmlc.debug.self_test import layer_for
 from clmlc.graph import Elementwise, Group, Node, Op
-from clmlc.graph.formulas import FORMULAS
+from clmlc.graph.elementwise_formulas import FORMULAS
 from clmlc.ops.pooling import Pool
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor

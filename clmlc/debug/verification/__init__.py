@@ -11,13 +11,13 @@ from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES
 from clmlc.compiler.accuracy import default_tolerance, difference
 from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, named_inputs
 from clmlc.compiler.options import Kept, check_names, kept_in
-from clmlc.compiler.pins import find_pins
+from clmlc.compiler.pin_search import find_pins
 from clmlc.compiler.precompiled import is_compiled, options_of, refuse_changes
 from clmlc.compiler.preparation import prepare
 from clmlc.compiler.samples import pinned_for
 from clmlc.compiler.trial import Case, Task, Trial
 from clmlc.debug.verification.frameworks import onnx_intermediates
-from clmlc.debug.verification.made_up import NOISE, fair_part, made_up_inputs
+from clmlc.debug.verification.made_up_inputs import NOISE, fair_part, made_up_inputs
 from clmlc.debug.verification.reference import Reference, feeds_maker, run_reference
 from clmlc.debug.verification.report import Verification
 from clmlc.errors import ClmlcWarning, DeviceError, OptionError

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import asdict, field, frozen
 
 from clmlc.compiler.options import as_flags
-from clmlc.compiler.steps import StepCheck
+from clmlc.compiler.step_checks import StepCheck
 from clmlc.text import finite_or_none, printable, shorten, text_table, wrap
 
 _MOST_NODES = 6

@@ -10,9 +10,9 @@ from clmlc.frontends.onnx.stand_ins import NARROW_INTEGERS, stand_in
 from clmlc.graph import Node, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import matmul, movement, reduction
+from clmlc.ops.cast_and_select import BitCast, cast, where
 from clmlc.ops.cumulative import cumulative
 from clmlc.ops.einsum import einsum
-from clmlc.ops.elementwise import BitCast, cast, where
 from clmlc.ops.gather import one_hot
 from clmlc.ops.layers import log_sum_exp
 from clmlc.plan import ITEM_SIZES

@@ -9,7 +9,7 @@ from attrs import evolve
 from clmlc.frontends.onnx.arithmetic import BROADCASTING
 from clmlc.frontends.onnx.registry import OnnxNode
 from clmlc.graph import Input, Node, elementwise, post_order
-from clmlc.ops.elementwise import where
+from clmlc.ops.cast_and_select import where
 from clmlc.ops.lengths import Padded
 
 _WHOLE_LIMIT = 2**24
@@ -36,7 +36,7 @@ def with_whole_results_kept(node: OnnxNode) -> OnnxNode:
     """In float32, 50 * 0.3 is above 15, and a length that is rounded up would be one too long."""
     if node.op_type not in ("Floor", "Ceil", *_CASTS) or not isinstance(x := node.inputs[0], Node):
         return node
-    if x.dtype != "float64" or node.state.is_static(x) or _has_float_data(node, x):
+    if x.dtype != "float64" or node.context.is_static(x) or _has_float_data(node, x):
         return node
     whole = elementwise("round", x)
     gap, size = elementwise("abs", x - whole), elementwise("abs", x)
@@ -47,7 +47,7 @@ def with_whole_results_kept(node: OnnxNode) -> OnnxNode:
 def check_doubles(node: OnnxNode, result: Padded) -> None:
     operands = [Padded.of(x).data for x in node.inputs if isinstance(x, Node | Padded)]
     y, doubles = result.data, [x for x in operands if x.dtype == "float64"]
-    if not (doubles or y.dtype == "float64") or node.state.is_static(y):
+    if not (doubles or y.dtype == "float64") or node.context.is_static(y):
         return
     with node.guards.only_if(result.is_real()):
         if node.op_type in _CASTS:
@@ -101,17 +101,17 @@ def _cannot_grow(node: OnnxNode, last: Node) -> bool:
 def _may_have_underflowed(node: OnnxNode, root: Node) -> bool:
     def underflows(x: Node, operands: list[bool]) -> bool:
         is_safe = not x.args or x.op.is_view or x.op.name in _NEVER_UNDERFLOW
-        return any(operands) or not (is_safe or node.state.is_static(x))
+        return any(operands) or not (is_safe or node.context.is_static(x))
 
-    return _traced(root, node.state.small_doubles, underflows)
+    return _traced(root, node.context.small_doubles, underflows)
 
 
 def _has_float_data(node: OnnxNode, root: Node) -> bool:
     def has(x: Node, operands: list[bool]) -> bool:
         is_data = isinstance(x.op, Input) or any(a.dtype in _OTHER_FLOATS for a in x.args)
-        return (is_data or any(operands)) and not node.state.is_static(x)
+        return (is_data or any(operands)) and not node.context.is_static(x)
 
-    return _traced(root, node.state.float_doubles, has)
+    return _traced(root, node.context.float_doubles, has)
 
 
 def _traced(root: Node, known: dict[Node, bool], rule: Callable[[Node, list[bool]], bool]) -> bool:

@@ -14,11 +14,11 @@ from clmlc.arrays import conform
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.onnx import lengths, stand_ins, structure
+from clmlc.frontends.onnx.context import Context, UnrollingError
 from clmlc.frontends.onnx.doubles import check_doubles, with_whole_results_kept
 from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
 from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
 from clmlc.frontends.onnx.screening import DEEPEST_NESTING, screen
-from clmlc.frontends.onnx.state import State, UnrollingError
 from clmlc.frontends.shapes import Shapes, resolve_shapes
 from clmlc.graph import Array, Function, Node, Shape, TensorType, constant
 from clmlc.ops.lengths import Padded
@@ -35,32 +35,32 @@ _TAKE_BFLOAT16 = (
 
 
 def from_onnx(model: onnx.ModelProto, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
-    graph, state = model.graph, State()
+    graph, context = model.graph, Context()
     screen(model)
-    inputs, values = _declare(graph, shapes, params, state)
+    inputs, values = _declare(graph, shapes, params, context)
     opsets = {"": onnx.defs.onnx_opset_version(), **structure.opsets_of(model)}
     functions = {(structure.domain_of(f), f.name, f.overload): f for f in model.functions}
-    scope = _Scope(state, functions, opsets, ChainMap({**values}))
+    scope = _Scope(context, functions, opsets, ChainMap({**values}))
     names = [output.name for output in graph.output]
     try:
         results = scope.run(graph.node, names)
     except AlreadyBlockedError:
         results = []
-    state.raise_blockers()
+    context.raise_blockers()
     outputs = {}
     for name, result in zip(names, results, strict=True):
         if not isinstance(result, Node | Padded):
             raise ModelError(f"Output {name!r} is not a tensor. Join it with ConcatFromSequence.")
         outputs[name] = Padded.of(result)
     function = Function(inputs, {name: output.data for name, output in outputs.items()})
-    status = state.guards.status({name: output.lengths for name, output in outputs.items()})
-    function = stand_ins.with_stand_ins(function.reporting(status), state)
-    state.warn()
+    status = context.guards.status({name: output.lengths for name, output in outputs.items()})
+    function = stand_ins.with_stand_ins(function.reporting(status), context)
+    context.warn()
     return function
 
 
 def _declare(
-    graph: onnx.GraphProto, shapes: Shapes, params: Mapping[str, ArrayLike], state: State
+    graph: onnx.GraphProto, shapes: Shapes, params: Mapping[str, ArrayLike], context: Context
 ) -> tuple[list[Node], dict[str, Node]]:
     """The module's inputs; and by name, what the model reads of them and of its initializers."""
     listed = {value.name: value for value in graph.input}
@@ -78,7 +78,7 @@ def _declare(
     wanted = {name: shape for name, shape in shapes.items() if name not in params}
     inputs = []
     for name, shape in resolve_shapes(declared, wanted).items():
-        port, values[name] = stand_ins.model_input(name, TensorType(shape, dtypes[name]), state)
+        port, values[name] = stand_ins.model_input(name, TensorType(shape, dtypes[name]), context)
         inputs.append(port)
     return inputs, values
 
@@ -101,7 +101,7 @@ def _tensors_of(value: Value | None) -> Sequence[Node]:
 class _Scope:
     """The main graph, a subgraph or the body of a function."""
 
-    state: State
+    context: Context
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     opsets: structure.Opsets
     values: ChainMap[str, Value | None]
@@ -133,12 +133,12 @@ class _Scope:
         except ModelError as error:
             if self.is_standard or (self.callers and isinstance(error, UnrollingError)):
                 raise
-            self.state.block(structure.qualified_type(proto), name, error)
+            self.context.block(structure.qualified_type(proto), name, error)
         except _INVALID as error:
             if self.is_standard:
                 raise
             invalid = ModelError(f"Its inputs or attributes are invalid ({error}).")
-            self.state.block(structure.qualified_type(proto), name, invalid)
+            self.context.block(structure.qualified_type(proto), name, invalid)
         self.values.update(dict.fromkeys(filter(None, proto.output), _BLOCKED))
 
     def _check_support(self, proto: onnx.NodeProto) -> None:
@@ -161,7 +161,7 @@ class _Scope:
                 try:
                     self._check_support(proto)
                 except ModelError as error:
-                    self.state.block(structure.qualified_type(proto), name, error)
+                    self.context.block(structure.qualified_type(proto), name, error)
                 self._list_unsupported(proto, name)
 
     def _local_function(self, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
@@ -173,7 +173,7 @@ class _Scope:
 
     def _apply(self, proto: onnx.NodeProto, name: str) -> None:
         inputs = [self._value(source) for source in proto.input]
-        at = self.state.guards.at(name, proto.op_type)
+        at = self.context.guards.at(name, proto.op_type)
         with contextlib.nullcontext() if self.is_standard else at:
             results = list(map(self._simplest, self._results(proto, name, inputs)))
         if missing := [output for output in proto.output[len(results) :] if output]:
@@ -182,13 +182,13 @@ class _Scope:
         for output, result in zip(proto.output, results, strict=False):
             if output:
                 for tensor in _tensors_of(result):
-                    self.state.name(tensor, "/".join([*self.callers[-1:], output]), origins)
+                    self.context.name(tensor, "/".join([*self.callers[-1:], output]), origins)
                 self.values[output] = result
 
     def _simplest(self, value: Value | None) -> Value | None:
         if isinstance(value, Padded) and not value.lengths:
             value = value.data
-        return self.state.measures.resolved(value) if isinstance(value, Node) else value
+        return self.context.measures.resolved(value) if isinstance(value, Node) else value
 
     def _results(
         self, proto: onnx.NodeProto, name: str, inputs: Sequence[Value | None]
@@ -203,10 +203,10 @@ class _Scope:
             narrow = "float16"
         else:
             return self._computed(proto, name, inputs)
-        widened = [stand_ins.recast(x, narrow, "float32", self.state) for x in inputs]
+        widened = [stand_ins.recast(x, narrow, "float32", self.context) for x in inputs]
         kept = stand_ins.outputs_like(narrow, self._schema(proto), inputs, len(proto.output))
         return [
-            stand_ins.recast(y, "float32", narrow, self.state) if place in kept else y
+            stand_ins.recast(y, "float32", narrow, self.context) if place in kept else y
             for place, y in enumerate(self._computed(proto, name, widened))
         ]
 
@@ -215,7 +215,7 @@ class _Scope:
     ) -> Sequence[Value | None]:
         if (converter := CONVERTERS.get(structure.qualified_type(proto))) is not None:
             subgraph = partial(self._subgraph, name)
-            node = OnnxNode(proto, name, self.opsets[""], inputs, self.state, subgraph)
+            node = OnnxNode(proto, name, self.opsets[""], inputs, self.context, subgraph)
             if node.qualified_type in lengths.RULES and lengths.involves_length(node):
                 converter = lengths.RULES[node.qualified_type]
             converted = converter(with_whole_results_kept(node))
@@ -245,7 +245,7 @@ class _Scope:
         opsets = {**self.opsets, **structure.opsets_of(function)}
         scope = evolve(self._inside(name, ChainMap(given)), opsets=opsets, is_standard=is_standard)
         pairs = zip(function.output, proto.output, strict=False)
-        self.state.inline(len(function.node))
+        self.context.inline(len(function.node))
         return scope.run(
             structure.bound_nodes(function, proto),
             [inner if outer else "" for inner, outer in pairs],

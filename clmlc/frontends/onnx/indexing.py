@@ -9,7 +9,7 @@ from clmlc.frontends.onnx.registry import OnnxNode, converts
 from clmlc.graph import Array, Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement, scatter, sorting
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.lengths import Extent, Padded
 from clmlc.ops.suppression import non_max_suppression
 
@@ -156,12 +156,12 @@ def suppress(node: OnnxNode, boxes: Node, scores: Node, real_boxes: Node | None 
         value = node.optional(position)
         return movement.reshape(value, ()) if value and value.type.size else None
 
-    measured = node.state.measures.scalars(node[2]) if scalar(2) else None
+    measured = node.context.measures.scalars(node[2]) if scalar(2) else None
     if measured is None:
         limit = Extent(node.constant(2).item() if scalar(2) else 0)
     else:
         most = elementwise("maximum", measured.item(), 0)
-        limit = node.state.measures.extent(most, scores.shape[-1])
+        limit = node.context.measures.extent(most, scores.shape[-1])
     overlap = scalar(3) or constant(0, "float32")
     node.guards.between(overlap, 0, 1, "Its iou_threshold")
     centred = bool(node.attribute("center_point_box", 0))

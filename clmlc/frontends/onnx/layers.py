@@ -13,8 +13,8 @@ from clmlc.graph import Node, Shape, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement, normalization, reduction
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.convolution import Conv, ConvTranspose, outputs_first
-from clmlc.ops.elementwise import cast
 from clmlc.ops.lengths import Padded
 from clmlc.ops.matmul import matmul
 from clmlc.ops.pooling import PeakPositions, Pool

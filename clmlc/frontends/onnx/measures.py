@@ -15,7 +15,7 @@ from clmlc.graph import Array, Kind, Node, constant, elementwise, post_order
 from clmlc.graph.interpreter import apply
 from clmlc.graph.verifier import MOST_ELEMENTS
 from clmlc.ops import movement
-from clmlc.ops.elementwise import Cast, Where, cast
+from clmlc.ops.cast_and_select import Cast, Where, cast
 from clmlc.ops.guards import Guards
 from clmlc.ops.lengths import Extent
 from clmlc.ops.reduction import PAIRWISE, Reduce

@@ -6,7 +6,7 @@ from clmlc.frontends.onnx.registry import OnnxNode, converts
 from clmlc.graph import Node, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement, normalization, reduction
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.layers import group_norm
 from clmlc.ops.normalization import along_axis, normalize
 from clmlc.ops.pooling import Pool

@@ -13,7 +13,7 @@ from clmlc.frontends.onnx.stand_ins import NARROW_INTEGERS, stand_in
 from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement, reduction
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.matmul import matmul
 from clmlc.ops.quantization import dequantize, quantize
 

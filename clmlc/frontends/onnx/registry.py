@@ -7,8 +7,8 @@ import onnx
 from attrs import frozen
 
 from clmlc.errors import ModelError
+from clmlc.frontends.onnx.context import Context, NotStaticError
 from clmlc.frontends.onnx.reading import to_array, to_dense
-from clmlc.frontends.onnx.state import NotStaticError, State
 from clmlc.frontends.onnx.structure import qualified_type
 from clmlc.frontends.registry import Converters, OpView
 from clmlc.graph import Array, Input, Node, post_order
@@ -30,7 +30,7 @@ class OnnxNode(OpView):
     name: str
     opset: int
     inputs: Sequence[Value | None]
-    state: State
+    context: Context
     subgraph: Callable[[onnx.GraphProto], Subgraph]
 
     @property
@@ -43,7 +43,7 @@ class OnnxNode(OpView):
 
     @property
     def guards(self) -> Guards:
-        return self.state.guards
+        return self.context.guards
 
     def wants_output(self, position: int) -> bool:
         return position < len(self.proto.output) and bool(self.proto.output[position])
@@ -62,7 +62,7 @@ class OnnxNode(OpView):
         return default
 
     def evaluate(self, value: Node) -> Array | None:
-        return self.state.evaluate(value)
+        return self.context.evaluate(value)
 
     def constant(self, position: int) -> Array:
         """An input that sets a shape or an attribute."""
@@ -82,7 +82,7 @@ class OnnxNode(OpView):
 
     def note(self, text: str) -> None:
         """Tells the user, once for all the nodes with this text."""
-        self.state.note(text, self.name)
+        self.context.note(text, self.name)
 
     def numbers(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
         """A list that was an attribute in older opsets, and is an input in newer ones."""
@@ -95,7 +95,7 @@ class OnnxNode(OpView):
 
     def _not_static(self, what: str, values: Sequence[Node]) -> ModelError:
         problem = f"{what} must be known at compile time"
-        if any(self.state.measures.scalars(value) is not None for value in values):
+        if any(self.context.measures.scalars(value) is not None for value in values):
             return ModelError(f"{problem}, but comes from a length that the data sets.")
         inputs = [node.name for node in post_order(values) if isinstance(node.op, Input)]
         return NotStaticError(f"{problem}. Freeze {inputs} with params=.", inputs)

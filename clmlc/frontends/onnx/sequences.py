@@ -49,7 +49,7 @@ def _erase(node: OnnxNode) -> list[Value]:
 def _split(node: OnnxNode) -> list[Value]:
     x, axis = node[0], node.attribute("axis", 0)
     extent, sizes = x.shape[axis], node.constant(1).tolist() if node.optional(1) else 1
-    node.state.unroll(len(sizes) if isinstance(sizes, list) else extent // sizes)
+    node.context.unroll(len(sizes) if isinstance(sizes, list) else extent // sizes)
     if not isinstance(sizes, list):
         sizes = [min(sizes, extent - start) for start in range(0, extent, sizes)]
     parts = movement.split(x, sizes, axis)

@@ -11,7 +11,7 @@ from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.gather import iota
 
 _CONSTANT_FORMS = {

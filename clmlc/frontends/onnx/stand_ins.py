@@ -11,12 +11,12 @@ import onnx
 from attrs import evolve
 
 from clmlc.errors import ModelError
+from clmlc.frontends.onnx.context import Context
 from clmlc.frontends.onnx.registry import Value
-from clmlc.frontends.onnx.state import State
 from clmlc.graph import Function, Input, Node, TensorType, constant, elementwise
 from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.rewriting import adopt
-from clmlc.ops.elementwise import BitCast, Cast, Where, cast
+from clmlc.ops.cast_and_select import BitCast, Cast, Where, cast
 from clmlc.ops.lengths import Padded
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.quantization import to_bfloat16
@@ -38,14 +38,14 @@ def stand_in(dtype: str) -> str:
     return STAND_INS.get(dtype, dtype)
 
 
-def model_input(name: str, type: TensorType, state: State) -> tuple[Node, Node]:
+def model_input(name: str, type: TensorType, context: Context) -> tuple[Node, Node]:
     """The module's input, and what the model reads."""
     port = Node(Input(), (), evolve(type, dtype=stand_in(type.dtype)), name)
     if type.dtype in NARROW_INTEGERS:
-        with state.guards.at(name, "input"):
-            state.guards.between(port, *NARROW_INTEGERS[type.dtype], f"A value of {type.dtype}")
+        with context.guards.at(name, "input"):
+            context.guards.between(port, *NARROW_INTEGERS[type.dtype], f"A value of {type.dtype}")
     value = cast(port, type.dtype)
-    state.name(value, name, (name,))
+    context.name(value, name, (name,))
     return port, value
 
 
@@ -53,12 +53,12 @@ def dtype_in(value: Value | None) -> str | None:
     return Padded.of(value).data.dtype if isinstance(value, Node | Padded) else None
 
 
-def recast(value: Value | None, old: str, new: str, state: State) -> Value | None:
+def recast(value: Value | None, old: str, new: str, context: Context) -> Value | None:
     if not isinstance(value, Node | Padded) or dtype_in(value) != old:
         return value
     if isinstance(value, Padded):
-        return evolve(value, data=state.cast(value.data, new))
-    return state.cast(value, new)
+        return evolve(value, data=context.cast(value.data, new))
+    return context.cast(value, new)
 
 
 def outputs_like(
@@ -73,7 +73,7 @@ def outputs_like(
     return [n for n in range(count) if schema.outputs[: n + 1][-1].type_str in variables]
 
 
-def with_stand_ins(function: Function, state: State) -> Function:
+def with_stand_ins(function: Function, context: Context) -> Function:
     """Constants stay float64 until a kernel needs them, so that they fold at that precision."""
     nodes = function.nodes()
     if not any(node.dtype in STAND_INS for node in nodes):
@@ -88,7 +88,7 @@ def with_stand_ins(function: Function, state: State) -> Function:
         if copy.dtype != "float64":
             return copy
         if node not in narrowed:
-            narrowed[node] = _narrowed(copy, state)
+            narrowed[node] = _narrowed(copy, context)
             made.update(adopt(narrowed[node], node.name, node.origins, made.__contains__))
         return narrowed[node]
 
@@ -98,12 +98,12 @@ def with_stand_ins(function: Function, state: State) -> Function:
         if isinstance(node.op, Input) or not varying.isdisjoint(node.args):
             varying.add(node)
             if node.dtype in ("float64", "bfloat16") and node.origins:
-                state.note(_IN_FLOAT32, node.origins[-1])
+                context.note(_IN_FLOAT32, node.origins[-1])
         args = [for_kernels(arg) if node in varying else copies[arg] for arg in node.args]
         if node.dtype == "bfloat16" or _picks_from(node, on_grid):
             on_grid.add(node)
         is_exact = bool(node.args) and node.args[0] in on_grid
-        copies[node] = _restated(node, args, node in varying, is_exact, state)
+        copies[node] = _restated(node, args, node in varying, is_exact, context)
         made.update(adopt(copies[node], node.name, node.origins, made.__contains__))
     return function.rebuilt(copies | {root: for_kernels(root) for root in function.roots})
 
@@ -116,7 +116,9 @@ def _picks_from(node: Node, sources: set[Node]) -> bool:
     return (picks or widens) and bool(floats) and sources.issuperset(floats)
 
 
-def _restated(node: Node, args: Sequence[Node], varies: bool, is_exact: bool, state: State) -> Node:
+def _restated(
+    node: Node, args: Sequence[Node], varies: bool, is_exact: bool, context: Context
+) -> Node:
     dtype = node.dtype if node.dtype == "float64" and not varies else stand_in(node.dtype)
     if dtype == node.dtype and [arg.dtype for arg in args] == [arg.dtype for arg in node.args]:
         return node.with_args(*args)
@@ -127,27 +129,27 @@ def _restated(node: Node, args: Sequence[Node], varies: bool, is_exact: bool, st
     if not isinstance(node.op, Cast):
         return node.op(*args)
     if node.dtype in NARROW_INTEGERS:
-        return _wrapped(args[0], node.dtype, state)
+        return _wrapped(args[0], node.dtype, context)
     x = cast(args[0], dtype)
     return to_bfloat16(x) if node.dtype == "bfloat16" and not is_exact else x
 
 
-def _wrapped(x: Node, dtype: str, state: State) -> Node:
+def _wrapped(x: Node, dtype: str, context: Context) -> Node:
     """Keeps the low bits."""
     low, high = NARROW_INTEGERS[dtype]
-    least, most = state.guards.bounds.of(x) or (low - 1, high)
+    least, most = context.guards.bounds.of(x) or (low - 1, high)
     if least < low or most > high:
         x = elementwise("bitwise_and", cast(x, "int32") - low, high - low) + low
     return cast(x, stand_in(dtype))
 
 
-def _narrowed(node: Node, state: State) -> Node:
+def _narrowed(node: Node, context: Context) -> Node:
     """A float64 that is known at compile time, in float32."""
     views = []
     while node.op.is_view:
         views.append(node.op)
         (node,) = node.args
-    values = state.evaluate(node)
+    values = context.evaluate(node)
     assert values is not None
     peak = finite_peak(values)
     if peak > float(_FLOAT32.max) or 0 < peak < float(_FLOAT32.tiny):

@@ -7,7 +7,7 @@ import numpy as np
 from clmlc.frontends.pytorch.registry import TorchNode, as_dtype, converts
 from clmlc.graph import Node, elementwise
 from clmlc.ops import movement, normalization
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.matmul import matmul
 from clmlc.ops.reduction import reduce
 

@@ -10,7 +10,7 @@ from clmlc.errors import ModelError
 from clmlc.frontends.pytorch import masks
 from clmlc.frontends.pytorch.programs import op_type_of
 from clmlc.graph import Node, constant, elementwise
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.guards import Guards
 from clmlc.ops.movement import reshape
 

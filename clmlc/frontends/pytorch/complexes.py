@@ -10,8 +10,8 @@ from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode, a
 from clmlc.frontends.registry import Converters
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import movement
+from clmlc.ops.cast_and_select import where
 from clmlc.ops.complexes import Complex, complex_product
-from clmlc.ops.elementwise import where
 from clmlc.ops.matmul import matmul
 
 ON_COMPLEX = Converters[Converter]("aten.")

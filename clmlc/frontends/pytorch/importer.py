@@ -22,8 +22,8 @@ from clmlc.frontends.shapes import Shapes
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Function, Node, TensorType, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.complexes import Complex
-from clmlc.ops.elementwise import cast, where
 from clmlc.ops.movement import reshape
 from clmlc.plan import ITEM_SIZES
 

@@ -8,8 +8,8 @@ from clmlc.errors import ModelError
 from clmlc.frontends.pytorch.registry import TorchNode, as_dtype, converts
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import gather, movement, scatter
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, where
 from clmlc.ops.movement import broadcast_to, reshape, slice_axes, transpose
 from clmlc.ops.reduction import reduce
 

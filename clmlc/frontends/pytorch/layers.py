@@ -10,7 +10,7 @@ from clmlc.errors import ModelError
 from clmlc.frontends.pytorch.registry import IN_TRAINING, TorchNode, converts
 from clmlc.graph import Node, constant
 from clmlc.graph.interpreter import check_table_size
-from clmlc.ops import layers, movement, normalization, position_tables
+from clmlc.ops import layers, movement, normalization, tabulated_windows
 from clmlc.ops.convolution import Conv, ConvTranspose, outputs_first
 from clmlc.ops.normalization import along_axis
 from clmlc.ops.pooling import Pool
@@ -85,7 +85,7 @@ def _pool(node: TorchNode) -> Node | list[Node]:
         for axis, count in enumerate(node.shape[-rank:]):
             starts = np.arange(count)[:, None] * pool.strides[axis] - pool.padding[axis][0]
             tables.append(starts + np.arange(size[axis]) * pool.dilation[axis])
-        return [result, position_tables.positions_of_maxima(node[0], tables)]
+        return [result, tabulated_windows.positions_of_maxima(node[0], tables)]
     return result * (math.prod(size) / divisor) if divisor else result
 
 
@@ -105,12 +105,12 @@ def _adaptive_pool(node: TorchNode) -> Node | list[Node]:
     ]
     if any(count and extent % count for extent, count in sides):
         check_table_size(sum(taps))
-    result = _batched(node[0], rank, lambda x: position_tables.adaptive_pool(function, x, counts))
+    result = _batched(node[0], rank, lambda x: tabulated_windows.adaptive_pool(function, x, counts))
     if function == "avg" or not node.uses_later_results:
         return result
     check_table_size(math.prod(taps))
-    tables = list(map(position_tables.adaptive_regions, space, counts))
-    return [result, position_tables.positions_of_maxima(node[0], tables)]
+    tables = list(map(tabulated_windows.adaptive_regions, space, counts))
+    return [result, tabulated_windows.positions_of_maxima(node[0], tables)]
 
 
 @converts(
@@ -191,7 +191,7 @@ def _upsample_nearest(node: TorchNode) -> Node:
             scale = ratio
         # In float32, as in PyTorch: its rounding decides which neighbour is the nearest.
         centres = (np.arange(node.shape[axis], dtype=np.float32) + offset) * np.float32(1 / scale)
-        x = position_tables.nearest(x, axis, np.floor(centres))
+        x = tabulated_windows.nearest(x, axis, np.floor(centres))
     return x
 
 

@@ -17,8 +17,8 @@ from clmlc.errors import ModelError
 from clmlc.frontends.tracking import Tracker
 from clmlc.graph import Kind, Node, Shape, constant, elementwise
 from clmlc.ops import gather
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast, where
 from clmlc.ops.movement import Reshape, reshape
 from clmlc.ops.reduction import reduce
 

@@ -5,8 +5,8 @@ import math
 from clmlc.frontends.pytorch.registry import TorchNode, converts
 from clmlc.graph import Node, elementwise
 from clmlc.ops import movement, sorting
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import cast
 from clmlc.ops.layers import log_sum_exp
 from clmlc.ops.reduction import arg_reduce, reduce, softmax
 

@@ -9,7 +9,7 @@ from attrs import frozen
 from clmlc.errors import ModelError
 from clmlc.frontends.registry import Converters
 from clmlc.graph import Node, Shape, TensorType, constant
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.guards import Guards
 
 IN_TRAINING = "It is in training mode. Call eval() on the module first."

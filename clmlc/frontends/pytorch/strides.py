@@ -11,7 +11,7 @@ from clmlc.frontends.pytorch.registry import TorchNode, converts
 from clmlc.graph import Array, Node, Shape, TensorType, constant
 from clmlc.graph.interpreter import check_table_size
 from clmlc.ops import gather, movement, scatter
-from clmlc.ops.elementwise import where
+from clmlc.ops.cast_and_select import where
 from clmlc.ops.movement import broadcast_to, pad_axis, reshape, slice_axes, transpose
 
 _OUTSIDE = "It reads memory outside its operand."

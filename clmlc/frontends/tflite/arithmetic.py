@@ -11,8 +11,8 @@ from clmlc.frontends.tflite.model import limits_of
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import matmul, movement, reduction
+from clmlc.ops.cast_and_select import BitCast, cast, where
 from clmlc.ops.cumulative import cumulative
-from clmlc.ops.elementwise import BitCast, cast, where
 from clmlc.ops.sorting import top_k
 
 _FUNCTIONS = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, elementwise
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.movement import reshape
 
 _MOST_ITERATIONS = 1024

@@ -9,7 +9,7 @@ from flatbuffers import flexbuffers
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant, elementwise
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.gather import take
 from clmlc.ops.movement import (
     broadcast_to,

@@ -7,7 +7,7 @@ from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.movement import broadcast_to, reshape, slice_axes, transpose, unsqueeze
 from clmlc.ops.reduction import reduce
 from clmlc.ops.scatter import scatter_nd

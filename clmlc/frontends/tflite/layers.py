@@ -9,13 +9,13 @@ from clmlc.frontends.tflite.quantization import averaged
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, Shape, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.convolution import Conv, ConvTranspose
-from clmlc.ops.elementwise import cast
 from clmlc.ops.movement import pad_axis, reshape, slice_axes, transpose
 from clmlc.ops.pooling import Pool
-from clmlc.ops.position_tables import nearest
 from clmlc.ops.reduction import reduce
 from clmlc.ops.resize import Resample, Resize, scales_between
+from clmlc.ops.tabulated_windows import nearest
 from clmlc.ops.window import same_padding
 
 _SAME = 0

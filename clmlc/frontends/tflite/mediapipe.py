@@ -9,11 +9,11 @@ from clmlc.frontends.tflite.arithmetic import fused_activation
 from clmlc.frontends.tflite.layers import spread
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant, elementwise
-from clmlc.ops.elementwise import Cast, cast, where
+from clmlc.ops.cast_and_select import Cast, cast, where
 from clmlc.ops.gather import iota
 from clmlc.ops.movement import pad, slice_axes, transpose
 from clmlc.ops.pooling import Pool
-from clmlc.ops.position_tables import nearest
+from clmlc.ops.tabulated_windows import nearest
 from clmlc.ops.window import same_padding
 
 CUSTOM_OPS = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")

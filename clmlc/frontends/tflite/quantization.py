@@ -7,7 +7,7 @@ import numpy as np
 
 from clmlc.frontends.tflite.model import COMPLEX, Quantization, Tensor
 from clmlc.graph import Array, Node, elementwise
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 
 _LARGEST_FLOAT_IN_INT32 = 2**31 - 128
 # Float rounding must not decide a tie, so a value this close to one counts as one.

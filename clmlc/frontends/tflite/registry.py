@@ -13,7 +13,7 @@ from clmlc.frontends.tflite.quantization import to_real, to_stored
 from clmlc.frontends.tflite.sums import LONGEST, Sum, Sums
 from clmlc.frontends.tracking import Tracker
 from clmlc.graph import Array, Node, constant
-from clmlc.ops.elementwise import BitCast, cast
+from clmlc.ops.cast_and_select import BitCast, cast
 from clmlc.ops.guards import Guards
 
 _MOST_NUMBERS = 1024

@@ -9,7 +9,7 @@ from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant
 from clmlc.graph.interpreter import check_table_size
 from clmlc.ops import gather, movement
-from clmlc.ops.elementwise import where
+from clmlc.ops.cast_and_select import where
 from clmlc.ops.movement import reshape, slice_axes, transpose, unsqueeze
 
 

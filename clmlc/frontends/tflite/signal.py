@@ -11,8 +11,8 @@ from clmlc.frontends.tflite.registry import (
     converts,
 )
 from clmlc.graph import Node, elementwise
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.complexes import Complex, complex_product
-from clmlc.ops.elementwise import cast
 from clmlc.ops.fourier import fourier
 from clmlc.ops.movement import move_axis, pad_axis, stack, unsqueeze
 

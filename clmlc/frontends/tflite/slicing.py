@@ -4,7 +4,7 @@ from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import gather, movement
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.movement import pick, reshape, slice_axes
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from attrs import field, frozen
 
 from clmlc.graph import Array, Node, post_order
-from clmlc.ops.elementwise import Cast
+from clmlc.ops.cast_and_select import Cast
 from clmlc.ops.movement import Concatenate
 
 LONGEST = 64

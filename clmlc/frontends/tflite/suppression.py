@@ -5,7 +5,7 @@ import numpy as np
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.graph import Node, constant, elementwise
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.gather import iota, take
 from clmlc.ops.movement import pad_axis, pick, reshape, split, stack, unsqueeze
 from clmlc.ops.reduction import arg_reduce, reduce

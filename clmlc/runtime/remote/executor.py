@@ -64,7 +64,7 @@ class RemoteExecutor:
     def beside(self, plan: Plan) -> "RemoteExecutor":
         return RemoteExecutor(plan, self._address)
 
-    def embedded(self) -> NoReturn:
+    def app_executor(self) -> NoReturn:
         raise DeviceError(
             f"This module runs in another process, on {self.device}. For its workspace or "
             "its buffers, choose a local device such as 'gpu'."

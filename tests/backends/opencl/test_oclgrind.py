@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fuzz import oclgrind
-from tests.support.grinding import FAULTS
+from tests.support.oclgrind_cases import FAULTS
 from tests.support.paths import ROOT
 from tests.support.processes import run_forked
 from tests.support.sweeps import HEAVY, one_in
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.needs("oclgrind")
 
 def grind(folder, *arguments):
     settings = oclgrind.environment(folder)
-    return run_forked("-m", "tests.support.grinding", *arguments, cwd=ROOT, **settings)
+    return run_forked("-m", "tests.support.oclgrind_cases", *arguments, cwd=ROOT, **settings)
 
 
 @one_in(5, "name, target, precision", [(n, *SETTINGS[k]) for n in LAYERS for k in (0, -1)])

@@ -16,8 +16,8 @@ from clmlc.frontends.onnx.registry import OnnxNode, as_padded
 from clmlc.graph import Node, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import lengths, reduction
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.einsum import parse_equation
-from clmlc.ops.elementwise import cast
 from clmlc.ops.lengths import Extent, Extents, Padded
 
 _NEUTRAL = {

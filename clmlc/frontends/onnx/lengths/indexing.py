@@ -16,7 +16,7 @@ from clmlc.frontends.onnx.registry import OnnxNode
 from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, lengths, movement, sorting
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.lengths import Extent, Extents, Padded
 
 
@@ -123,7 +123,7 @@ def _one_hot(node: OnnxNode) -> Padded:
 def _top_k(node: OnnxNode) -> list[Padded]:
     x, largest = padded(node, 0), node.attribute("largest", 1)
     axis = normalize_axis(node.attribute("axis", -1), x.rank)
-    own, measures = x.extents[axis], node.state.measures
+    own, measures = x.extents[axis], node.context.measures
     (k,) = scalars(node, 1, "k") if node.opset >= 10 else [constant(node.attribute("k"), "int64")]
     fits = elementwise("less_equal", k, measures.size(own))
     node.guards.require(fits, "Its k is more than the length of its axis.")

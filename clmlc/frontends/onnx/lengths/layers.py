@@ -65,7 +65,7 @@ def _resize(node: OnnxNode) -> Padded:
         return like(x, convert(node, x.masked(0))[0])
     if node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         require_static(x, axes)
-    extents = list(map(node.state.measures.extent, sizes))
+    extents = list(map(node.context.measures.extent, sizes))
     for axis, extent in zip(axes, extents, strict=True):
         if extent != x.extents[axis] and (extent.length or axis in x.lengths):
             raise ModelError(

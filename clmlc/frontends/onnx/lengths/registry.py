@@ -25,7 +25,7 @@ def involves_length(node: OnnxNode) -> bool:
     """Whether an input has a length, or is computed from one."""
     tensors = (value for value in node.inputs if isinstance(value, Node))
     return any(isinstance(value, Padded) for value in node.inputs) or any(
-        node.state.measures.scalars(tensor) is not None for tensor in tensors
+        node.context.measures.scalars(tensor) is not None for tensor in tensors
     )
 
 
@@ -36,7 +36,7 @@ def padded(node: OnnxNode, position: int) -> Padded:
 def scalars(node: OnnxNode, position: int, name: str, default: Sequence[int] = ()) -> list[Node]:
     """Like `node.numbers`, for an input that may hold lengths."""
     value = node.optional(position)
-    measured = node.state.measures.scalars(value) if value else None
+    measured = node.context.measures.scalars(value) if value else None
     if measured is not None:
         return list(measured.flat)
     return [constant(number, "int64") for number in node.numbers(name, position, default)]

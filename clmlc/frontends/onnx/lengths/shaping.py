@@ -17,12 +17,12 @@ from clmlc.frontends.onnx.registry import OnnxNode, as_padded
 from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import lengths, movement
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.lengths import Extent, Extents, Padded, counter
 
 
 def _extents(node: OnnxNode, position: int) -> Extents:
-    return tuple(map(node.state.measures.extent, scalars(node, position, "shape")))
+    return tuple(map(node.context.measures.extent, scalars(node, position, "shape")))
 
 
 def _broadcast(x: Padded, extents: Extents) -> Padded:
@@ -33,13 +33,13 @@ def _broadcast(x: Padded, extents: Extents) -> Padded:
 @respects_lengths("Shape")
 def _shape(node: OnnxNode) -> Node:
     extents = padded(node, 0).extents[node.attribute("start", 0) : node.attribute("end", None)]
-    sizes = list(map(node.state.measures.size, extents))
+    sizes = list(map(node.context.measures.size, extents))
     return movement.stack(sizes, 0) if sizes else constant((), "int64")
 
 
 @respects_lengths("Size")
 def _size(node: OnnxNode) -> Node:
-    return node.state.measures.size(lengths.product(padded(node, 0).extents))
+    return node.context.measures.size(lengths.product(padded(node, 0).extents))
 
 
 @respects_lengths("ConstantOfShape")
@@ -67,7 +67,7 @@ def _range(node: OnnxNode) -> Padded:
     (start, limit), step = (cast(end, "int64") for end in ends), int(step)
     is_plain = node.guards.bounds.of(start) == (0, 0) and step == 1
     count = limit if is_plain and _is_natural(node, limit) else _steps(start, limit, step)
-    extent = node.state.measures.extent(count)
+    extent = node.context.measures.extent(count)
     return Padded(cast(start + cast(counter(extent), "int64") * step, dtype), (extent,))
 
 
@@ -83,7 +83,7 @@ def _steps(start: Node, end: Node, step: int) -> Node:
 
 @respects_lengths("Reshape")
 def _reshape(node: OnnxNode) -> Padded:
-    x, measures = padded(node, 0), node.state.measures
+    x, measures = padded(node, 0), node.context.measures
     sizes = scalars(node, 1, "shape")
     known = [size.value.item() if size.is_constant else None for size in sizes]
     most = x.data.type.size // math.prod(n for n in known if n and n > 0)
@@ -189,7 +189,7 @@ def _quantized_concat(node: OnnxNode) -> Padded:
 def _split(node: OnnxNode) -> list[Padded]:
     x = padded(node, 0)
     axis = normalize_axis(node.attribute("axis", 0), x.rank)
-    own, measures, sizes = x.extents[axis], node.state.measures, scalars(node, 1, "split")
+    own, measures, sizes = x.extents[axis], node.context.measures, scalars(node, 1, "split")
     if not own.length and all(size.is_constant for size in sizes):
         return [like(x, part) for part in convert(node, x.data)]
     total, count = measures.size(own), len(node.proto.output)
@@ -235,13 +235,13 @@ def _cut(node: OnnxNode, x: Padded, axis: int, start: Node, end: Node, step: int
         if first == 0 and last >= own.capacity and step == 1:
             return x
         if own.length and first == 0 <= last and step == 1:
-            return x.resized({axis: node.state.measures.at_most(own, last)})
+            return x.resized({axis: node.context.measures.at_most(own, last)})
         if not own.length:
             # Going backwards, ONNX clamps a start that is too low to 0.
             data = movement.slice_axes(x.data, {axis: slice(max(first, -own.capacity), last, step)})
             extents = (*x.extents[:axis], Extent(data.shape[axis]), *x.extents[axis + 1 :])
             return Padded(data, extents)
-    size, backwards, beyond = node.state.measures.size(own), int(step < 0), own.capacity + 1
+    size, backwards, beyond = node.context.measures.size(own), int(step < 0), own.capacity + 1
 
     def place(value: Node, lowest: int) -> Node:
         value = elementwise(
@@ -252,7 +252,7 @@ def _cut(node: OnnxNode, x: Padded, axis: int, start: Node, end: Node, step: int
 
     step, start = max(min(step, beyond), -beyond), place(start, 0)
     count = _steps(start, place(end, -backwards), step)
-    extent = node.state.measures.extent(count, -(-own.capacity // abs(step)))
+    extent = node.context.measures.extent(count, -(-own.capacity // abs(step)))
     return x.taken(axis, cast(start, "int32") + counter(extent) * step, extent)
 
 
@@ -271,7 +271,7 @@ def _pad(node: OnnxNode) -> Padded:
         if all(width.is_constant and width.value == 0 for width in (before, after)):
             continue
         own = x.extents[axis]
-        extent = node.state.measures.extent(node.state.measures.size(own) + before + after)
+        extent = node.context.measures.extent(node.context.measures.size(own) + before + after)
         sources = counter(extent) - cast(before, "int32")
         x = x.taken(axis, sources, extent)
         sources = movement.unsqueeze(sources, range(1, x.rank - axis))

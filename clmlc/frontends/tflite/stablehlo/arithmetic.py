@@ -3,7 +3,7 @@
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.frontends.tflite.stablehlo.bodies import COMPARISONS, sorts_downwards
 from clmlc.graph import Node, elementwise
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.gather import gather_elements
 from clmlc.ops.sorting import argsort
 

@@ -9,7 +9,7 @@ from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
 from clmlc.frontends.tflite.stablehlo.bodies import reduction_in
 from clmlc.graph import Node, Shape, constant, elementwise
-from clmlc.ops.elementwise import cast, where
+from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.gather import iota, take
 from clmlc.ops.movement import (
     broadcast_to,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clmlc.graph import Array, Node, Shape, constant
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.gather import take
 from clmlc.ops.movement import reshape
 from clmlc.ops.pooling import Pool

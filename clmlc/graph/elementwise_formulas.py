@@ -1,4 +1,4 @@
-"""The elementwise functions, in NumPy and as expressions. A new activation is one row here."""
+"""Arithmetic and activations, in NumPy and as expressions: a row for each."""
 
 import functools
 import math

@@ -45,7 +45,7 @@ class PendingRun:
         return self._outputs()
 
 
-class EmbeddedExecutor(LocalExecutor):
+class AppExecutor(LocalExecutor):
     """Transfers, and so takes and returns, only the inputs and outputs that are not bound."""
 
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
@@ -56,10 +56,10 @@ class EmbeddedExecutor(LocalExecutor):
         self._fence: cl.Buffer | None = None
         self.recordings: Recordings | None = None
 
-    def beside(self, plan: Plan) -> "EmbeddedExecutor":
-        return EmbeddedExecutor(plan, self.workspace)
+    def beside(self, plan: Plan) -> "AppExecutor":
+        return AppExecutor(plan, self.workspace)
 
-    def embedded(self) -> Self:
+    def app_executor(self) -> Self:
         return self
 
     def unbound(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -10,7 +10,7 @@ from clmlc.frontends.blockers import Blockers
 from clmlc.frontends.onnx.measures import Measures
 from clmlc.graph import Node
 from clmlc.graph.rewriting import adopt
-from clmlc.ops.elementwise import cast
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.guards import Guards
 from clmlc.ops.statics import Statics
 
@@ -31,7 +31,7 @@ class UnrollingError(ModelError):
     """Passes up to the outermost node, which is the one to name."""
 
 
-class State:
+class Context:
     def __init__(self) -> None:
         statics = Statics()
         self.evaluate, self.is_static = statics.evaluate, statics.is_static

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from clmlc.compiler.steps import StepCheck
+from clmlc.compiler.step_checks import StepCheck
 from clmlc.compiler.trial import Trial
 
 _MOST_PRUNING_TRIALS = 40

@@ -17,7 +17,11 @@ BREACHES = [
     ("expr/core.py", LATE.format("import clmlc.expr.index"), "clmlc.expr.core, clmlc.expr.index"),
     ("graph/types.py", FOR_TYPES.format("import clmlc.graph.core"), "No cycles .* in clmlc.graph"),
     ("ir/image.py", "from clmlc.ir import var", "each other: clmlc.ir, clmlc.ir.image"),
-    ("ops/matmul.py", "from clmlc.graph.formulas import FORMULAS\nFORMULAS.update()", "fills FORM"),
+    (
+        "ops/matmul.py",
+        "from clmlc.graph.elementwise_formulas import FORMULAS\nFORMULAS.update()",
+        "fills FORM",
+    ),
     ("ops/einsum.py", "from clmlc.graph import core\ncore.HOOK = print", "einsum fills core"),
     ("cli/demo.py", "import clmlc", "clmlc.cli.demo imports clmlc's __init__"),
     ("ir/values.py", "import clmlc.runtime.inputs", "clmlc.ir is not allowed to import clmlc.runt"),

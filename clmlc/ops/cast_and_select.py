@@ -1,6 +1,6 @@
 """Choices, casts and copies, element by element.
 
-Arithmetic and activations are the one op `Elementwise`, with a row each in graph/formulas.py.
+Arithmetic and activations are rows of graph/elementwise_formulas.py.
 """
 
 import numpy as np
