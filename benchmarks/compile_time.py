@@ -15,7 +15,7 @@ from clmlc.plan.memory import live_bytes
 from clmlc.runtime.module import internals
 
 _LOAD = """
-import sys, time, clmlc, clmlc.runtime.local.app_executor, clmlc.runtime.module
+import sys, time, clmlc, clmlc.runtime.local.executor, clmlc.runtime.module
 clmlc.workspace()
 start = time.perf_counter()
 clmlc.load(sys.argv[1]).workspace.queue.finish()

@@ -55,7 +55,8 @@ def text_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
     table = Table(*columns, box=None, pad_edge=False, show_header=False)
     # One tall row is laid out in a third of the time, and a profile is printed after every run.
     table.add_row(*(Text("\n".join(map(printable, cells))) for cells in zip(*rows, strict=True)))
-    lines = Console(width=sys.maxsize).render_lines(table, pad=False)
+    # On a dumb terminal, rich would ignore the width.
+    lines = Console(width=sys.maxsize, force_terminal=False).render_lines(table, pad=False)
     return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 

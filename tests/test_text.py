@@ -18,6 +18,7 @@ def test_a_table_lines_up_and_keeps_names_as_text():
 
 def test_a_long_cell_is_neither_wrapped_nor_cut(monkeypatch):
     monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("TERM", "dumb")
     monkeypatch.setenv("FORCE_COLOR", "1")
     long = "word " * 100 + "end"
     assert text_table([("a", long)], "<<") == f"a  {long}"

@@ -80,7 +80,7 @@ def open_with_inputs(
     path: Path, options: Mapping[str, Any], input_file: Path | None
 ) -> tuple["Module", dict[str, Any]]:
     from clmlc.cli import arrays, frames
-    from clmlc.preprocess.text import declared_in, from_notes
+    from clmlc.preprocess.parsing import declared_in, from_notes
     from clmlc.runtime.module import internals
 
     text = options.get("preprocess")

@@ -13,8 +13,8 @@ from clmlc.photos.files import holds_photo
 from clmlc.photos.frames import frame_for, frame_inputs, read_photo, side_for
 from clmlc.plan import Tensor, artifact
 from clmlc.preprocess.models import resolve_for
+from clmlc.preprocess.parsing import as_pipeline, for_photos, from_notes
 from clmlc.preprocess.pipeline import Pipeline
-from clmlc.preprocess.text import as_pipeline, for_photos, from_notes
 
 
 def pipeline_for(text: str | None, model: Path, input_file: Path | None) -> Pipeline | None:
@@ -51,8 +51,8 @@ def photo_inputs(
         return arrays
     if declared and text is None:
         print(f"The model's metadata gives --preprocess {declared[fed.name]!r}", file=sys.stderr)
-    alone = pipeline.function(fed.shape[0], fed.dtype)
-    return {fed.name: ir.interpret(alone, {"frame": arrays.pop(fed.name), **arrays})["image"]}
+    graph = pipeline.function(fed.shape[0], fed.dtype)
+    return {fed.name: ir.interpret(graph, {"frame": arrays.pop(fed.name), **arrays})["image"]}
 
 
 def best_classes(input_file: Path | None, output: Array) -> list[int]:

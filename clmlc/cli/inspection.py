@@ -45,7 +45,7 @@ def inspect(
 ) -> None:
     """Show what the compiler made of a model."""
     from clmlc.debug import inspection
-    from clmlc.debug.inspection.text import tensor_table
+    from clmlc.debug.inspection.terminal import tensor_table
     from clmlc.output_files import FileKind, protect
     from clmlc.plan.artifact import is_artifact
     from clmlc.target import ADRENO_COMPUTE_UNITS

@@ -32,7 +32,7 @@ class Kept(Enum):
     NOTES = auto()
     """In its plan's notes, so that `verify` can compile it again."""
     MODULE = auto()
-    """In its own attributes."""
+    """In what it is: its attributes, its shapes and its pins."""
     NOWHERE = auto()
     """It has to be given again with the model."""
 

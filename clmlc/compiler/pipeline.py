@@ -7,9 +7,9 @@ from attrs import asdict, evolve
 from clmlc.backends.assembly import LoweredGroup, assemble
 from clmlc.backends.external import is_region, lower_regions
 from clmlc.backends.libraries import BACKENDS, PartitionedModel
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.lowering import Schedule, lower
 from clmlc.backends.opencl.scheduling import choose_schedules
-from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
 from clmlc.compiler.options import DEFAULTS, Kept, Options, kept_in

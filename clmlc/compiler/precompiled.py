@@ -14,7 +14,7 @@ from clmlc.plan import Plan
 from clmlc.plan.artifact import is_artifact
 from clmlc.plan.names import aliases_of, by_own_names
 from clmlc.preprocess.models import model_shapes
-from clmlc.preprocess.text import as_pipeline, from_notes
+from clmlc.preprocess.parsing import as_pipeline, from_notes
 from clmlc.runtime.module import Module, internals, load
 from clmlc.target import Target, needs_device, parse_target
 

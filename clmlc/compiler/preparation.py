@@ -18,7 +18,7 @@ from clmlc.frontends.pixels import declared_pipelines
 from clmlc.graph import Function
 from clmlc.passes.precision import PRECISIONS, check_pins
 from clmlc.preprocess.models import prepend, resolve
-from clmlc.preprocess.text import as_pipeline
+from clmlc.preprocess.parsing import as_pipeline
 from clmlc.runtime.selection import resolve_target
 
 _OPT_LEVELS = (0, 1, 2, 3)
@@ -36,8 +36,8 @@ def prepare(
         model = model.source
     model = parsed(model)
     function = import_model(model, options.shapes, options.params, options.example_inputs)
-    # These can be large, and a tuner sends the options to its cluster.
-    options = evolve(options, params=None, example_inputs=None)
+    # A tuner pickles the options for its cluster, and these can be any object of the user's.
+    options = evolve(options, shapes=None, params=None, example_inputs=None, samples=None)
     if options.preprocess:
         pipeline = resolve(options.preprocess, function)
         function, options = prepend(pipeline, function), evolve(options, preprocess=pipeline)

@@ -94,8 +94,8 @@ class _Writer:
         sample = None
         if samples:
             shapes = {key: value.shape for key, value in samples.items()}
-            alone = import_model(_model([node], shapes, {node.output[0]: None}, tensors))
-            (sample,) = interpret(alone, samples).values()
+            layer = import_model(_model([node], shapes, {node.output[0]: None}, tensors))
+            (sample,) = interpret(layer, samples).values()
         return _Value(node.output[0], channels or operands[0].channels, sample)
 
     def conv_norm(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clmlc.errors import InputError
 from clmlc.evaluation.dataset import Dataset
-from clmlc.evaluation.text import plain, read_lines, whole
+from clmlc.evaluation.lines import plain, read_lines, whole
 
 _IMAGENET_AND_BACKGROUND = 1001
 _ANY_NUMBER = re.compile(r"[-+\u2212]?[\d., ]*\d([eE][-+]?\d+)?")

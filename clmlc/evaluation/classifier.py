@@ -16,8 +16,8 @@ from clmlc.errors import ModelError
 from clmlc.frontends.shapes import Declared, OpenShapesError, Shapes
 from clmlc.plan import Plan, artifact
 from clmlc.preprocess.models import prepend, resolve, resolve_for
+from clmlc.preprocess.parsing import as_pipeline, declared_in, for_photos, from_notes
 from clmlc.preprocess.pipeline import Pipeline
-from clmlc.preprocess.text import as_pipeline, declared_in, for_photos, from_notes
 from clmlc.runtime.device import DeviceRequest
 from clmlc.target import Target
 

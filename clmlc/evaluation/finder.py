@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from clmlc.evaluation.text import plain
+from clmlc.evaluation.lines import plain
 from clmlc.photos.files import SUFFIXES
 
 SPLITS = ("val", "validation", "valid", "test", "train")

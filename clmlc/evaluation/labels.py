@@ -5,7 +5,7 @@ from pathlib import Path
 
 from clmlc.errors import InputError
 from clmlc.evaluation.finder import Finder, has_suffix
-from clmlc.evaluation.text import plain, read_lines, whole
+from clmlc.evaluation.lines import plain, read_lines, whole
 
 _FILE = ("file", "path", "filepath", "imagepath", "filename", "imagename", "image", "img", "photo")
 _LABEL = ("label", "labels")

@@ -42,8 +42,8 @@ class Scorer:
         self._reference = classifier.reference and Module(classifier.reference, device)
         self._prepare = None
         if not classifier.on_device:
-            alone = classifier.pipeline.function(classifier.batch, self._module.inputs[0].dtype)
-            self._prepare = compile(alone, classifier.plan.target, device=device)
+            graph = classifier.pipeline.function(classifier.batch, self._module.inputs[0].dtype)
+            self._prepare = compile(graph, classifier.plan.target, device=device)
         # The first run builds the kernels, which is no part of the rate.
         first = self._prepare or self._module
         with contextlib.suppress(RunError):

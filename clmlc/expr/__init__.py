@@ -2,7 +2,7 @@
 
 from clmlc.expr.core import Expr, Memory, const, lift, variable
 from clmlc.expr.index import all_of, clamp, inside, ravel, unravel
-from clmlc.expr.ranges import INDEX
+from clmlc.expr.spans import INDEX
 from clmlc.expr.values import (
     branch,
     call,

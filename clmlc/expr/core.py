@@ -15,7 +15,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from clmlc.expr.ranges import INDEX, INTEGERS, LIMITS, RANGE_RULES, WIDE, Span, fits, hull, narrowed
+from clmlc.expr.spans import INDEX, INTEGERS, LIMITS, RANGE_RULES, WIDE, Span, fits, hull, narrowed
 
 Number = bool | int | float
 

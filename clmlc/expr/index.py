@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from clmlc.expr.core import Expr, add, const, floordiv, lift, make, mod, scale
-from clmlc.expr.ranges import INDEX
+from clmlc.expr.spans import INDEX
 
 
 def smaller(left: Expr, right: Expr) -> Expr:

@@ -18,7 +18,7 @@ from clmlc.expr.core import (
     variable,
 )
 from clmlc.expr.index import larger, smaller
-from clmlc.expr.ranges import INDEX, LIMITS, RANGE_RULES, Span, fits, hull, magnitude, narrowed
+from clmlc.expr.spans import INDEX, LIMITS, RANGE_RULES, Span, fits, hull, magnitude, narrowed
 
 _LONGEST_UNROLLED_REDUCTION = 9
 

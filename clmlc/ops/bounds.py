@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from clmlc import expr
-from clmlc.expr.ranges import INTEGERS, LIMITS, Span, at_corners, equality, hull, quotient
+from clmlc.expr.spans import INTEGERS, LIMITS, Span, at_corners, equality, hull, quotient
 from clmlc.graph import Node, Op, Operand, post_order
 from clmlc.ops.cast_and_select import Cast, Where
 from clmlc.ops.cumulative import Cumulative

@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from clmlc.expr.ranges import INTEGERS, Span, hull, narrowed
+from clmlc.expr.spans import INTEGERS, Span, hull, narrowed
 from clmlc.graph import Function, Node
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.bounds import KernelBounds

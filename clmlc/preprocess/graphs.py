@@ -10,7 +10,7 @@ from clmlc.ops.frames import Rescale
 from clmlc.ops.gather import GatherElements
 from clmlc.preprocess.fields import Size
 from clmlc.preprocess.geometry import Axis, place
-from clmlc.preprocess.spec import PipelineSpec
+from clmlc.preprocess.pipeline_spec import PipelineSpec
 
 DTYPES = ("float32", "float16", "uint8", "int8")
 # BT.601: what U and V add to red, green and blue.

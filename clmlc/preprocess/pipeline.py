@@ -9,7 +9,7 @@ from clmlc.graph import Function
 from clmlc.preprocess.fields import Size
 from clmlc.preprocess.geometry import natural_frame
 from clmlc.preprocess.graphs import DTYPES, build_graph
-from clmlc.preprocess.spec import PipelineSpec
+from clmlc.preprocess.pipeline_spec import PipelineSpec
 
 
 @frozen(kw_only=True)

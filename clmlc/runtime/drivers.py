@@ -10,9 +10,9 @@ from pathlib import Path
 def opencl_environment() -> dict[str, str]:
     """The variables with which the C runtime finds the devices that this process does."""
     pyopencl = importlib.util.find_spec("pyopencl")
-    assert pyopencl and pyopencl.origin
-    package = Path(pyopencl.origin).parent
-    loaders = (*package.glob(".libs/libOpenCL*"), *package.parent.glob("pyopencl.libs/libOpenCL*"))
+    sites = [Path(pyopencl.origin).parents[1]] if pyopencl and pyopencl.origin else []
+    patterns = ("pyopencl/.libs/libOpenCL*", "pyopencl.libs/libOpenCL*")
+    loaders = [path for folder in sites for pattern in patterns for path in folder.glob(pattern)]
     environment = {"CLMLC_OPENCL_LIBRARY": str(loaders[0])} if loaders else {}
     if library := intel_cpu_library():
         environment["OCL_ICD_FILENAMES"] = str(library)

@@ -11,7 +11,7 @@ from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.timing import Timing
 
 if TYPE_CHECKING:
-    from clmlc.runtime.local.app_executor import AppExecutor
+    from clmlc.runtime.local.executor import LocalExecutor
 
 T = TypeVar("T")
 
@@ -47,5 +47,8 @@ class Executor(Protocol):
     def beside(self, plan: Plan) -> "Executor":
         """Loads another plan on the same queue."""
 
-    def app_executor(self) -> "AppExecutor":
+    def in_forked_child(self) -> "Executor | None":
+        """Itself, if a child can go on using it."""
+
+    def in_process(self) -> "LocalExecutor":
         """For what hands out OpenCL's objects. Raises DeviceError if another process has those."""

@@ -18,7 +18,7 @@ from clmlc.runtime.profile import profiling_requested
 from clmlc.runtime.selection import open_executor
 
 if TYPE_CHECKING:
-    from clmlc.runtime.local.app_executor import AppExecutor
+    from clmlc.runtime.local.executor import LocalExecutor
 
 T = TypeVar("T")
 
@@ -44,11 +44,11 @@ class ModuleInternals:
             return self.loaded
 
     @property
-    def app_executor(self) -> "AppExecutor":
+    def in_process(self) -> "LocalExecutor":
         """In a forked child it says why there is none, before any runner is built."""
         if forks.has_inherited_driver() and not remote_address(self.device_request):
             forks.claim_driver()
-        return self.executor.app_executor()
+        return self.executor.in_process()
 
     def with_arrays(
         self, inputs: Mapping[str, ArrayLike], work: Callable[[Executor, list[Array]], T]
@@ -82,5 +82,4 @@ class ModuleInternals:
 
     def _leave_to_parent(self) -> None:
         self._load_lock = threading.Lock()
-        forks.abandon(self.loaded)
-        self.loaded = None
+        self.loaded = self.loaded and self.loaded.in_forked_child()

@@ -19,7 +19,7 @@ from clmlc.runtime.timing import Timing
 from clmlc.text import escape_controls
 
 if TYPE_CHECKING:
-    from clmlc.runtime.local.app_executor import Buffers, PendingRun
+    from clmlc.runtime.local.executor import Buffers, PendingRun
     from clmlc.runtime.local.workspace import Workspace
 
 
@@ -77,7 +77,7 @@ class Module:
     @property
     def workspace(self) -> "Workspace":
         """The shared workspace that this module runs on. Loads the module."""
-        return self._internals.app_executor.workspace
+        return self._internals.in_process.workspace
 
     @property
     def device(self) -> Device:
@@ -112,8 +112,8 @@ class Module:
 
     def start(self, inputs: Mapping[str, ArrayLike]) -> "PendingRun":
         """Enqueues a run and returns at once. The result has `done()` and `result()`."""
-        app_executor = self._internals.app_executor
-        pending = self._internals.with_arrays(inputs, lambda _, x: app_executor.start(x))
+        in_process = self._internals.in_process
+        pending = self._internals.with_arrays(inputs, lambda _, x: in_process.start(x))
         return forks.in_child(pending, forks.abandon)
 
     def bind(self, inputs: "Buffers | None" = None, outputs: "Buffers | None" = None) -> None:
@@ -121,25 +121,25 @@ class Module:
 
         A run neither takes a bound input nor returns a bound output.
         """
-        executor = self._internals.app_executor
+        executor = self._internals.in_process
         with executor.workspace.lock:
             executor.bind({} if inputs is None else inputs, {} if outputs is None else outputs)
             self._internals.unbound_inputs, self._internals.unbound_outputs = executor.unbound()
 
     def record(self, wanted: bool = True) -> bool:
         """Replays recorded launches from now on, where the driver can. Returns whether it does."""
-        return self._internals.app_executor.record(wanted)
+        return self._internals.in_process.record(wanted)
 
     @property
     def flush_interval(self) -> int:
         """The steps between flushes of the queue; 0 for none. Loads the module."""
-        return self._internals.app_executor.flush_interval
+        return self._internals.in_process.flush_interval
 
     @flush_interval.setter
     def flush_interval(self, steps: int) -> None:
         if not isinstance(steps, int) or steps < 0:
             raise OptionError(f"flush_interval must be a whole number from 0, not {steps!r}.")
-        executor = self._internals.app_executor
+        executor = self._internals.in_process
         executor.flush_interval = steps
         executor.record(executor.recordings is not None)
 

@@ -32,10 +32,10 @@ def open_executor(plan: Plan, request: DeviceRequest) -> Executor:
     if forks.has_inherited_driver():
         return _connect_after_fork(plan, device_word(request))
     with forks.importing():
-        from clmlc.runtime.local.app_executor import AppExecutor
+        from clmlc.runtime.local.executor import LocalExecutor
         from clmlc.runtime.local.workspace import workspace
 
-    return AppExecutor(plan, workspace(request))
+    return LocalExecutor(plan, workspace(request))
 
 
 def device_word(request: DeviceRequest) -> str | None:

@@ -3,7 +3,7 @@
 from attrs import field, frozen
 
 from clmlc.errors import ModelError
-from clmlc.expr.ranges import Span
+from clmlc.expr.spans import Span
 from clmlc.graph import Group, Node
 from clmlc.graph.verifier import MOST_ELEMENTS, too_large
 from clmlc.storage.placement import Placement

@@ -6,9 +6,9 @@ import numpy as np
 from attrs import evolve, frozen
 
 from clmlc.backends.assembly import assemble
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.lowering import Schedule, default_schedule, lower
 from clmlc.backends.opencl.scheduling import rescoped
-from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.ops.cast_and_select import Copy

@@ -3,9 +3,9 @@
 import random
 from collections.abc import Collection
 
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
 from clmlc.backends.opencl.scheduling import knobs_of, schedule_from
-from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.tuning_records import TuningRecord
 
 _ATTEMPTS = 200

@@ -1,4 +1,4 @@
-"""What docs/limits.md states."""
+"""The limits that docs/usage.md states."""
 
 import cProfile
 import pstats

@@ -1,12 +1,15 @@
 """`compile`, its flags and a plan's notes all follow the one record of options."""
 
 import inspect
+import pickle
+from types import MappingProxyType
 
 import pytest
 
 import clmlc
 from clmlc.compiler.options import DEFAULT_TARGET, DEFAULTS, Kept, kept_in
 from clmlc.compiler.precompiled import options_of
+from clmlc.compiler.preparation import prepare
 from clmlc.runtime.module import internals
 from tests.support.small_models import residual_block
 
@@ -41,3 +44,10 @@ def test_only_arguments_of_compile_are_options(name):
     m, y = residual_block()
     with pytest.raises(clmlc.OptionError, match=f"Unknown option '{name}'"):
         clmlc.inspect(m.proto(y), **{name: None})
+
+
+def test_prepared_options_can_be_sent_to_a_cluster():
+    m, y = residual_block()
+    given = {"shapes": MappingProxyType({"x0": (2, 5, 9, 7)}), "params": MappingProxyType({})}
+    _, options = prepare(m.proto(y), **given, samples=(feeds for feeds in [m.feeds]))
+    assert pickle.loads(pickle.dumps(options)) == options

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import clmlc
-from clmlc.debug.inspection.text import tensor_table
+from clmlc.debug.inspection.terminal import tensor_table
 from tests.support.onnx_builder import Model
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block, three_regions

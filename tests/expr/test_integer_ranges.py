@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import clmlc
 from clmlc import expr, ir
-from clmlc.expr.ranges import INTEGERS
+from clmlc.expr.spans import INTEGERS
 from clmlc.expr.values import may_wrap
 from clmlc.graph import Status, constant, elementwise, post_order
 from clmlc.graph.elementwise_formulas import FORMULAS

@@ -13,7 +13,7 @@ import clmlc
 from clmlc.cli import app
 from clmlc.photos import frames
 from clmlc.preprocess.models import resolve
-from clmlc.preprocess.text import as_pipeline
+from clmlc.preprocess.parsing import as_pipeline
 from clmlc.testing import assert_close
 from tests.support.photos import (
     evaluate,

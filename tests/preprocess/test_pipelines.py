@@ -7,7 +7,7 @@ from clmlc import ir
 from clmlc.frontends import import_model
 from clmlc.preprocess import Pipeline, imagenet, random_boxes
 from clmlc.preprocess.models import prepend
-from clmlc.preprocess.text import as_pipeline
+from clmlc.preprocess.parsing import as_pipeline
 from clmlc.testing import assert_close
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.photos import MEAN, STD, resized_and_cropped

@@ -95,7 +95,7 @@ def forks_while_a_thread_opens_the_device():
 
     class HoldsUpTheImport:
         def find_spec(self, name, *_):
-            is_held = name == "clmlc.runtime.local.app_executor"
+            is_held = name == "clmlc.runtime.local.executor"
             return importlib.util.spec_from_loader(name, self) if is_held else None
 
         def create_module(self, spec):

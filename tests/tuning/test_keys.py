@@ -13,8 +13,8 @@ import attrs
 import numpy as np
 
 from clmlc import ir, ops
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.scheduling import knobs_of, workload_of
-from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import TEMPLATES
 from clmlc.compiler.pipeline import partition_into_kernels
 from clmlc.compiler.preparation import prepare

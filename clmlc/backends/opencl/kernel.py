@@ -10,7 +10,7 @@ from clmlc import expr
 from clmlc.backends.assembly import Numbering
 from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.emitter import Emitter, Store
-from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.overflow import may_have_overflowed
 from clmlc.expr import Expr, Memory
 from clmlc.expr.vectors import aligned_vector, vectorize

@@ -6,7 +6,7 @@ from attrs import evolve, frozen
 
 from clmlc.backends.assembly import LoweredGroup, Numbering, PendingStep
 from clmlc.backends.opencl.kernel import PendingLaunch
-from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import TEMPLATES, Config, Template
 from clmlc.plan import KernelStep
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from attrs import evolve
 
 from clmlc.backends.external import is_region
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.lowering import Schedule, candidates, default_schedule
-from clmlc.backends.opencl.spec import KernelSpec
 from clmlc.backends.opencl.templates import Config, Template
 from clmlc.backends.opencl.templates.base import Knobs
 from clmlc.backends.opencl.templates.sparse import density_of

@@ -9,7 +9,7 @@ from clmlc.compiler.pipeline import build_plan
 from clmlc.compiler.precompiled import as_module, is_compiled
 from clmlc.compiler.preparation import prepare
 from clmlc.debug.inspection.page import render_page
-from clmlc.debug.inspection.text import summary
+from clmlc.debug.inspection.terminal import summary
 from clmlc.errors import Error, OptionError, unknown
 from clmlc.files import PathLike, as_path
 from clmlc.output_files import FileKind, protect, write_text

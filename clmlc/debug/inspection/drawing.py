@@ -5,7 +5,7 @@ from html import escape
 
 from attrs import define, field
 
-from clmlc.debug.inspection.text import short_scope, sides, size
+from clmlc.debug.inspection.terminal import short_scope, sides, size
 from clmlc.plan import KernelStep, Plan, Role, Tensor
 from clmlc.text import shorten, tail
 

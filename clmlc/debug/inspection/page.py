@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from clmlc.debug.inspection.drawing import graph_svg, memory_svg
-from clmlc.debug.inspection.text import (
+from clmlc.debug.inspection.terminal import (
     buffer_reasons,
     offload_reasons,
     short_scope,

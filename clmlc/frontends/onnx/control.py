@@ -79,10 +79,10 @@ def _stacked(parts: Values, axis: int, count: int) -> Node:
 
 @converts("Loop", remark=_REMARK)
 def _loop(node: OnnxNode) -> Values:
-    body, context = _Body(node), node.inputs[2:]
+    body, state = _Body(node), node.inputs[2:]
     limit = node.constant(0).item() if node.optional(0) else None
     goes_on = node.optional(1) or constant(True)
-    has_history = any(node.proto.output[len(context) :])
+    has_history = any(node.proto.output[len(state) :])
     turns: list[Values] = []
     for turn in itertools.count() if limit is None else range(limit):
         known = node.evaluate(goes_on)
@@ -91,26 +91,24 @@ def _loop(node: OnnxNode) -> Values:
         if known is not None and not known.item():
             break
         counts = goes_on if known is None else True
-        condition, *results = body([constant(turn, "int64"), goes_on, *context], counts)
-        updated, condition = results[: len(context)], as_tensor(condition)
+        condition, *results = body([constant(turn, "int64"), goes_on, *state], counts)
+        updated, condition = results[: len(state)], as_tensor(condition)
         if known is None:
             # Every turn runs, and those after the last change nothing.
-            if not _same_types(
-                updated, context, node.context.measures.scalars(goes_on) is not None
-            ):
+            if not _same_types(updated, state, node.context.measures.scalars(goes_on) is not None):
                 node.static(goes_on, "Its state changes in shape, so the condition")
-            updated = [*_choose(goes_on, updated, context)]
+            updated = [*_choose(goes_on, updated, state)]
             condition = elementwise("logical_and", goes_on, condition)
         may_stop = condition is not goes_on and not condition.is_constant
         if limit is not None and not (may_stop and node.evaluate(condition) is not None):
             stops = condition.is_constant and not condition.value.item()
             body.expect_turns(0 if stops else limit - turn - 1)
-        turns.append(results[len(context) :])
-        context, goes_on = updated, condition
+        turns.append(results[len(state) :])
+        state, goes_on = updated, condition
     if not has_history:
-        return context
-    samples = turns or [body([constant(0, "int64"), goes_on, *context], False)[1 + len(context) :]]
-    return [*context, *(_stacked(parts, 0, len(turns)) for parts in zip(*samples, strict=True))]
+        return state
+    samples = turns or [body([constant(0, "int64"), goes_on, *state], False)[1 + len(state) :]]
+    return [*state, *(_stacked(parts, 0, len(turns)) for parts in zip(*samples, strict=True))]
 
 
 @converts("Scan", remark=_REMARK)
@@ -132,7 +130,7 @@ def _scan_over(node: OnnxNode, inputs: Sequence[Node], directions: str) -> Value
         return node.attribute(name, [0] * count)
 
     body, scanned = _Body(node), node.attribute("num_scan_inputs")
-    context: Values = inputs[:-scanned]
+    state: Values = inputs[:-scanned]
     sides = zip(inputs[-scanned:], settings("scan_input_axes", scanned), strict=True)
     sources = [movement.move_axis(x, axis, 0) for x, axis in sides]
     backwards, count = settings(directions, scanned), sources[0].shape[0]
@@ -142,21 +140,18 @@ def _scan_over(node: OnnxNode, inputs: Sequence[Node], directions: str) -> Value
     for turn in range(count):
         steps = (count - 1 - turn if back else turn for back in backwards)
         results = body(
-            [*context, *(gather.at_step(x, 0, n) for x, n in zip(sources, steps, strict=True))]
+            [*state, *(gather.at_step(x, 0, n) for x, n in zip(sources, steps, strict=True))]
         )
         body.expect_turns(count - 1 - turn)
-        context = results[: len(context)]
-        turns.append(results[len(context) :])
+        state = results[: len(state)]
+        turns.append(results[len(state) :])
     if not turns:
         zeros = [constant(np.broadcast_to(np.zeros((), x.dtype), x.shape[1:])) for x in sources]
-        turns.append(body([*context, *zeros], False)[len(context) :])
+        turns.append(body([*state, *zeros], False)[len(state) :])
     histories = zip(
         zip(*turns, strict=True),
         settings("scan_output_axes", len(turns[0])),
         settings("scan_output_directions", len(turns[0])),
         strict=True,
     )
-    return [
-        *context,
-        *(_stacked(p[::-1] if back else p, axis, count) for p, axis, back in histories),
-    ]
+    return [*state, *(_stacked(p[::-1] if back else p, axis, count) for p, axis, back in histories)]

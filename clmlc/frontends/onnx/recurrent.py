@@ -143,8 +143,8 @@ def _recurrent(node: OnnxNode) -> list[Node]:
         peepholes = movement.pick(node[7], 0, number) if node.optional(7) else None
         cell = _Cell(node, recurrent, bias, peepholes, activations[number * per_direction :])
         step = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}[node.op_type]()
-        context = [movement.pick(value, 0, number) for value in initial]
-        results.append(_unroll(step, matmul(x, own) + own_bias, context, lengths, backwards))
+        state = [movement.pick(value, 0, number) for value in initial]
+        results.append(_unroll(step, matmul(x, own) + own_bias, state, lengths, backwards))
     history, *final = (movement.stack(parts, -3) for parts in zip(*results, strict=True))
     if node.attribute("layout", 0):
         history = movement.move_axis(history, 2, 0)
@@ -154,7 +154,7 @@ def _recurrent(node: OnnxNode) -> list[Node]:
 def _unroll(
     step: Callable[..., list[Node]],
     x: Node,
-    context: list[Node],
+    state: list[Node],
     lengths: Node | None,
     backwards: bool,
 ) -> list[Node]:
@@ -169,14 +169,14 @@ def _unroll(
     ends = lengths and movement.unsqueeze(lengths, [1])
     is_live = ends and elementwise("less", gather.iota(x.shape, 0, ends.dtype), ends)
     for time in range(x.shape[0]):
-        updated = step(gather.at_step(x, 0, time), *context)
+        updated = step(gather.at_step(x, 0, time), *state)
         if is_live:
             live = gather.at_step(is_live, 0, time)
-            updated = [where(live, new, old) for new, old in zip(updated, context, strict=True)]
-        context = updated
-        history.append(context[0])
+            updated = [where(live, new, old) for new, old in zip(updated, state, strict=True)]
+        state = updated
+        history.append(state[0])
     hidden = movement.stack(history, 0)
     if not ends or not is_live:
-        return [in_order(hidden), *context]
+        return [in_order(hidden), *state]
     has_steps = elementwise("greater", ends, 0)
-    return [where(is_live, in_order(hidden), 0), *(where(has_steps, s, 0) for s in context)]
+    return [where(is_live, in_order(hidden), 0), *(where(has_steps, s, 0) for s in state)]

@@ -1,59 +1,63 @@
-"""Runs one plan on a workspace. All allocation, building and binding happens once, at load."""
+"""The executor in this process, which also takes an application's buffers and need not block."""
 
-import contextlib
-import itertools
-import os
-import time
-from collections.abc import Callable, Sequence
-from ctypes import c_void_p
-from typing import TypeVar
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Self, TypeVar
 
+import numpy as np
 import pyopencl as cl
+from attrs import evolve
 
 from clmlc.arrays import Array
-from clmlc.plan import KernelStep, Plan
-from clmlc.plan.clml import ClmlStep
-from clmlc.runtime.local.clml import BoundRegion, load_or_fall_back
-from clmlc.runtime.local.kernels import BoundKernel
-from clmlc.runtime.local.memory import DeviceMemory
+from clmlc.errors import InputError, RunError
+from clmlc.plan import Plan, Role, Tensor
+from clmlc.plan.names import by_known_names, by_name
+from clmlc.runtime import forks
+from clmlc.runtime.local.loaded_plan import LoadedPlan
+from clmlc.runtime.local.qualcomm import Recordings
 from clmlc.runtime.local.transfers import Transfers
 from clmlc.runtime.local.workspace import Workspace, device_errors
-from clmlc.runtime.profile import Profile
-from clmlc.runtime.timeline import Timeline
+from clmlc.runtime.profile import Profile, profiling_requested
 from clmlc.runtime.timing import Timing, time_calls
 
-# Lets the GPU start while the host still enqueues. MNN uses this interval on Adreno.
-_ADRENO_FLUSH_INTERVAL = 10
-
-
 T = TypeVar("T")
+Buffers = Mapping[str, cl.Buffer | None]
 
 
-class LocalExecutor:
+class PendingRun:
+    """A run that `Module.start` enqueued. Dropping it waits for the run."""
+
+    def __init__(
+        self, outputs: Callable[[], dict[str, Array]], events: Sequence[cl.Event], owner: object
+    ) -> None:
+        self._outputs, self._owner = outputs, owner
+        self._events = events
+
+    def done(self) -> bool:
+        # A negative status is an error, which `result` raises.
+        complete = cl.command_execution_status.COMPLETE
+        with device_errors("run the model"):
+            return all(event.command_execution_status <= complete for event in self._events[-1:])
+
+    def result(self) -> dict[str, Array]:
+        """Waits, and returns what `Module.run` would."""
+        with device_errors("run the model"):
+            for event in self._events:
+                event.wait()
+        return self._outputs()
+
+
+class LocalExecutor(LoadedPlan):
+    """Transfers, and so takes and returns, only the inputs and outputs that are not bound."""
+
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
-        plan, self.clml = load_or_fall_back(plan, workspace)
-        self.plan = plan
-        self.workspace, self.device = workspace, workspace.device
-        self.flush_interval = _ADRENO_FLUSH_INTERVAL if workspace.device.kind == "adreno" else 0
-        """Launches between flushes of the queue; 0 for none."""
-        self._poison = os.environ.get("CLMLC_POISON") == "1"
-        steps = [step for step in plan.steps if isinstance(step, KernelStep)]
-        with device_errors("load the model"):
-            self.memory = DeviceMemory(plan, workspace)
-            self.transfers = Transfers(plan, workspace, self.memory.results)
-            workspace.programs.prebuild(step.source for step in steps)
-            self.kernels = [BoundKernel(step, workspace, self.memory.objects) for step in steps]
-        self._bound = self._in_launch_order()
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        with self.workspace.lock, device_errors("run the model"):
-            return self._execute(inputs)[0]
-
-    def run_profiled(self, inputs: Sequence[Array]) -> tuple[list[Array], Profile]:
-        with self.workspace.lock, device_errors("run the model"), self.workspace.timer():
-            outputs, events = self._execute(inputs)
-            times = [(e.profile.end - e.profile.start) / 1e6 if e else 0.0 for e in events]
-        return outputs, Profile.of(self.plan, self.description, times)
+        super().__init__(plan, workspace)
+        self._own = {i: self.memory.objects[i] for i in (*self.plan.inputs, *self.plan.outputs)}
+        self._buffers: dict[int, cl.Buffer] = {}
+        self._unbound = self.plan
+        self._fence: cl.Buffer | None = None
+        self.recordings: Recordings | None = None
 
     def profile(self, inputs: Sequence[Array]) -> Profile:
         return self.run_profiled(inputs)[1]
@@ -64,86 +68,151 @@ class LocalExecutor:
     def exclusively(self, work: Callable[[], T]) -> T:
         return self.workspace.leaving_no_timer(work)
 
-    @property
-    def uses_arena(self) -> bool:
-        return self.memory.uses_arena
+    def beside(self, plan: Plan) -> "LocalExecutor":
+        return LocalExecutor(plan, self.workspace)
 
-    @property
-    def description(self) -> str:
-        library = f", with {self.clml.description}" if self.clml else ""
-        return f"{self.device}{library}"
+    def in_process(self) -> Self:
+        return self
 
-    def timelines(self, inputs: Sequence[Array], runs: int, with_events: bool) -> list[Timeline]:
+    def in_forked_child(self) -> None:
+        forks.abandon(self)
+
+    def unbound(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """The inputs, and the outputs."""
+        plan = self._unbound
+        tensor = plan.tensors.__getitem__
+        return tuple(map(tensor, plan.inputs)), tuple(map(tensor, plan.outputs))
+
+    def bind(self, inputs: Buffers, outputs: Buffers) -> None:
+        plan = self.plan
+        changes = self._by_index(inputs, plan.inputs, "input")
+        changes |= self._by_index(outputs, plan.outputs, "output")
+        with self.workspace.lock, device_errors("bind a buffer"):
+            bound = {
+                i: buffer for i, buffer in (self._buffers | changes).items() if buffer is not None
+            }
+            for index in bound:
+                self._check_buffer(index, bound)
+            if bound == self._buffers:
+                return
+            # A recording holds no reference to the buffers that it uses.
+            was_recording = self.recordings is not None
+            self.record(False)
+            for index in changes:
+                self.rebind(index, bound.get(index, self._own[index]))
+            if bound.keys() != self._buffers.keys():
+                self._unbound = evolve(
+                    plan,
+                    inputs=tuple(index for index in plan.inputs if index not in bound),
+                    outputs=tuple(index for index in plan.outputs if index not in bound),
+                )
+                self.transfers = Transfers(self._unbound, self.workspace, self.memory.results)
+            self._buffers = bound
+            self.record(was_recording)
+
+    def record(self, wanted: bool) -> bool:
         workspace = self.workspace
-
-        def sample() -> list[Timeline]:
-            with workspace.timer() if with_events else contextlib.nullcontext():
-                return [self._timeline(inputs) for _ in range(runs)]
-
-        with device_errors("run the model"):
-            return workspace.leaving_no_timer(sample)
+        with workspace.lock, device_errors("record the launches"):
+            if self.recordings:
+                workspace.queue.finish()
+            self.recordings = None
+            if wanted and all(step.backend == "opencl" for step in self.plan.steps):
+                launches = [kernel.raw_call for kernel in self.kernels]
+                made = Recordings(
+                    workspace.context, workspace.device, launches, self.flush_interval
+                )
+                self.recordings = made if made.parts else None
+            return self.recordings is not None
 
     def enqueue(self) -> list[cl.Event]:
-        """Enqueues every step, with no transfer and no wait. Hold the workspace's lock.
-
-        Returns an event for each kernel and each CLML call while the workspace profiles.
-        """
         workspace = self.workspace
         if workspace.is_profiling:
-            events = []
-            for step in self._bound:
-                events += (
-                    step.enqueue_with_events()
-                    if isinstance(step, BoundRegion)
-                    else [step.enqueue_with_event()]
-                )
-            workspace.events += filter(None, events)
-            return events
-        queue, interval = c_void_p(workspace.queue.int_ptr), self.flush_interval
-        for count, step in enumerate(self._bound, 1):
-            step.enqueue(queue)
-            if interval and count % interval == 0:
-                workspace.queue.flush()
-        return []
+            workspace.wait_for_caller()
+        elif self.recordings:
+            self.recordings.replay(workspace.queue, bool(self.flush_interval))
+            return []
+        return super().enqueue()
 
-    def rebind(self, tensor: int, memory: cl.MemoryObject) -> None:
-        """Puts another buffer in the place of an input or an output."""
-        with self.workspace.lock, device_errors("bind a buffer"):
-            self.memory.objects[tensor] = memory
-            for kernel in self.kernels:
-                if tensor in kernel.launch.arguments:
-                    kernel.bind(self.memory.objects)
+    def start(self, inputs: Sequence[Array]) -> PendingRun:
+        workspace, plan, objects = self.workspace, self._unbound, self.memory.objects
+        tensors = self.unbound()[1]
+        with workspace.lock, device_errors("start the model"):
+            if profiling_requested() or workspace.is_profiling:
+                return PendingRun(self._run_now(inputs), (), self)
+            # The caller may reuse its arrays at once, so the device reads copies.
+            writes = [
+                (objects[i], a.copy()) for i, a in zip(plan.inputs, inputs, strict=True) if a.size
+            ]
+            events = [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in writes]
+            transfers = self.transfers
+            transfers.clear_status(objects)
+            self.enqueue()
+            fetched = plan.fetched
+            results = [np.empty(plan.tensors[i].shape, plan.tensors[i].dtype) for i in fetched]
+            reads = [(a, objects[i]) for i, a in zip(fetched, results, strict=True) if a.size]
+            reads = reads or [self._fence_read()]
+            events += [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in reads]
+            workspace.queue.flush()
+        return PendingRun(lambda: by_name(tensors, transfers.concluded(results)), events, self)
 
-    def _in_launch_order(self) -> list[BoundKernel | BoundRegion]:
-        kernels, programs = iter(self.kernels), itertools.count()
-        return [
-            BoundRegion(step, next(programs), self.clml, self.workspace, self.memory.objects)
-            if self.clml and isinstance(step, ClmlStep)
-            else next(kernels)
-            for step in self.plan.steps
-        ]
+    def _run_now(self, inputs: Sequence[Array]) -> Callable[[], dict[str, Array]]:
+        """A fault waits for `result`, as it does in a run that is not timed."""
+        outcome: Future[dict[str, Array]] = Future()
+        try:
+            if profiling_requested():
+                results, profile = self.run_profiled(inputs)
+                print(profile, file=sys.stderr)
+            else:
+                results = self.run(inputs)
+            outcome.set_result(by_name(self.unbound()[1], results))
+        except RunError as error:
+            outcome.set_exception(error)
+        return outcome.result
 
-    def _timeline(self, inputs: Sequence[Array]) -> Timeline:
-        start = time.perf_counter()
-        self.transfers.upload(inputs, self.memory.objects)
-        uploads, first = len(self.transfers.events), time.perf_counter()
-        launches = self.enqueue()
-        last = time.perf_counter()
-        self.transfers.download(self.memory.objects)
-        times = (time.perf_counter() - start) * 1e3, (last - first) * 1e3
-        if not self.workspace.is_profiling:
-            return Timeline(*times)
-        self.workspace.count_events()
-        kinds = (self.transfers.events[:uploads], launches, self.transfers.events[uploads:])
-        spans = ([e and (e.profile.start, e.profile.end) for e in events] for events in kinds)
-        return Timeline.of(*times, *spans)
+    def _fence_read(self) -> tuple[Array, cl.Buffer]:
+        """A read to wait for, since LiteRT found the events of markers unreliable on Adreno."""
+        if self._fence is None:
+            self._fence = cl.Buffer(self.workspace.context, cl.mem_flags.READ_WRITE, 4)
+        return np.empty(4, np.uint8), self._fence
 
-    def _execute(self, inputs: Sequence[Array]) -> tuple[list[Array], list[cl.Event]]:
-        if self._poison:
-            self.memory.poison()
-        self.transfers.upload(inputs, self.memory.objects)
-        events = self.enqueue()
-        outputs = self.transfers.download(self.memory.objects)
-        if events:
-            self.workspace.count_events()
-        return outputs, events
+    def _by_index(
+        self, buffers: Buffers, indices: Sequence[int], role: str
+    ) -> dict[int, cl.Buffer | None]:
+        known = {self.plan.tensors[index].name: index for index in indices}
+        if not isinstance(buffers, Mapping):
+            raise InputError(f"The {role}s to bind must be a dict with keys among {list(known)}.")
+        buffers = by_known_names(buffers, (self.plan.tensors[index] for index in indices), role)
+        return {known[name]: buffer for name, buffer in buffers.items()}
+
+    def _check_buffer(self, index: int, bound: Mapping[int, cl.Buffer]) -> None:
+        tensor, buffer = self.plan.tensors[index], bound[index]
+        is_input = tensor.role is Role.INPUT
+        if tensor.varying_axes:
+            raise InputError(
+                f"The data sets the length of {tensor.name!r}, which a buffer cannot show. "
+                "Leave it unbound."
+            )
+        if not isinstance(buffer, cl.Buffer):
+            fault = "is not a buffer"
+        elif buffer.context != self.workspace.context:
+            fault = "belongs to another context"
+        elif buffer.size < tensor.nbytes:
+            fault = "is too small"
+        elif buffer.flags & (cl.mem_flags.WRITE_ONLY if is_input else cl.mem_flags.READ_ONLY):
+            fault = "is write-only" if is_input else "is read-only"
+        elif not is_input and any(self._overlap(index, i, bound) for i in bound if i != index):
+            fault = "would be both an output and another tensor"
+        else:
+            return
+        raise InputError(
+            f"The memory for {tensor.name!r} {fault}. Pass a pyopencl.Buffer of its own, from "
+            f"module.workspace.context, of {tensor.nbytes} bytes or more."
+        )
+
+    def _overlap(self, first: int, second: int, bound: Mapping[int, cl.Buffer]) -> bool:
+        """Sub-buffers of one buffer count too."""
+        if not isinstance(bound[second], cl.Buffer):
+            return False
+        owners = [(bound[i].associated_memobject or bound[i]).int_ptr for i in (first, second)]
+        gap, tensors = bound[second].offset - bound[first].offset, self.plan.tensors
+        return owners[0] == owners[1] and -tensors[second].nbytes < gap < tensors[first].nbytes

@@ -8,7 +8,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NoReturn, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -64,7 +64,10 @@ class RemoteExecutor:
     def beside(self, plan: Plan) -> "RemoteExecutor":
         return RemoteExecutor(plan, self._address)
 
-    def app_executor(self) -> NoReturn:
+    def in_forked_child(self) -> Self:
+        return self
+
+    def in_process(self) -> NoReturn:
         raise DeviceError(
             f"This module runs in another process, on {self.device}. For its workspace or "
             "its buffers, choose a local device such as 'gpu'."

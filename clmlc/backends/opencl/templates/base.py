@@ -6,7 +6,7 @@ from typing import Any
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.expr import Expr
 from clmlc.graph import Index, Shape
 

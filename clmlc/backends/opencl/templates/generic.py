@@ -3,7 +3,7 @@
 import math
 
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.suppression import Suppression

@@ -4,7 +4,7 @@ import math
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import product
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile

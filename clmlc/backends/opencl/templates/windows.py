@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.sums import Sums

@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
-from clmlc.backends.opencl.spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, Template
 from clmlc.backends.opencl.templates.convolution import filter_of
