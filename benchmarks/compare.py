@@ -77,7 +77,7 @@ def differences(old: Compiled, new: Compiled) -> Iterator[str]:
 
 def check_out(commit: str, folder: Path) -> Path:
     folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "clmlc", "runtime"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit, "clmlc"], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
 

@@ -73,18 +73,17 @@ class DeviceFacts:
 
 def needs_device(text: str) -> bool:
     """A target that names no Adreno means the device at hand."""
-    attributes = _split(text)[0]
-    return not attributes.keys() & {"device", "model"} and "adreno" not in _keys(attributes)
+    return not _names_an_adreno(_split(text)[0])
 
 
 def parse_target(text: str, device: DeviceFacts | None = None) -> Target:
     """`device` is for a target that `needs_device`."""
     attributes, libs = _split(text)
-    if needs_device(text):
+    if _names_an_adreno(attributes):
+        target = _profile_of_adreno(text, attributes.get("model", "740").lower())
+    else:
         assert device, f"The target {text!r} needs the facts of a device."
         target = _profile_of_device(text, device)
-    else:
-        target = _profile_of_adreno(text, attributes.get("model", "740").lower())
     changes: dict[str, Any] = {"libs": libs}
     if "textures" in attributes:
         word = attributes["textures"].lower()
@@ -140,6 +139,10 @@ def _split(text: str) -> tuple[dict[str, str], tuple[str, ...]]:
 
 def _keys(attributes: dict[str, str]) -> list[str]:
     return attributes["keys"].split("+") if "keys" in attributes else []
+
+
+def _names_an_adreno(attributes: dict[str, str]) -> bool:
+    return "device" in attributes or "model" in attributes or "adreno" in _keys(attributes)
 
 
 def _profile_of_adreno(text: str, model: str) -> Target:

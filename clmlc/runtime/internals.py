@@ -18,7 +18,7 @@ from clmlc.runtime.profile import profiling_requested
 from clmlc.runtime.selection import open_executor
 
 if TYPE_CHECKING:
-    from clmlc.runtime.local.executor import LocalExecutor
+    from clmlc.runtime.local.executor import LocalExecutor, PendingRun
 
 T = TypeVar("T")
 
@@ -66,6 +66,10 @@ class ModuleInternals:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         return self.with_arrays(inputs, self._run)
+
+    def start(self, inputs: Mapping[str, ArrayLike]) -> "PendingRun":
+        local = self.in_process
+        return self.with_arrays(inputs, lambda _, x: local.start(x, lambda: self._run(local, x)))
 
     def sample_inputs(self) -> dict[str, Array]:
         """For a tool to which the user gives none."""

@@ -112,9 +112,7 @@ class Module:
 
     def start(self, inputs: Mapping[str, ArrayLike]) -> "PendingRun":
         """Enqueues a run and returns at once. The result has `done()` and `result()`."""
-        in_process = self._internals.in_process
-        pending = self._internals.with_arrays(inputs, lambda _, x: in_process.start(x))
-        return forks.in_child(pending, forks.abandon)
+        return forks.in_child(self._internals.start(inputs), forks.abandon)
 
     def bind(self, inputs: "Buffers | None" = None, outputs: "Buffers | None" = None) -> None:
         """Makes kernels use your `pyopencl.Buffer`s, by name, with no copy. None undoes that.

@@ -1,6 +1,5 @@
 """The executor in this process, which also takes an application's buffers and need not block."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Self, TypeVar
@@ -133,12 +132,13 @@ class LocalExecutor(LoadedPlan):
             return []
         return super().enqueue()
 
-    def start(self, inputs: Sequence[Array]) -> PendingRun:
+    def start(self, inputs: Sequence[Array], run: Callable[[], dict[str, Array]]) -> PendingRun:
+        """A timed run has to block, so it is left to `run`."""
         workspace, plan, objects = self.workspace, self._unbound, self.memory.objects
         tensors = self.unbound()[1]
         with workspace.lock, device_errors("start the model"):
             if profiling_requested() or workspace.is_profiling:
-                return PendingRun(self._run_now(inputs), (), self)
+                return PendingRun(_outcome_of(run), (), self)
             # The caller may reuse its arrays at once, so the device reads copies.
             writes = [
                 (objects[i], a.copy()) for i, a in zip(plan.inputs, inputs, strict=True) if a.size
@@ -154,20 +154,6 @@ class LocalExecutor(LoadedPlan):
             events += [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in reads]
             workspace.queue.flush()
         return PendingRun(lambda: by_name(tensors, transfers.concluded(results)), events, self)
-
-    def _run_now(self, inputs: Sequence[Array]) -> Callable[[], dict[str, Array]]:
-        """A fault waits for `result`, as it does in a run that is not timed."""
-        outcome: Future[dict[str, Array]] = Future()
-        try:
-            if profiling_requested():
-                results, profile = self.run_profiled(inputs)
-                print(profile, file=sys.stderr)
-            else:
-                results = self.run(inputs)
-            outcome.set_result(by_name(self.unbound()[1], results))
-        except RunError as error:
-            outcome.set_exception(error)
-        return outcome.result
 
     def _fence_read(self) -> tuple[Array, cl.Buffer]:
         """A read to wait for, since LiteRT found the events of markers unreliable on Adreno."""
@@ -216,3 +202,13 @@ class LocalExecutor(LoadedPlan):
         owners = [(bound[i].associated_memobject or bound[i]).int_ptr for i in (first, second)]
         gap, tensors = bound[second].offset - bound[first].offset, self.plan.tensors
         return owners[0] == owners[1] and -tensors[second].nbytes < gap < tensors[first].nbytes
+
+
+def _outcome_of(run: Callable[[], dict[str, Array]]) -> Callable[[], dict[str, Array]]:
+    """A fault waits for `result`, as it does in a run that is not timed."""
+    outcome: Future[dict[str, Array]] = Future()
+    try:
+        outcome.set_result(run())
+    except RunError as error:
+        outcome.set_exception(error)
+    return outcome.result
