@@ -10,6 +10,7 @@ from clmlc.runtime.clml_shim import build_shim
 from clmlc.runtime.module import internals
 from clmlc.runtime.selection import choose_device
 from tests.support.c_programs import call, save_case, succeed
+from tests.support.paths import SIMULATOR
 from tests.support.processes import run_cli, script
 from tests.support.remote import SMALL_PAGES
 from tests.support.sweeps import one_in
@@ -102,7 +103,7 @@ def test_what_is_pushed_to_a_phone_suits_16_kb_pages(desk, monkeypatch):
 
 
 def test_a_shim_for_android_suits_16_kb_pages(desk, tmp_path):
-    sdk, shim = c_sources() / "clml" / "simulator", tmp_path / "shim.so"
+    sdk, shim = SIMULATOR, tmp_path / "shim.so"
     assert run_cli("clml", "build", "--sdk", sdk, "--android", "-o", shim).returncode == 0
     assert page_size(shim) == 16384
     for name, expected in (("aarch64-linux-android24-clang", 16384), ("linux-gcc", 4096)):

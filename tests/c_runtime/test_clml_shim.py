@@ -17,7 +17,7 @@ from clmlc.runtime.clml_shim import build_shim
 from clmlc.runtime.local import clml
 from clmlc.runtime.module import internals
 from tests.support.clml import ON_SIMULATOR, regions
-from tests.support.paths import C_TESTS, ROOT
+from tests.support.paths import C_TESTS, ROOT, SIMULATOR
 from tests.support.processes import run_cli, run_python
 from tests.support.small_models import three_regions
 from tests.support.targets import CLML
@@ -25,7 +25,6 @@ from tests.support.targets import CLML
 pytestmark = ON_SIMULATOR
 
 SOURCES = c_sources() / "clml"
-STAND_IN = SOURCES / "simulator"
 MISTAKES = {
     "early size": "before the tensor's op exists",
     "weight shape": "the weights have a wrong shape",
@@ -42,8 +41,8 @@ MISTAKES = {
 
 
 def test_the_simulator_rejects_mistakes(tmp_path, capfd):
-    sources = [C_TESTS / "clml_misuse.c", *STAND_IN.glob("*.c")]
-    command = ["cc", "-shared", "-fPIC", "-pthread", f"-I{STAND_IN}", *sources, "-o", "misuse.so"]
+    sources = [C_TESTS / "clml_misuse.c", *SIMULATOR.glob("*.c")]
+    command = ["cc", "-shared", "-fPIC", "-pthread", f"-I{SIMULATOR}", *sources, "-o", "misuse.so"]
     subprocess.run(command, cwd=tmp_path, check=True)
     misuse, workspace = ctypes.CDLL(str(tmp_path / "misuse.so")).misuse, clmlc.workspace()
     handles = (workspace.context, workspace.device.handle, workspace.queue)
@@ -57,7 +56,7 @@ def test_the_simulator_rejects_mistakes(tmp_path, capfd):
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_the_shim_compiles_cleanly_for_each_version_of_header(version):
-    flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{STAND_IN}"]
+    flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{SIMULATOR}"]
     chosen = f"-DCL_QCOM_ML_OPS_H_MAJOR_VERSION={version}"
     subprocess.run(["cc", *flags, chosen, *SOURCES.glob("*.c")], check=True)
 
@@ -69,13 +68,13 @@ def test_the_shim_compiles_against_a_real_sdk(tmp_path):
 
 
 def test_build_installs_a_shim_that_asks_for_its_own_version(tmp_path, simulator, monkeypatch):
-    shutil.copytree(STAND_IN / "CL", tmp_path / "sdk" / "inc" / "CL")
+    shutil.copytree(SIMULATOR / "CL", tmp_path / "sdk" / "inc" / "CL")
     header = tmp_path / "sdk" / "inc" / "CL" / "cl_qcom_ml_ops.h"
     header.write_text(header.read_text().replace("MAJOR_VERSION 5", "MAJOR_VERSION 3"))
     # The simulator's own files always need the newest stand-in.
     compiler = tmp_path / "cc"
     compiler.write_text(
-        f"#!/bin/sh\ncd '{tmp_path}' && cc -c -fPIC -I'{STAND_IN}' '{STAND_IN}'/*.c\n"
+        f"#!/bin/sh\ncd '{tmp_path}' && cc -c -fPIC -I'{SIMULATOR}' '{SIMULATOR}'/*.c\n"
         'for a; do shift; case $a in */simulator/*.c) ;; *) set -- "$@" "$a";; esac; done\n'
         'exec cc "$@" *.o\n'
     )
@@ -94,7 +93,7 @@ def test_build_installs_a_shim_that_asks_for_its_own_version(tmp_path, simulator
 
 @pytest.mark.parametrize("compiler", ["cc -O0", ["cc", "-O0"]])
 def test_build_takes_a_compiler_with_flags(compiler, tmp_path):
-    build_shim(STAND_IN, tmp_path / "shim.so", compiler)
+    build_shim(SIMULATOR, tmp_path / "shim.so", compiler)
     assert ctypes.CDLL(str(tmp_path / "shim.so")).clmlc_clml_load
 
 
@@ -107,7 +106,7 @@ def test_build_says_what_is_wrong(tmp_path, monkeypatch):
         build_shim(tmp_path, tmp_path / "shim.so")
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(clmlc.DeviceError, match="'no-such-compiler' is not found"):
-        build_shim(STAND_IN, tmp_path / "shim.so")
+        build_shim(SIMULATOR, tmp_path / "shim.so")
     assert not (tmp_path / "shim.so").exists()
 
 

@@ -6,14 +6,13 @@ import onnx
 import pytest
 
 import clmlc
-from clmlc.files import c_sources
 from tests.support.clml import ON_SIMULATOR
+from tests.support.paths import SIMULATOR
 from tests.support.processes import run_cli
 from tests.support.small_models import three_regions
 from tests.support.targets import CLML
 
 pytestmark = ON_SIMULATOR
-STAND_IN = c_sources() / "clml" / "simulator"
 
 
 def test_explain(tmp_path):
@@ -50,6 +49,6 @@ def test_check_says_once_that_there_is_no_clml():
 
 @pytest.mark.slow
 def test_check_passes_in_the_c_runtime():
-    result = run_cli("clml", "check", "--sdk", STAND_IN, "--device", "native")
+    result = run_cli("clml", "check", "--sdk", SIMULATOR, "--device", "native")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "simulated CLML V5" in result.stdout.splitlines()[-1]

@@ -19,12 +19,11 @@ from PIL import Image
 import clmlc
 from clmlc import cli
 from clmlc.compiler import preparation
-from clmlc.files import c_sources
 from clmlc.output_files import FileKind, protect
 from clmlc.plan import artifact
 from clmlc.runtime.module import internals
 from tests.support.onnx_builder import Model
-from tests.support.paths import RELEASED
+from tests.support.paths import RELEASED, SIMULATOR
 from tests.support.sweeps import one_in
 
 RECORDS = RELEASED / "records-1"
@@ -98,7 +97,7 @@ def test_weights_are_kept_even_if_they_look_like_an_output(folder):
 @pytest.mark.needs("cc")
 @pytest.mark.filterwarnings("ignore:Passing over")
 def test_a_writer_replaces_its_own_kind_and_no_other(folder, command, monkeypatch):
-    os.symlink(c_sources() / "clml" / "simulator", "sdk")
+    os.symlink(SIMULATOR, "sdk")
     for name, words in WRITERS.items():
         Path(name).touch()
         if name == "a.jsonl":

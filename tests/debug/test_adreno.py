@@ -15,17 +15,13 @@ from clmlc.demo import zoo
 from tests.support.onnx_builder import Model
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block
-from tests.support.sweeps import one_in
+from tests.support.sweeps import mostly_slow, one_in
 
 needs_mesa = pytest.mark.usefixtures("mesa_installed")
 network = functools.cache(zoo.build_model)
-QUICK = [("mobilenet_v2", "740", "float32")]
-CASES = [
-    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in itertools.product(
-        ["resnet18", "mobilenet_v2"], ["630", "740", "830"], ["float32", "float16"]
-    )
-]
+CASES = list(
+    itertools.product(["resnet18", "mobilenet_v2"], ["630", "740", "830"], ["float32", "float16"])
+)
 
 
 @pytest.fixture
@@ -51,7 +47,7 @@ jump #l9"""
 
 
 @needs_mesa
-@pytest.mark.parametrize(("name", "gpu", "precision"), CASES)
+@mostly_slow("name, gpu, precision", CASES, [CASES.index(("mobilenet_v2", "740", "float32"))])
 def test_no_kernel_spills_or_passes_its_work_group_limit(name, gpu, precision):
     module = clmlc.compile(
         network(name), f"opencl -device=adreno -model={gpu}", precision=precision

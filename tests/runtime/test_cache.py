@@ -18,7 +18,7 @@ from clmlc.runtime.remote.folder import ANSWER, survey
 from clmlc.runtime.remote.session import session
 from tests.support.c_programs import call, calls, compiled, layered, runner, succeed
 from tests.support.forking import affine, check
-from tests.support.paths import C_TESTS
+from tests.support.paths import C_TESTS, SIMULATOR
 from tests.support.processes import script
 from tests.support.remote import Desk, forget_sessions
 
@@ -220,7 +220,7 @@ def test_kernels_that_others_can_write_are_built_again(tmp_path, monkeypatch, in
 
 def test_an_installed_shim_is_used_only_while_it_is_whole_and_private(own_cache, monkeypatch):
     monkeypatch.delenv("CLMLC_CLML", raising=False)
-    sdk, shim = c_sources() / "clml" / "simulator", clml_shim.installed_shim()
+    sdk, shim = SIMULATOR, clml_shim.installed_shim()
     for damage in DAMAGE:
         clml_shim.build_shim(sdk, shim)
         assert clml_shim.choose_shim() == shim

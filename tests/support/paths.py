@@ -5,3 +5,5 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests" / "released"
 C_TESTS = ROOT / "tests" / "c_runtime" / "programs"
+SIMULATOR = ROOT / "runtime" / "clml" / "simulator"
+"""Its headers also stand in for Qualcomm's SDK."""

@@ -6,7 +6,7 @@ from tests.fuzz import oclgrind
 from tests.support.oclgrind_cases import FAULTS
 from tests.support.paths import ROOT
 from tests.support.processes import run_forked
-from tests.support.sweeps import HEAVY, one_in
+from tests.support.sweeps import HEAVY, covering
 from tests.support.template_layers import LAYERS, SETTINGS
 
 pytestmark = pytest.mark.needs("oclgrind")
@@ -17,7 +17,7 @@ def grind(folder, *arguments):
     return run_forked("-m", "tests.support.oclgrind_cases", *arguments, cwd=ROOT, **settings)
 
 
-@one_in(5, "name, target, precision", [(n, *SETTINGS[k]) for n in LAYERS for k in (0, -1)])
+@covering(("name", LAYERS), ("target, precision", [SETTINGS[0], SETTINGS[-1]]))
 def test_templates(tmp_path, name, target, precision):
     result = grind(tmp_path, "template", name, target, precision, 0)
     assert result.returncode == 0, result.stdout + result.stderr
