@@ -12,10 +12,23 @@ TITLES = {
     "minilm": "MiniLM, 128 tokens",
     "vit_b_16": "ViT-B/16",
     "selfie_segmentation": "Selfie segmentation",
+    "maxvit_t": "MaxViT-T",
+    "deit_s": "DeiT-S",
+    "levit": "LeViT-128",
+    "swin_t": "Swin-T",
+    "convnext_tiny": "ConvNeXt-T",
+    "ghostnet": "GhostNet",
+    "shufflenet_v2_x1_0": "ShuffleNetV2",
+    "resnext50_32x4d": "ResNeXt-50",
+    "ssdlite": "SSDlite",
+    "deeplabv3": "DeepLabV3",
+    "decoder": "Autoencoder's decoder",
+    "wav2vec2": "wav2vec2, 30 s",
 }
 NETWORKS = tuple(TITLES)
 CNNS = NETWORKS[:7]
-SELFIE = NETWORKS[-1]
+SELFIE = "selfie_segmentation"
+NEVER_TUNED = NETWORKS[NETWORKS.index(SELFIE) + 1 :]
 
 ADRENO_DEFAULTS = "clmlc, Adreno defaults"
 DEVICE_DEFAULTS = "clmlc, device defaults"

@@ -6,26 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.names import SELFIE
 from clmlc.files import cache_directory
 
 RECORDS = Path(__file__).with_name("records")
-
-
-class _Encoder(torch.nn.Module):
-    """The architecture of all-MiniLM-L6-v2."""
-
-    def __init__(self) -> None:
-        from transformers import BertConfig, BertModel
-
-        super().__init__()
-        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
-        self.bert = BertModel(BertConfig(**sizes), add_pooling_layer=False)
-
-    def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        # A mask of four axes is used as it is. Building it otherwise would read it on the host.
-        bias = (1 - mask[:, None, None].float()) * torch.finfo(torch.float32).min
-        return self.bert(tokens, bias, torch.zeros_like(tokens)).last_hidden_state
+BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d)
+_SIDES = {"inception_v3": 299, "ssdlite": 320, "deeplabv3": 512, "decoder": 32}
 
 
 def inputs_of(name: str, seed: int = 0) -> dict[str, np.ndarray]:
@@ -35,23 +22,26 @@ def inputs_of(name: str, seed: int = 0) -> dict[str, np.ndarray]:
         return {"tokens": random.integers(30000, size=(1, 128)), "mask": mask}
     if name == SELFIE:
         return {"input_1": random.random((1, 256, 256, 3), np.float32)}
-    side = 299 if name == "inception_v3" else 224
+    if name == "wav2vec2":
+        return {"input": random.standard_normal((1, 30 * 16000), np.float32)}
+    side, channels = _SIDES.get(name, 224), 4 if name == "decoder" else 3
     batch = 16 if name.endswith("_batch16") else 1
     # Blotches of colour: pure noise looks the same to a pooled classifier whatever its seed.
-    coarse = torch.from_numpy(random.standard_normal((batch, 3, 4, 4), np.float32))
+    coarse = torch.from_numpy(random.standard_normal((batch, channels, 4, 4), np.float32))
     blotches = torch.nn.functional.interpolate(coarse, side).numpy()
     return {"input": blotches + 0.5 * random.standard_normal(blotches.shape, np.float32)}
 
 
 def torch_network(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
-    if name == "minilm":
-        return _with_biases(_Encoder()).eval()
-    import torchvision
+    if name in ARCHITECTURES:
+        network = ARCHITECTURES[name]()
+    else:
+        import torchvision
 
-    options = {"aux_logits": False, "init_weights": False} if name == "inception_v3" else {}
-    network = torchvision.models.get_model(name.removesuffix("_batch16"), **options)
-    if name == "vit_b_16":
+        options = {"aux_logits": False, "init_weights": False} if name == "inception_v3" else {}
+        network = torchvision.models.get_model(name.removesuffix("_batch16"), **options)
+    if name in ("vit_b_16", "deit_s"):
         torch.nn.init.normal_(network.heads.head.weight, std=0.02)
     return _calibrated(_with_biases(network), name.removesuffix("_batch16"))
 
@@ -60,14 +50,14 @@ def _with_biases(network: torch.nn.Module) -> torch.nn.Module:
     """Zero biases would hide a fault in adding them, and let an exporter merge equal tensors."""
     for layer in network.modules():
         if isinstance(getattr(layer, "bias", None), torch.Tensor):
-            is_norm = isinstance(layer, torch.nn.BatchNorm2d)
+            is_norm = isinstance(layer, BATCH_NORMS)
             torch.nn.init.normal_(layer.bias, 0.5 if is_norm else 0, 0.05)
     return network
 
 
 def _calibrated(network: torch.nn.Module, name: str) -> torch.nn.Module:
     """Sets the batch-norm statistics from data, so that the signal neither dies nor explodes."""
-    norms = [layer for layer in network.eval().modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    norms = [layer for layer in network.eval().modules() if isinstance(layer, BATCH_NORMS)]
     for layer in norms:
         layer.momentum = None
         layer.train()
