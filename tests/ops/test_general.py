@@ -5,7 +5,8 @@ import pytest
 
 import clmlc
 from clmlc import ir
-from clmlc.ops import gather, layers, scatter, sorting
+from clmlc.ops import gather, scatter, sorting
+from clmlc.ops.attention import attention
 from clmlc.ops.cumulative import cumulative
 from clmlc.ops.einsum import einsum
 from clmlc.testing import assert_close, build_run_compare
@@ -99,4 +100,4 @@ def test_attention_with_shared_heads_and_a_blind_query(rng):
     mask[0, 0, 1] = False
     weights = np.exp(q @ k.repeat(2, 1).mT / 3**0.5) * np.tril(mask)
     expected = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-30) @ v.repeat(2, 1)
-    compare(lambda *x: [layers.attention(*x, causal=True)], [expected], q, k, v, mask)
+    compare(lambda *x: [attention(*x, after=0)], [expected], q, k, v, mask)

@@ -11,6 +11,7 @@ from clmlc.frontends.pytorch.registry import IN_TRAINING, TorchNode, converts
 from clmlc.graph import Node, constant
 from clmlc.graph.interpreter import check_table_size
 from clmlc.ops import layers, movement, normalization, tabulated_windows
+from clmlc.ops.attention import attention
 from clmlc.ops.convolution import Conv, ConvTranspose, outputs_first
 from clmlc.ops.normalization import along_axis
 from clmlc.ops.pooling import Pool
@@ -154,8 +155,8 @@ def _dropout(node: TorchNode) -> Node:
 def _attention(node: TorchNode) -> Node:
     if node["dropout_p"]:
         raise ModelError(IN_TRAINING)
-    mask, scale, causal = node["attn_mask"], node["scale"], node["is_causal"]
-    return layers.attention(node["query"], node["key"], node["value"], mask, scale, causal)
+    operands = (node[name] for name in ("query", "key", "value", "attn_mask", "scale"))
+    return attention(*operands, after=0 if node["is_causal"] else None)
 
 
 def _scales(node: TorchNode) -> list[float]:
