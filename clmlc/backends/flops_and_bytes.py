@@ -6,6 +6,7 @@ from typing import Any
 
 from clmlc.graph import Group, Node
 from clmlc.graph.regions import Composite
+from clmlc.ops.attention import Attention
 from clmlc.ops.convolution import ConvTranspose, Filter
 from clmlc.ops.gather import GatherElements
 from clmlc.ops.matmul import MatMul
@@ -23,7 +24,7 @@ def count_flops(nodes: Iterable[Node]) -> int:
             walked = node.args[0] if isinstance(node.op, ConvTranspose) else node
             batch, _, space = node.op.split(walked.shape)
             total += batch * math.prod(space) * node.args[1].type.size
-        elif isinstance(node.op, MatMul):
+        elif isinstance(node.op, MatMul | Attention):
             total += node.type.size * node.args[0].shape[-1]
     return 2 * total
 

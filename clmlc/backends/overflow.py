@@ -9,6 +9,7 @@ from clmlc.errors import RunError
 from clmlc.graph import Elementwise, Group, Kind, Node, post_order
 from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.regions import RegionResult
+from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy, Where
 from clmlc.ops.convolution import Filter
 from clmlc.ops.matmul import MatMul
@@ -72,6 +73,8 @@ def _ceiling(node: Node, of: Callable[[Node], float]) -> float:
         return max(map(abs, op.parameters))
     if isinstance(op, Normalize):
         return _ROUNDING * math.sqrt(math.prod(node.shape[axis] for axis in op.axes))
+    if isinstance(op, Attention):
+        return _ROUNDING * of(node.args[1])
     if isinstance(op, Filter | MatMul):
         size = min((of(arg) for arg in node.args if not arg.is_constant), default=math.inf)
         weights = weights_of(node) if size < LARGEST_HALF else None

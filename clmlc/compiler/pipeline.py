@@ -19,6 +19,7 @@ from clmlc.frontends.binding import needs_names
 from clmlc.graph import Function
 from clmlc.graph.printer import format_reasons
 from clmlc.graph.regions import regions_of
+from clmlc.passes.attention import recognize_attention
 from clmlc.passes.borders import border_storage, convert_borders
 from clmlc.passes.copies import insert_copies
 from clmlc.passes.fusion import fuse
@@ -103,6 +104,9 @@ def partition_into_kernels(
     target = evolve(target, max_arguments=most_tensors(target, options.precision))
     function = simplify(function, options.opt_level)
     note("simplify", function)
+    if options.opt_level and "attention" not in options.unusable_templates:
+        function = recognize_attention(function)
+    note("attention", function)
     function = check_runnable(decompose(function, target.max_arguments))
     note("decompose", function)
     function, layouts = assign_layouts(function)

@@ -21,6 +21,8 @@ from clmlc.debug.integer_check import ARITHMETIC, share_wrong
 from clmlc.errors import DeviceError, UnreachableError
 from clmlc.graph import Node
 from clmlc.ir import nn
+from clmlc.ops.attention import attention
+from clmlc.ops.movement import split
 from clmlc.ops.suppression import non_max_suppression
 from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.inputs import seeded_inputs
@@ -45,6 +47,11 @@ def _reduced(x: Node) -> Node:
     return nn.softmax(y + nn.global_avg_pool2d(y), 1)
 
 
+def _attended(x: Node) -> Node:
+    q, k, v = split(nn.dense(ir.reshape(x, (2, 77, 18)), _weights(46, 18) * 0.3), (12, 12, 22), -1)
+    return attention(q, k, v, after=0)
+
+
 def _suppressed(x: Node) -> Node:
     boxes = ir.reshape(x, (1, 693, 4))
     scores = ir.reshape(_weights(1386), (1, 2, 693))
@@ -64,6 +71,7 @@ LAYERS: dict[str, Callable[[Node], Node]] = {
     "conv": lambda x: _finished(nn.conv2d(x, _weights(13, 22, 3, 3), strides=2, padding=1)),
     "conv_transpose": lambda x: _finished(nn.conv2d_transpose(x, _weights(22, 9, 3, 4), 2)),
     "matmul": lambda x: _finished(nn.dense(ir.reshape(x, (7, 396)), _weights(21, 396))),
+    "attention": _attended,
     "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) * ir.tanh(nn.max_pool2d(x, 3, padding=1)),
     "reduction": _reduced,
     "suppression": _suppressed,

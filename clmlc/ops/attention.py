@@ -1,6 +1,8 @@
 """Attention: its spelling in small ops, and the op that the compiler makes of any such spelling."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 from attrs import frozen
@@ -8,13 +10,27 @@ from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import INDEX, Expr
-from clmlc.graph import Array, Index, Node, Op, Operand, TensorType, constant, elementwise
+from clmlc.graph import (
+    Array,
+    Index,
+    Kind,
+    Node,
+    Op,
+    Operand,
+    Prologue,
+    TensorType,
+    constant,
+    elementwise,
+)
 from clmlc.graph.type_rules import broadcast_shape, check
 from clmlc.graph.types import broadcast_index
 from clmlc.ops import movement, reduction
 from clmlc.ops.cast_and_select import cast, where
-from clmlc.ops.matmul import matmul
+from clmlc.ops.matmul import MatMul, matmul
 
+LOWEST_PEAK = float(np.finfo(np.float32).min)
+"""Weights are relative to at least this, since minus infinity less itself is a NaN."""
+_LONGEST_SEARCH = 32
 _FARTHEST = 2**29
 """Positions are held within this, so that sums of them fit an index."""
 
@@ -55,6 +71,87 @@ class Band(Op):
         own = first + query[-1]
         start = expr.const(0) if self.before is None else own - self.before
         return start, length if self.after is None else expr.minimum(own + self.after + 1, length)
+
+
+@frozen
+class Attention(Op):
+    """`softmax(scores) @ value`. Its kernel computes the scores as it goes, and stores none."""
+
+    name = "attention"
+    kind = Kind.ANCHOR
+    prologue = Prologue.ANY
+    zeroes: str = ""
+    """Which rows of weights are zero instead of NaN: the `blind` that see nothing, or `all`."""
+
+    def infer(self, *types: TensorType) -> TensorType:
+        scores, value = types
+        return MatMul().infer(TensorType(scores.shape, value.dtype), value)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        scores, value = arrays
+        weights = np.asarray(reduction.Softmax(scores.ndim - 1).reference(scores))
+        if self.zeroes:
+            is_blind = np.isneginf(scores).all(-1, keepdims=True)
+            weights = np.where(
+                is_blind if self.zeroes == "blind" else np.isnan(weights), 0, weights
+            )
+        return weights @ value
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        scores, value = operands
+        row, batch = broadcast_index(index[:-1], scores.shape[:-1]), index[:-2]
+        batch, keys = broadcast_index(batch, value.shape[:-2]), scores.shape[-1:]
+        peak = expr.reduce("max", "m", keys, lambda key: scores[*row, *key])
+
+        def weight(key: Index) -> Expr:
+            return expr.call("exp", scores[*row, *key] - expr.maximum(peak, LOWEST_PEAK))
+
+        mixed = expr.reduce("sum", "k", keys, lambda k: weight(k) * value[*batch, *k, index[-1]])
+        return self.normalised(mixed, expr.reduce("sum", "s", keys, weight))
+
+    def normalised(self, mixed: Expr, total: Expr) -> Expr:
+        """`total` is the sum of the weights."""
+        quotient = mixed * (1 / total)
+        if not self.zeroes:
+            return quotient
+        return expr.select(total.equals(0) if self.zeroes == "blind" else ~(total > 0), 0, quotient)
+
+
+def product_behind(scores: Node, index: Index) -> tuple[Node, Index] | None:
+    """The product of queries and keys that the scores are a function of, and its element there."""
+    for node, inner in _same_elements(scores, index):
+        if isinstance(node.op, MatMul) and node.type.is_float:
+            return node, inner
+    return None
+
+
+def key_axis(scores: Node) -> int | None:
+    """Of `product_behind`: -1, or -2 where the keys are its left side. None if it mixes them up."""
+    *_, query, key = index = movement.any_index(scores.shape)
+    if key.is_const or not (found := product_behind(scores, index)):
+        return None
+    *batch, row, column = found[1]
+    for axis, own, other in ((-1, column, row), (-2, row, column)):
+        is_apart = not (movement.depends([*batch, other], key) or movement.depends(batch, query))
+        if own is key and is_apart:
+            return axis
+    return None
+
+
+def _same_elements(node: Node, index: Index) -> Iterator[tuple[Node, Index]]:
+    """What the node is computed from one element at a time, nearest first."""
+    pending, seen = deque([(node, index)]), {node}
+    while pending and len(seen) <= _LONGEST_SEARCH:
+        node, index = pending.popleft()
+        yield node, index
+        if isinstance(node.op, movement.Reshape | movement.Transpose):
+            sources, index = node.args, movement.source_index(node, index)
+        elif node.op.kind is Kind.ELEMENTWISE or isinstance(node.op, Band):
+            sources = tuple(arg for arg in node.args if arg.type.size == node.type.size)
+        else:
+            continue
+        pending += ((x, index[len(index) - x.type.rank :]) for x in sources if x not in seen)
+        seen.update(sources)
 
 
 def _position(value: Expr) -> Expr:

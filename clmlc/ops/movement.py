@@ -260,6 +260,47 @@ class DepthToSpace(KeepsAxes):
         return operands[0][n, source, y // self.block, x // self.block]
 
 
+@frozen
+class Diagonals(Op):
+    """Matrices that are constant along their diagonals, from one value for each, lowest first."""
+
+    name = "diagonals"
+    is_view = True
+    rows: int
+
+    def infer(self, *types: TensorType) -> TensorType:
+        *batch, count = types[0].shape
+        return TensorType((*batch, self.rows, count - self.rows + 1), types[0].dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        columns = arrays[0].shape[-1] - self.rows + 1
+        return np.lib.stride_tricks.sliding_window_view(arrays[0], columns, -1)[..., ::-1, :]
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        return operands[0][*index[:-2], index[-1] - index[-2] + self.rows - 1]
+
+
+def source_index(view: Node, index: Index) -> Index:
+    """Which element of its operand a view shows at `index`."""
+    seen: list[Index] = []
+
+    def note(inner: Index) -> Expr:
+        seen.append(inner)
+        return expr.const(0)
+
+    view.op.lower(index, Operand(view.args[0].shape, view.dtype, note))
+    return seen[0]
+
+
+def any_index(shape: Shape) -> Index:
+    """Variables, for `depends` to ask about."""
+    return tuple(expr.variable(f"axis{a}", n, "loop_var") for a, n in enumerate(shape))
+
+
+def depends(index: Sequence[Expr], variable: Expr) -> bool:
+    return not variable.is_const and any(i is variable or variable in i.free for i in index)
+
+
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     """One extent may be -1."""
     extents = [int(extent) for extent in shape]

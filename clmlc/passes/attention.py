@@ -1,131 +1,129 @@
-"""Rewrites that leave only views between the matrix products of an attention layer."""
+"""Finds a softmax between two matrix products, and makes one op of it and the second."""
 
 import math
-from collections import defaultdict
 
-import numpy as np
-from attrs import evolve, frozen
-
-from clmlc.graph import Array, Function, Kind, Node, Prologue, constant
-from clmlc.graph.patterns import per_channel, split_constant
-from clmlc.graph.rewriting import UseCount, merged_origins
+from clmlc.graph import Function, Node
+from clmlc.graph.rewriting import UseCount, rewrite
+from clmlc.ops import movement
+from clmlc.ops.attention import Attention, key_axis
+from clmlc.ops.cast_and_select import Cast, Where, where
 from clmlc.ops.matmul import MatMul
-from clmlc.ops.movement import split
-from clmlc.passes.matching import split_scale
-
-_SMALLEST_HOISTED_SCALE = 2**-6
-"""A smaller factor may be what keeps the sums in range."""
-
-Users = dict[Node, list[Node]]
+from clmlc.ops.reduction import Reduce, Softmax
+from clmlc.passes.masks import with_small_masks
+from clmlc.passes.matching import in_place_of, scalar
 
 
-def hoist_scales(node: Node, uses: UseCount) -> Node | None:
-    """`(q * a) @ (k * b)` becomes `(q @ k) * (a * b)`, whose scale fuses into the product."""
-    if not isinstance(node.op, MatMul) or any(arg.is_constant for arg in node.args):
+def recognize_attention(function: Function) -> Function:
+    return with_small_masks(rewrite(function, _attention))
+
+
+def _attention(node: Node, uses: UseCount) -> Node | None:
+    if not isinstance(node.op, MatMul) or not node.type.is_float:
         return None
-    operands, factors, scalings = zip(*(_unscaled(arg, uses) for arg in node.args), strict=True)
-    if operands == node.args:
-        return None
-    scaled = node.with_args(*operands) * math.prod(factors)
-    scaled.args[0].name = f"{node.name}/unscaled"
-    return evolve(scaled, origins=merged_origins(*filter(None, scalings), node))
+    left, right = node.args
+    if result := _mixture(left, right, uses):
+        return result
+    # Convolutional networks write `value @ weights`, with the keys as rows.
+    weights, value = movement.swap_last_axes(right), movement.swap_last_axes(left)
+    result = _mixture(weights, value, uses)
+    return result and movement.swap_last_axes(result)
 
 
-def _unscaled(operand: Node, uses: UseCount) -> tuple[Node, float, Node | None]:
-    """The operand without a scale that lies behind its views; the factor; the node that went."""
-    views, node = [], operand
-    while node.op.is_view and uses(node) == 1:
-        views.append(node)
+def _mixture(weights: Node, value: Node, uses: UseCount) -> Node | None:
+    """`weights @ value`, if the weights are a softmax of a product along their last axis."""
+    node, views, condition, own_uses = weights, list[Node](), None, 1
+    while uses(node) == 1 and _only_moves(node):
+        views += [] if isinstance(node.op, Cast) else [node]
         node = node.args[0]
-    scaled = split_scale(node) if uses(node) == 1 else None
-    if scaled is None or not _SMALLEST_HOISTED_SCALE <= abs(scaled[1]) <= 1:
-        return operand, 1, None
-    source, factor = scaled
-    for view in reversed(views):
-        source = view.with_args(source)
-    return source, factor, node
-
-
-@frozen
-class _Projection:
-    """`x @ weight`, or `x @ weight + bias`."""
-
-    product: Node
-    result: Node
-    bias: Array | None
-
-    @property
-    def weight(self) -> Node:
-        return self.product.args[1]
-
-
-def merge_projections(function: Function) -> Function:
-    """Projections of one tensor, such as Q, K and V, become slices of one matrix product."""
-    users, outputs = function.users(), set(function.roots)
-    by_source: dict[Node, list[_Projection]] = defaultdict(list)
-    for node in users:
-        projection = _as_projection(node, users, outputs)
-        if projection and _is_read_in_place(projection.result, users, outputs):
-            by_source[node.args[0]].append(projection)
-    rebuilt: dict[Node, Node] = {}
-    joined: dict[tuple[Node, ...], Node] = {}
-    for node in users:
-        if node not in rebuilt:
-            rebuilt[node] = node.with_args(*(rebuilt[arg] for arg in node.args))
-        if len(siblings := by_source.get(node, [])) > 1:
-            weights = tuple(sibling.weight for sibling in siblings)
-            # Layers that share their weights go on sharing them.
-            if weights not in joined:
-                joined[weights] = _side_by_side(weights)
-            rebuilt.update(_merge(rebuilt[node], joined[weights], siblings))
-    return function.rebuilt(rebuilt)
-
-
-def _as_projection(node: Node, users: Users, outputs: set[Node]) -> _Projection | None:
-    if not isinstance(node.op, MatMul) or not node.type.is_float or node in outputs:
+    if isinstance(node.op, Where) and uses(node) == 1 and scalar(node.args[1]) == 0:
+        condition, _, node = node.args
+        own_uses += condition.op.name == "isnan" and condition.args == (node,)
+        if condition.type.size > node.type.size or (own_uses > 1 and uses(condition) > 1):
+            return None
+    if node.op.name != "softmax" or uses(node) != own_uses or node.type.size != weights.type.size:
         return None
-    source, weight = node.args
-    if source.is_constant or not weight.is_constant or weight.type.rank != 2:
+    assert isinstance(node.op, Softmax)
+    if not _keeps_rows(weights, views, node.op.axis):
         return None
-    shifted = split_constant(users[node][0], "add") if len(users[node]) == 1 else None
-    bias = per_channel(shifted[1], node.shape, node.type.rank - 1) if shifted else None
-    return _Projection(node, node if bias is None else users[node][0], bias)
+    source = _without_peak(node.args[0], node.op.axis)
+
+    def moved(x: Node) -> Node:
+        x = movement.reshape(x, views[-1].args[0].shape) if views else x
+        for view in reversed(views):
+            x = view.op(x)
+        return x
+
+    if key_axis(scores := moved(source)) is None or not value.type.size:
+        return None
+    if condition is None or own_uses > 1 or _sees_nothing(condition, node.args[0], node.op.axis):
+        result = Attention("all" if own_uses > 1 else "blind" if condition else "")(scores, value)
+    elif not views and condition.shape[-1:] in ((), (1,)):
+        result = where(condition, 0, Attention()(scores, value))
+    else:
+        return None
+    outside = [source, value, *([condition] if isinstance(result.op, Where) and condition else [])]
+    return in_place_of(result, MatMul()(weights, value), *outside)
 
 
-def _is_read_in_place(node: Node, users: Users, outputs: set[Node]) -> bool:
-    """Whether the kernel that uses a result could as well read a slice, at no extra launch."""
-    while node not in outputs and len(users[node]) == 1 and users[node][0].op.is_view:
-        node = users[node][0]
-    if node in outputs:
-        return False
-    if len(users[node]) == 1 and users[node][0].op.prologue is not Prologue.NONE:
-        return True
-    # A rotary embedding or a cache's concatenation is a kernel of its own in any case.
-    kinds = {user.op.kind for user in users[node]}
-    return kinds - {Kind.ELEMENTWISE} == {Kind.INJECTIVE}
+def _only_moves(node: Node) -> bool:
+    """Rounding the weights to a half is no part of what a model means."""
+    changes_width = isinstance(node.op, Cast) and node.args[0].type.is_float and node.type.is_float
+    return changes_width or isinstance(node.op, movement.Reshape | movement.Transpose)
 
 
-def _side_by_side(weights: tuple[Node, ...]) -> Node:
-    joined = constant(np.concatenate([weight.value for weight in weights], axis=1))
-    return evolve(joined, name="+".join(w.name for w in weights), origins=merged_origins(*weights))
+def _keeps_rows(weights: Node, views: list[Node], axis: int) -> bool:
+    """Whether the last axis of `weights` is `axis` behind the views."""
+    index = movement.any_index(weights.shape)
+    key = index[-1]
+    for view in views:
+        index = movement.source_index(view, index)
+    index = index[len(index) - _rank_behind(weights, views) :]
+    return index[axis] is key and not movement.depends(index[:axis] + index[axis + 1 :], key)
 
 
-def _merge(source: Node, weight: Node, siblings: list[_Projection]) -> dict[Node, Node]:
-    """The replacement for the result of each projection."""
-    name = "+".join(sibling.result.name for sibling in siblings)
-    origins = merged_origins(*(sibling.product for sibling in siblings))
-    merged = evolve(MatMul()(source, weight), name=name, origins=origins)
-    widths = [sibling.weight.shape[1] for sibling in siblings]
-    if any(sibling.bias is not None for sibling in siblings):
-        biases = [
-            np.zeros(width, source.dtype) if sibling.bias is None else sibling.bias
-            for sibling, width in zip(siblings, widths, strict=True)
-        ]
-        bias = evolve(constant(np.concatenate(biases)), name=f"{name}/bias")
-        origins = merged_origins(*(sibling.result for sibling in siblings))
-        merged = evolve(merged + bias, name=name, origins=origins)
-    parts = split(merged, widths, -1)
-    return {
-        sibling.result: evolve(part, name=sibling.result.name)
-        for sibling, part in zip(siblings, parts, strict=True)
-    }
+def _rank_behind(weights: Node, views: list[Node]) -> int:
+    return (views[-1].args[0] if views else weights).type.rank
+
+
+def _along(node: Node, function: str, axis: int) -> Node | None:
+    """The operand of a reduction along that axis alone, whose result lines up with it."""
+    inner = node.args[0] if isinstance(node.op, movement.Reshape) else node
+    if not isinstance(inner.op, Reduce) or (inner.op.function, inner.op.axes) != (
+        function,
+        (axis,),
+    ):
+        return None
+    (x,) = inner.args
+    return x if node.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) else None
+
+
+def _without_peak(scores: Node, axis: int) -> Node:
+    """Some models take away the maximum, as a softmax does anyway."""
+    is_shifted = scores.op.name == "subtract" and _along(scores.args[1], "max", axis)
+    return scores.args[0] if is_shifted is scores.args[0] else scores
+
+
+def _sees_nothing(condition: Node, scores: Node, axis: int) -> bool:
+    """`max(s) == -inf`, `all(s == -inf)` or `not any(s != -inf)`."""
+
+    def plain(node: Node) -> tuple[Node, bool]:
+        """Behind negations and the casts of bools; and whether it is negated."""
+        is_negated = False
+        while node.op.name in ("logical_not", "cast"):
+            if node.op.name == "cast" and node.args[0].type.is_float:
+                break
+            is_negated, node = is_negated ^ (node.op.name == "logical_not"), node.args[0]
+        return node, is_negated
+
+    def compared(node: Node) -> tuple[Node | None, bool]:
+        node, is_negated = plain(node)
+        if node.op.name not in ("equal", "not_equal") or scalar(node.args[1]) != -math.inf:
+            return None, False
+        return node.args[0], is_negated ^ (node.op.name == "not_equal")
+
+    peak, is_negated = compared(condition)
+    if peak is not None:
+        return not is_negated and _along(peak, "max", axis) is scores
+    reduced, is_negated = plain(condition)
+    each = _along(reduced, "max" if is_negated else "min", axis)
+    return each is not None and compared(each) == (scores, is_negated)

@@ -8,6 +8,7 @@ from enum import Enum, auto
 import numpy as np
 
 from clmlc.graph import Elementwise, Kind, Node
+from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Cast
 from clmlc.ops.convolution import Filter
 from clmlc.ops.matmul import MatMul
@@ -39,7 +40,7 @@ _POSITIONS = {
 """By op, the operands that are coordinates, sort keys or factors, or where it is steep near 1."""
 _PERIODIC = ("sin", "cos", "tan", "floor_mod", "fmod")
 _MANY_TURNS = 10
-_SELECTING = ("softmax", "log_softmax", "max", "min", "argm", "cumm")
+_SELECTING = ("attention", "softmax", "log_softmax", "max", "min", "argm", "cumm")
 """How the names of the ops start that drop masked values."""
 _STEEP_AT_ZERO = {"log": 0, "log1p": 0, "sqrt": 0, "rsqrt": 0, "power": 0, "divide": 1}
 _EXPONENTIALS = ("exp", "expm1", "sinh", "cosh")
@@ -162,5 +163,5 @@ def _reads_differences_of_inputs(node: Node, ranges: Ranges) -> bool:
         return ranges.weights[node].removes_offset
     if isinstance(op, Elementwise):
         return op.name in ("add", "subtract", *_EXPONENTIALS) or node.dtype == "bool"
-    is_sum = op.name in ("sum", "cumsum") or isinstance(op, Filter | MatMul)
+    is_sum = op.name in ("sum", "cumsum") or isinstance(op, Filter | MatMul | Attention)
     return is_sum or isinstance(op, Normalize | Softmax | ArgReduce | PeakPositions)

@@ -11,7 +11,9 @@ from attrs import define, field
 
 from clmlc import expr
 from clmlc.graph import Function, Group, Kind, Node, Prologue, post_order
+from clmlc.ops.attention import Attention, key_axis, product_behind
 from clmlc.ops.cast_and_select import Copy
+from clmlc.ops.movement import any_index
 from clmlc.passes.layout import Layouts, reads_other_layout
 
 MOST_FUSED_OPS = 48
@@ -23,7 +25,7 @@ def fuse(function: Function, layouts: Layouts, opt_level: int, max_arguments: in
     """The groups in launch order."""
     fuser = _Fuser(function, layouts, opt_level, max_arguments)
     for node in fuser.users:
-        if node.op.kind in (Kind.ANCHOR, Kind.OPAQUE):
+        if node.op.kind in (Kind.ANCHOR, Kind.OPAQUE) and node not in fuser.attention_of:
             fuser.absorb_tail(node)
     for node in reversed(fuser.users):
         if node.op.kind is not Kind.LEAF and node not in fuser.cluster_of:
@@ -69,6 +71,21 @@ class _Cluster:
     anchor: Node | None = None
     prologue: set[Node] = field(factory=set)
     """The anchor, and the members that it reads through."""
+    products: set[Node] = field(factory=set)
+    """Of those, the matrix products and the views that they read."""
+
+    @classmethod
+    def of(cls, node: Node) -> "_Cluster":
+        if node.op.kind not in (Kind.ANCHOR, Kind.OPAQUE):
+            return cls(node, {node})
+        reads_views = node.op.prologue is Prologue.VIEWS
+        return cls(node, {node}, node, {node}, {node} if reads_views else set())
+
+    def multiplies(self, node: Node, users: list[Node]) -> bool:
+        """Whether a product's innermost loop reads the node."""
+        anchor = self.anchor
+        is_value = anchor and isinstance(anchor.op, Attention) and anchor.args[1] is node
+        return is_value or not self.products.isdisjoint(users)
 
     def inputs_with(self, extra: set[Node]) -> set[Node]:
         members = self.members | extra
@@ -86,9 +103,16 @@ class _Fuser:
         self._max_inputs = max_arguments - 1
         self._post_dominators = _post_dominators(self.users)
         self._evaluations: dict[Node, frozenset[Hashable]] = {}
+        self.attention_of = {
+            found[0]: node
+            for node in self.users
+            if isinstance(node.op, Attention) and key_axis(scores := node.args[0])
+            if (found := product_behind(scores, any_index(scores.shape)))
+        }
+        """By the product of its queries and keys, which waits to join it."""
 
     def absorb_tail(self, anchor: Node) -> None:
-        cluster = self.cluster_of[anchor] = _Cluster(anchor, {anchor}, anchor, {anchor})
+        cluster = self.cluster_of[anchor] = _Cluster.of(anchor)
         while anchor.op.kind is Kind.ANCHOR and (sink := self._post_dominators.get(cluster.root)):
             tail = self._paths_to(sink, cluster.root)
             if tail is None or not self._fits(cluster, tail):
@@ -105,9 +129,11 @@ class _Fuser:
             cluster.members.add(node)
             if not cluster.prologue.isdisjoint(self.users[node]):
                 cluster.prologue.add(node)
+            if node in self.attention_of or cluster.multiplies(node, self.users[node]):
+                cluster.products.add(node)
             self._evaluations[node] = self._indices_read(node)
         else:
-            cluster = _Cluster(node, {node})
+            cluster = _Cluster.of(node)
         self.cluster_of[node] = cluster
 
     def _paths_to(self, sink: Node, source: Node) -> set[Node] | None:
@@ -153,11 +179,14 @@ class _Fuser:
         if not self._fits(cluster, {node}) or len(self._indices_read(node)) > _MOST_EVALUATIONS:
             return False
         anchor = cluster.anchor
+        if cluster.multiplies(node, self.users[node]):
+            return node.op.is_view
+        if node in self.attention_of:
+            return anchor is self.attention_of[node] and len(self._indices_read(node)) == 1
         if anchor is None:
             return True
         if not cluster.prologue.isdisjoint(self.users[node]):
-            allowed = anchor.op.prologue
-            return allowed is Prologue.ANY or (allowed is Prologue.VIEWS and node.op.is_view)
+            return anchor.op.prologue is not Prologue.NONE
         return self._layouts[node] is None or self._reads_only_blocks(node, cluster.members)
 
     def _indices_read(self, node: Node) -> frozenset[Hashable]:

@@ -14,6 +14,7 @@ from attrs import evolve, frozen
 
 from clmlc.graph import Array, Elementwise, Kind, Node, Op
 from clmlc.graph.regions import RegionResult
+from clmlc.ops.attention import Attention
 from clmlc.ops.bounds import Bounds
 from clmlc.ops.cast_and_select import BitCast, Where
 from clmlc.ops.convolution import Filter
@@ -113,6 +114,9 @@ class Ranges:
             return _INPUT
         if isinstance(node.op, Filter | MatMul | SparseDense | RegionResult):
             return self._of_layer(node, depth)
+        if isinstance(node.op, Attention):
+            value = self[node.args[1]]
+            return Range(min(value.low, 0), max(value.high, 0), value.typical, depth)
         if _is_embedding(node):
             self.trained.add(node)
             return evolve(self[node.args[0]], depth=DEEP)

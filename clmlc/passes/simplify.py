@@ -12,9 +12,9 @@ from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
 from clmlc.ops import movement
 from clmlc.ops.convolution import Conv, Filter
 from clmlc.ops.matmul import MatMul
-from clmlc.passes.attention import hoist_scales, merge_projections
 from clmlc.passes.folding import fold_constants
 from clmlc.passes.matching import in_place_of
+from clmlc.passes.projections import hoist_scales, merge_projections
 from clmlc.passes.recognize import recognize
 
 _WIDEST_CONCATENATION = 32

@@ -28,7 +28,18 @@ def suppression(m, _):
     return m.Cast(kept, to=onnx.TensorProto.FLOAT)
 
 
+def attention(m, x):
+    """33 queries, 77 keys and heads of 6 and 18, with a bias and a band."""
+    q, k, v = (m.Reshape(x, m.ints(2, -1, size)) for size in (42, 18, 18))
+    q, k = m.MatMul(q, m.weight(42, 6)), m.MatMul(k, m.weight(18, 6))
+    scores = m.Add(m.MatMul(q, m.Transpose(k, perm=[0, 2, 1])), m.weight(2, 1, 77))
+    ahead = np.arange(77) - np.arange(33)[:, None]
+    band = np.where((ahead > -9) & (ahead < 47), 0, -np.inf)
+    return m.MatMul(m.Softmax(m.Add(scores, m.const(band, "f")), axis=-1), v)
+
+
 LAYERS = {
+    "attention": attention,
     "conv": lambda m, x: m.conv(x, 22, 22),
     "winograd": lambda m, x: m.conv(x, 22, 22),
     "sparse": lambda m, x: m.Conv(

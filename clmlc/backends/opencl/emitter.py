@@ -83,6 +83,17 @@ class Emitter(Statements):
             yield counter
 
     @contextmanager
+    def loop_between(
+        self, name: str, extent: int, start: Expr, end: Expr, step: int, unroll: int
+    ) -> Iterator[Expr]:
+        """For bounds that are known only at run time, and lie within `extent`."""
+        header = (
+            f"for (int {name} = {self.code(start)}; {name} < {self.code(end)}; {name} += {step})"
+        )
+        with self.loop_block(name, header, unroll):
+            yield expr.variable(name, extent)
+
+    @contextmanager
     def loop_over(self, variable: Expr, team: Team | None, unroll: int = 0) -> Iterator[None]:
         """Binds the variable of a loop whose body is already traced."""
         start, step = (team.member, team.size) if team else (None, 1)

@@ -98,6 +98,13 @@ class Kernel(Emitter):
         """One element of an input or a member of the group."""
         return self._trace(node, index, self._traced)
 
+    def operand(self, node: Node) -> Operand:
+        return self._operand(node, self._traced)
+
+    def read_given(self, node: Node, index: Index, source: Node, value: Expr) -> Expr:
+        """Like `read`, where the one element of `source` that it takes is known."""
+        return self._trace(node, index, _Override(source, value))
+
     def read4(
         self, node: Node, index: Index, axis: int, padded: Sequence[int] = (), valid: Expr = ALWAYS
     ) -> Expr:
@@ -144,7 +151,7 @@ class Kernel(Emitter):
                 given = self.read(source, lane)
             else:
                 given = value if axis is None else expr.lane(value, position)
-            results.append(self._trace(group.root, target, _Override(source, given)))
+            results.append(self.read_given(group.root, target, source, given))
         exists = [ALWAYS if axis is None else lane[axis] < source.shape[axis] for lane in lanes]
         return self.raw_stores(group.root, targets, results, exists, valid)
 

@@ -1,5 +1,6 @@
 """The kernel templates. Of those that accept a group, it gets the one with the least estimate."""
 
+from clmlc.backends.opencl.templates.attention import RunningSoftmax
 from clmlc.backends.opencl.templates.base import Config, Template
 from clmlc.backends.opencl.templates.convolution import (
     Convolution,
@@ -22,6 +23,7 @@ TEMPLATES: tuple[Template, ...] = (
     Convolution(),
     TransposedConvolution(),
     MatrixProduct(),
+    RunningSoftmax(),
     Pooling(),
     Rows(),
     Suppression(),

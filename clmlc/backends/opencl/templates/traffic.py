@@ -11,10 +11,11 @@ from clmlc import expr
 from clmlc.backends.cost.needs import Access, Count
 from clmlc.backends.flops_and_bytes import elements_read
 from clmlc.backends.opencl.kernel_spec import KernelSpec
-from clmlc.expr import Expr
-from clmlc.graph import Index, Kind, Node, Operand, Shape
+from clmlc.graph import Kind, Node, Shape
+from clmlc.ops.attention import Attention
 from clmlc.ops.convolution import Filter
 from clmlc.ops.matmul import MatMul
+from clmlc.ops.movement import source_index
 from clmlc.ops.pooling import Pool
 from clmlc.plan import ITEM_SIZES
 
@@ -47,9 +48,10 @@ def reading(
     count: Count,
     steps: Sequence[Step],
     fresh: Count = 1,
+    given: Node | None = None,
 ) -> Traffic:
-    """`count` times `read4` along `axis`, or `read` without one."""
-    return _tracing(spec, node, axis, count, steps, fresh, None)
+    """`count` times `read4` along `axis`, or `read` without one. A `given` node costs nothing."""
+    return _tracing(spec, node, axis, count, steps, fresh, given)
 
 
 def writing(
@@ -88,7 +90,7 @@ def terms_of(node: Node) -> int:
         return math.prod(node.args[1].shape[1:])
     if isinstance(op, Pool):
         return math.prod(op.size)
-    if isinstance(op, MatMul):
+    if isinstance(op, MatMul | Attention):
         return node.args[0].shape[-1]
     return max(node.args[0].type.size // max(node.type.size, 1), 1)
 
@@ -187,13 +189,5 @@ def _behind_views(spec: KernelSpec, node: Node) -> Node:
 def _through_views(node: Node, stored: Node, position: Sequence[int]) -> np.ndarray:
     index = tuple(expr.const(min(p, n - 1)) for p, n in zip(position, node.shape, strict=True))
     while node is not stored:
-        seen: list[Index] = []
-
-        def note(inner: Index, seen: list[Index] = seen) -> Expr:
-            seen.append(inner)
-            return expr.const(0)
-
-        source = node.args[0]
-        node.op.lower(index, Operand(source.shape, source.dtype, note))
-        node, index = source, seen[0]
+        node, index = node.args[0], source_index(node, index)
     return np.array([coordinate.low for coordinate in index])

@@ -1,0 +1,489 @@
+"""Attention in one kernel, with a running softmax in float32.
+
+A team of items shares a few queries, and walks the keys a block at a time. Each member scores its
+own keys, and hands the weights on through local memory. Then it adds up its own columns of the
+values. Members that the columns leave over split the block between them.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from attrs import frozen
+
+from clmlc import expr
+from clmlc.backends.cost.needs import Count, Needs
+from clmlc.backends.opencl.kernel import Kernel
+from clmlc.backends.opencl.kernel_spec import KernelSpec
+from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
+from clmlc.backends.opencl.templates.sums import registers_for, vector_named
+from clmlc.backends.opencl.templates.traffic import Traffic, pitch, reading, writing
+from clmlc.expr import Expr
+from clmlc.expr.core import make
+from clmlc.expr.vectors import vectorize
+from clmlc.graph import Index, Node
+from clmlc.graph.types import broadcast_index, replace_at
+from clmlc.ops.attention import LOWEST_PEAK, Attention, Band, key_axis, product_behind
+from clmlc.ops.movement import any_index
+
+_MOST_SUMS = 40
+_LARGEST_TEAM = 128
+_OPERATIONS_OF_A_WEIGHT, _OPERATIONS_OF_A_TURN = 12, 4
+
+
+@frozen
+class _Factor:
+    """The queries or the keys, as an operand of their product."""
+
+    node: Node
+    token_axis: int
+    depth_axis: int
+
+    def index(self, of_product: Index, depth: Expr) -> Index:
+        batch = broadcast_index(of_product[:-2], self.node.shape[:-2])
+        return replace_at((*batch, *of_product[-2:]), [self.depth_axis], (depth,))
+
+
+@frozen
+class _Product:
+    node: Node
+    queries: _Factor
+    keys: _Factor
+
+    @classmethod
+    def of(cls, spec: KernelSpec) -> "_Product | None":
+        """None if another kernel stores it."""
+        scores = spec.anchor.args[0]
+        found = product_behind(scores, any_index(scores.shape))
+        if not found or found[0] not in spec.group.nodes:
+            return None
+        left, right = found[0].args
+        rows = _Factor(left, left.type.rank - 2, left.type.rank - 1)
+        columns = _Factor(right, right.type.rank - 1, right.type.rank - 2)
+        return cls(found[0], *((rows, columns) if key_axis(scores) == -1 else (columns, rows)))
+
+    @property
+    def depth(self) -> int:
+        return self.node.args[0].shape[-1]
+
+
+@frozen
+class _Sizes:
+    row_tiles: Count
+    across: Count
+    """The members that have different columns."""
+    parts: Count
+    column_tiles: Count
+    block: Count
+    """Keys."""
+    shared: Count
+    """The vectors of local memory for a team's weights. An odd number spreads teams over banks."""
+
+    @classmethod
+    def of(cls, spec: KernelSpec, config: Config) -> "_Sizes":
+        (rows, columns), team = spec.anchor.shape[-2:], config["team"]
+        wanted = ceil_div(ceil_div(columns, 4), config["tile_c"])
+        across = np.minimum(2 ** np.ceil(np.log2(wanted)), team)
+        widest = np.maximum(config["quads"], (across < team) * config["tile_c"])
+        sizes = (
+            ceil_div(rows, config["tile_x"]),
+            across,
+            team // across,
+            np.ceil(wanted / across),
+            4 * config["quads"] * team,
+            config["tile_x"] * widest * team + 1,
+        )
+        return cls(*(size if np.ndim(size) else int(size) for size in sizes))
+
+
+class RunningSoftmax(Template):
+    name = "attention"
+
+    def accepts(self, spec: KernelSpec) -> bool:
+        return spec.group.anchor is not None and isinstance(spec.anchor.op, Attention)
+
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        (rows, columns), keys = spec.anchor.shape[-2:], spec.anchor.args[0].shape[-1]
+        threads, widest = spec.target.max_threads, ceil_div(max(keys, columns), 4)
+        teams = base.powers_to(min(base.power_above(max(widest, 4)), threads, _LARGEST_TEAM))
+        return {
+            "tile_x": list(range(1, min(rows, 8) + 1)),
+            "quads": [1, 2][: ceil_div(keys, 4)],
+            "tile_c": list(range(1, min(ceil_div(columns, 4), 4) + 1)),
+            "team": [team for team in teams if team != 2],
+            "group_rows": base.powers_to(min(base.power_above(rows), threads)),
+            "unroll": [1, 2, 4],
+            "stagger": [0, 1],
+        }
+
+    def shortlist(self, spec: KernelSpec) -> list[Choices]:
+        knobs, largest = self.knobs(spec), base.largest_usual_group(spec)
+        unrolled = spec.target.profile.hardware.unrolled_sums
+        tiles = tuple(
+            (rows, quads, slices, min(base.power_below(unrolled / rows / max(quads, slices)), 4))
+            for rows, quads, slices in itertools.product(*list(knobs.values())[:3])
+        )
+        pairs = itertools.product(knobs["team"], knobs["group_rows"])
+        groups = tuple(pair for pair in pairs if math.prod(pair) <= largest)
+        return [
+            (("tile_x", "quads", "tile_c", "unroll"), tiles),
+            (("team", "group_rows"), groups),
+            (("stagger",), ((0,),)),
+        ]
+
+    def allows(self, spec: KernelSpec, config: Config) -> Count:
+        sums = config["tile_x"] * (config["quads"] + config["tile_c"])
+        fits = _local_bytes(spec, config) <= spec.target.local_bytes
+        fits = fits & (config["team"] * config["group_rows"] <= spec.target.max_threads)
+        return fits & (sums <= _MOST_SUMS) & ((config["team"] > 1) | (config["quads"] == 1))
+
+    def without_cooperation(self, config: Config) -> Config:
+        return {**config, "team": 1, "quads": 1}
+
+    def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
+        (scores, value), sizes, product = (
+            spec.anchor.args,
+            _Sizes.of(spec, config),
+            _Product.of(spec),
+        )
+        rows, quads, slices, team = (config[k] for k in ("tile_x", "quads", "tile_c", "team"))
+        blocks = ceil_div(_keys_walked(spec, rows * config["group_rows"]), sizes.block)
+        last, turns = scores.type.rank - 1, blocks * quads * sizes.across
+        weights, is_shared = blocks * rows * quads, team > 1
+        steps = ((last, 4), (last - 1, rows))
+        traffic = reading(
+            spec, scores, last, weights, steps, given=product.node if product else None
+        )
+        depth = ceil_div(product.depth, 4) if product else 0
+        traffic += _scoring(spec, product, config, blocks * depth) if product else Traffic((), 0)
+        column = value.type.rank - 1
+        traffic += reading(spec, value, column, turns * 4 * slices, ((column, 4), None))
+        last = spec.anchor.type.rank - 1
+        traffic += writing(spec, last, rows * slices / sizes.parts, ((last, 4), (last - 1, rows)))
+        waits = (blocks * depth + turns) / config["unroll"]
+        softmax = 4 * weights * _OPERATIONS_OF_A_WEIGHT
+        softmax = softmax + blocks * rows * (team + 4 * slices + _OPERATIONS_OF_A_WEIGHT)
+        exchanged = (blocks + 1) * rows * (1 + team / 4) + (sizes.parts > 1) * 2 * rows * slices
+        matrices = math.prod(spec.anchor.shape[:-2]) * sizes.column_tiles
+        return [
+            Needs(
+                (team, sizes.row_tiles, matrices),
+                (team, config["group_rows"], 1),
+                traffic.accesses,
+                multiply_adds=16 * (weights * depth + turns * rows * slices),
+                operations=traffic.operations + softmax + waits * _OPERATIONS_OF_A_TURN,
+                waits=1 + blocks + waits,
+                registers=registers_for(
+                    rows * (quads + slices + 0.5), rows, np.maximum(2 * quads, slices), False
+                ),
+                local_bytes=_local_bytes(spec, config),
+                local_accesses=is_shared * (weights + turns * rows + exchanged),
+                barriers=is_shared * (2 * blocks + 2),
+            )
+        ]
+
+    def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
+        return [_Writer(Kernel(spec), config).write()]
+
+
+def _local_bytes(spec: KernelSpec, config: Config) -> Count:
+    of_team = 16 * _Sizes.of(spec, config).shared + 4 * config["tile_x"] * config["team"]
+    return (config["team"] > 1) * config["group_rows"] * of_team
+
+
+def _keys_walked(spec: KernelSpec, rows: Count) -> Count:
+    """By a work-group of so many rows, on average."""
+    scores = spec.anchor.args[0]
+    queries, keys = scores.shape[-2:]
+    if not isinstance(op := scores.op, Band):
+        return keys
+    if op.before is not None and op.after is not None:
+        return np.clip(op.before + op.after + rows, 1, keys)
+    is_open = op.before is None and op.after is None
+    return keys if is_open else np.minimum(max(keys - queries / 2, keys / 2) + rows / 2, keys)
+
+
+def _scoring(spec: KernelSpec, product: _Product, config: Config, turns: Count) -> Traffic:
+    queries, keys, rows = product.queries, product.keys, config["tile_x"]
+    apart = (None, (queries.token_axis, rows))
+    traffic = reading(spec, queries.node, queries.depth_axis, turns * rows, apart)
+    axis = keys.token_axis if pitch(spec, keys.node, keys.token_axis) == 1 else keys.depth_axis
+    count = turns * 4 * config["quads"]
+    return traffic + reading(spec, keys.node, axis, count, ((keys.token_axis, 4), None))
+
+
+def _scalar(code: str) -> Expr:
+    return make("var", "float32", (), code)
+
+
+def _lanes(code: str) -> list[Expr]:
+    return [expr.lane(vector_named(code), lane) for lane in range(4)]
+
+
+def _read_square(read: Callable[[int, int], Expr], rows: int) -> list[Expr]:
+    """Up to four vectors of `read(row, lane)`, from whole reads along whichever way has them."""
+    across = [vectorize([read(row, lane) for lane in range(4)]) for row in range(rows)]
+    if rows < 4 or across[0].op != "vector":
+        return across
+    down = [vectorize([read(row, lane) for row in range(4)]) for lane in range(4)]
+    if any(vector.op == "vector" for vector in down):
+        return across
+    return [vectorize([expr.lane(vector, row) for vector in down]) for row in range(4)]
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel, config: Config) -> None:
+        spec = kernel.spec
+        self._kernel, self._config, self._sizes = kernel, config, _Sizes.of(spec, config)
+        self._scores, self._value = spec.anchor.args
+        self._team, self._rows = config["team"], range(config["tile_x"])
+        *batches, self._queries, self._columns = spec.anchor.shape
+        sizes, teams = self._sizes, config["group_rows"]
+        extents = {"member": self._team, "tile": sizes.row_tiles}
+        extents["matrix"] = math.prod(batches) * sizes.column_tiles
+        self._member, self._tile, matrix = kernel.grid(
+            extents, (self._team, teams, 1), cooperative=self._team > 1
+        )
+        self._place = self._tile % teams if self._team > 1 else expr.const(0)
+        *self._batch, column_tile = expr.unravel(matrix, (*batches, sizes.column_tiles))
+        self._part, own = expr.unravel(self._member, (sizes.parts, sizes.across))
+        self._first_slice = column_tile * sizes.across * config["tile_c"] + own
+        self._slices = range(config["tile_c"])
+
+    def write(self) -> Kernel:
+        kernel, teams = self._kernel, self._config["group_rows"]
+        if self._team > 1:
+            kernel.local_arrays += [
+                f"__local float4 weights[{teams * self._sizes.shared}];",
+                f"__local float4 offers[{teams * len(self._rows) * self._team // 4}];",
+            ]
+        else:
+            kernel.line(f"float4 weights[{len(self._rows)}];")
+        for row in self._rows:
+            kernel.line(f"float peak{row} = {LOWEST_PEAK!r}f, total{row} = 0.0f;")
+            for column in self._slices:
+                kernel.line(f"float4 mixed{row}_{column} = (float4)(0);")
+        start, end = self._keys_seen()
+        block, keys = self._sizes.block, self._scores.shape[-1]
+        bounds = start // block, (end + block - 1) // block
+        with kernel.loop_between("block", ceil_div(keys, block), *bounds, 1, 1) as number:
+            first_quad = number * (block // 4)
+            self._score(first_quad)
+            self._weigh()
+            self._mix(first_quad, end)
+        self._finish()
+        return kernel
+
+    def _row(self, tile: Expr, row: Expr | int) -> Index:
+        """Of the scores."""
+        query = expr.clamp(tile * len(self._rows) + row, self._queries)
+        return broadcast_index((*self._batch, query), self._scores.shape[:-1])
+
+    def _keys_seen(self) -> tuple[Expr, Expr]:
+        """The first and the end for the whole work-group, which meets at barriers."""
+        scores, keys = self._scores, self._scores.shape[-1]
+        if not isinstance(scores.op, Band) or scores not in self._kernel.spec.group.nodes:
+            return expr.const(0), expr.const(keys)
+        operands = list(map(self._kernel.operand, scores.args))
+        tiles = self._config["group_rows"] if self._team > 1 else 1
+        top, bottom = (
+            self._row(self._tile // tiles * tiles, r) for r in (0, tiles * len(self._rows) - 1)
+        )
+        start, end = (
+            scores.op.keys_seen(top, *operands)[0],
+            scores.op.keys_seen(bottom, *operands)[1],
+        )
+        return expr.clamp(start, keys + 1), expr.clamp(end, keys + 1)
+
+    def _score(self, first_quad: Expr) -> None:
+        kernel, scores, count = self._kernel, self._scores, self._scores.shape[-1]
+        quads = [first_quad + n * self._team + self._member for n in range(self._config["quads"])]
+        if count % 4:
+            keys = [[expr.clamp(quad * 4 + lane, count) for lane in range(4)] for quad in quads]
+        else:
+            keys = [
+                [expr.clamp(quad, count // 4) * 4 + lane for lane in range(4)] for quad in quads
+            ]
+        rows = [self._row(self._tile, row) for row in self._rows]
+        names = {(row, n): f"score{row}_{n}" for row in self._rows for n in range(len(quads))}
+        for name in names.values():
+            kernel.line(f"float4 {name} = (float4)(0);")
+        if product := _Product.of(kernel.spec):
+            self._multiply(product, rows, keys)
+        for (row, n), name in names.items():
+            values = [
+                kernel.read_given(scores, (*rows[row], key), product.node, given)
+                if product
+                else kernel.read(scores, (*rows[row], key))
+                for key, given in zip(keys[n], _lanes(name), strict=True)
+            ]
+            # The lanes of the vector, so that a bias is read whole.
+            whole = vectorize(values)
+            real = [
+                expr.select(quads[n] * 4 + lane < count, expr.lane(whole, lane), -math.inf)
+                for lane in range(4)
+            ]
+            kernel.line(f"{name} = {kernel.code(vectorize(real))};")
+
+    def _multiply(self, product: _Product, rows: list[Index], keys: list[list[Expr]]) -> None:
+        kernel, (whole, rest) = self._kernel, divmod(product.depth, 4)
+
+        def place(factor: _Factor, row: Index, key: Expr, depth: Expr) -> Index:
+            found = product_behind(self._scores, (*row, key))
+            assert found
+            return factor.index(found[1], depth)
+
+        def accumulate(depth: Expr, lanes: int) -> None:
+            factor = product.queries
+            starts = (place(factor, row, keys[0][0], depth) for row in rows)
+            lefts = [kernel.code(kernel.read4(factor.node, at, factor.depth_axis)) for at in starts]
+            for n, quad in enumerate(keys):
+
+                def read(step: int, lane: int, quad: Sequence[Expr] = quad) -> Expr:
+                    index = place(product.keys, rows[0], quad[lane], depth + step)
+                    return kernel.read(product.keys.node, index)
+
+                for step, right in enumerate(map(kernel.code, _read_square(read, lanes))):
+                    for row, left in enumerate(lefts):
+                        kernel.line(f"score{row}_{n} += ({left}).{'xyzw'[step]} * {right};")
+
+        if whole:
+            with kernel.block(""), kernel.loop("slice", whole, unroll=self._config["unroll"]) as n:
+                accumulate(((n + self._member) % whole if self._config["stagger"] else n) * 4, 4)
+        if rest:
+            accumulate(expr.const(whole * 4), rest)
+
+    def _weight(self, row: Expr | int, number: Expr | int) -> str:
+        """The cell of a quad of weights, or at the end of a member's slice of sums."""
+        per_row = (self._sizes.shared - 1) // len(self._rows)
+        cell = self._place * self._sizes.shared + row * per_row + number
+        return f"weights[{self._kernel.code(cell)}]"
+
+    def _barrier(self) -> None:
+        if self._team > 1:
+            self._kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+
+    def _pooled(self, offers: list[str], combine: str) -> list[str]:
+        """For each row, the members' numbers combined."""
+        if self._team == 1:
+            return offers
+        kernel, pooled = self._kernel, []
+        firsts = [(self._place * len(self._rows) + row) * self._team for row in self._rows]
+        for first, offer in zip(firsts, offers, strict=True):
+            kernel.line(
+                f"((__local float *)offers)[{kernel.code(first + self._member)}] = {offer};"
+            )
+        self._barrier()
+        for first in firsts:
+            name = kernel.fresh("pooled")
+            kernel.line(f"float4 {name} = offers[{kernel.code(first // 4)}];")
+            if self._team > 4:
+                with kernel.loop(kernel.fresh("other"), self._team // 4 - 1) as other:
+                    offer = f"offers[{kernel.code(first // 4 + other + 1)}]"
+                    kernel.line(f"{name} = {combine.format(name, offer)};")
+            pooled.append(_across_lanes(name, combine))
+        return pooled
+
+    def _weigh(self) -> None:
+        kernel, quads, offers = self._kernel, range(self._config["quads"]), []
+        for row in self._rows:
+            # `fmax` skips a NaN, which its own weight then passes on.
+            peaks = [_across_lanes(f"score{row}_{n}", _LARGER) for n in quads]
+            offers.append(_LARGER.format(*peaks) if peaks[1:] else peaks[0])
+        for row, peak in enumerate(self._pooled(offers, _LARGER)):
+            with kernel.block(""):
+                kernel.line(f"const float peak = fmax(peak{row}, {peak});")
+                kernel.line(f"const float fading = exp(peak{row} - peak);")
+                kernel.line(f"peak{row} = peak;")
+                kernel.line(f"total{row} *= fading;")
+                for column in self._slices:
+                    kernel.line(f"mixed{row}_{column} *= fading;")
+                for n in quads:
+                    name = f"score{row}_{n}"
+                    kernel.line(f"{name} = exp({name} - peak);")
+                    kernel.line(f"total{row} += {_across_lanes(name, _SUM)};")
+                    kernel.line(f"{self._weight(row, n * self._team + self._member)} = {name};")
+        self._barrier()
+
+    def _column(self, number: Expr | int) -> tuple[Expr, Expr]:
+        """The first of one of the item's slices, and whether it exists."""
+        position, count = (
+            self._first_slice + number * self._sizes.across,
+            ceil_div(self._columns, 4),
+        )
+        return expr.clamp(position, count) * 4, position < count
+
+    def _mix(self, first_quad: Expr, end: Expr) -> None:
+        """It stops at the end, since a weight of zero would not silence a NaN beyond it."""
+        kernel, sizes, keys = self._kernel, self._sizes, self._scores.shape[-1]
+        batch = broadcast_index(tuple(self._batch), self._value.shape[:-2])
+
+        def add(key: Expr, weights: list[str]) -> None:
+            for column in self._slices:
+                index = (*batch, key, self._column(column)[0])
+                values = kernel.code(kernel.read4(self._value, index, len(index) - 1))
+                for row, weight in enumerate(weights):
+                    kernel.line(f"mixed{row}_{column} += {weight} * {values};")
+
+        next_block, whole = first_quad + sizes.block // 4, end // 4
+        if keys >= 4:
+            bounds = first_quad + self._part, expr.minimum(next_block, whole), sizes.parts
+            with kernel.loop_between("quad", keys // 4, *bounds, self._config["unroll"]) as quad:
+                for row in self._rows:
+                    kernel.line(
+                        f"const float4 weight{row} = {self._weight(row, quad - first_quad)};"
+                    )
+                for lane in range(4):
+                    add(quad * 4 + lane, [f"weight{row}.{'xyzw'[lane]}" for row in self._rows])
+        if (end % 4).high:
+            has_rest = self._part.equals(0) & (whole < next_block)
+            with (
+                kernel.only_if(has_rest),
+                kernel.loop_between("key", keys, whole * 4, end, 1, 1) as key,
+            ):
+                quads = (vector_named(self._weight(row, whole - first_quad)) for row in self._rows)
+                add(key, [kernel.code(expr.lane(weights, key % 4)) for weights in quads])
+
+    def _finish(self) -> None:
+        kernel, sizes, op = self._kernel, self._sizes, self._kernel.spec.anchor.op
+        assert isinstance(op, Attention)
+        for row, total in enumerate(self._pooled([f"total{row}" for row in self._rows], _SUM)):
+            kernel.line(f"total{row} = {total};")
+        for row, column in itertools.product(self._rows, self._slices):
+            name = f"mixed{row}_{column}"
+            shares = [op.normalised(lane, _scalar(f"total{row}")) for lane in _lanes(name)]
+            target = (
+                self._weight(row, column * self._team + self._member) if sizes.parts > 1 else name
+            )
+            kernel.line(f"{target} = {kernel.code(vectorize(shares))};")
+
+        def write(row: Expr, number: Expr, name: str) -> None:
+            query, (column, exists) = self._tile * len(self._rows) + row, self._column(number)
+            index = (*self._batch, expr.clamp(query, self._queries), column)
+            kernel.write(
+                index, len(index) - 1, vector_named(name), exists & (query < self._queries)
+            )
+
+        if sizes.parts == 1:
+            for row, column in itertools.product(self._rows, self._slices):
+                write(expr.const(row), expr.const(column), f"mixed{row}_{column}")
+            return
+        self._barrier()
+        tile = (len(self._rows), len(self._slices))
+        with kernel.loop("share", math.prod(tile), self._part, sizes.parts, 1) as number:
+            own_row, own_slice = expr.unravel(number, tile)
+            kernel.line("float4 sum = (float4)(0);")
+            with kernel.loop("part", sizes.parts) as part:
+                member = part * sizes.across + self._member % sizes.across
+                kernel.line(f"sum += {self._weight(own_row, own_slice * self._team + member)};")
+            write(own_row, own_slice, "sum")
+
+
+_LARGER, _SUM = "fmax({}, {})", "({} + {})"
+
+
+def _across_lanes(vector: str, combine: str) -> str:
+    x, y, z, w = (f"{vector}.{lane}" for lane in "xyzw")
+    return combine.format(combine.format(x, y), combine.format(z, w))
