@@ -2,7 +2,10 @@
 
 from clmlc.frontends.onnx import (
     arithmetic,
+    attention,
     control,
+    fused,
+    fused_norms,
     indexing,
     layers,
     norms,
@@ -16,6 +19,6 @@ from clmlc.frontends.onnx.importer import from_onnx
 from clmlc.frontends.onnx.reading import read_onnx
 
 __all__ = [
-    "arithmetic", "control", "from_onnx", "indexing", "layers", "norms", "quantized", "read_onnx",
-    "recurrent", "sequences", "shaping", "signal",
+    "arithmetic", "attention", "control", "from_onnx", "fused", "fused_norms", "indexing", "layers",
+    "norms", "quantized", "read_onnx", "recurrent", "sequences", "shaping", "signal",
 ]  # fmt: skip

@@ -17,7 +17,14 @@ from clmlc.frontends.onnx import lengths, stand_ins, structure
 from clmlc.frontends.onnx.context import Context, UnrollingError
 from clmlc.frontends.onnx.doubles import check_doubles, with_whole_results_kept
 from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
-from clmlc.frontends.onnx.registry import CONVERTERS, REFUSALS, OnnxNode, Subgraph, Value
+from clmlc.frontends.onnx.registry import (
+    CONVERTERS,
+    REFUSALS,
+    VARYING_INPUT,
+    OnnxNode,
+    Subgraph,
+    Value,
+)
 from clmlc.frontends.onnx.screening import DEEPEST_NESTING, screen
 from clmlc.frontends.shapes import Shapes, resolve_shapes
 from clmlc.graph import Array, Function, Node, Shape, TensorType, constant
@@ -95,6 +102,11 @@ def _tensors_of(value: Value | None) -> Sequence[Node]:
     if isinstance(value, Padded):
         return [value.data, *value.lengths.values()]
     return [value] if isinstance(value, Node) else value or ()
+
+
+def _is_inlined_for_lengths(proto: onnx.NodeProto, inputs: Sequence[Value | None]) -> bool:
+    allowed: bool = CONVERTERS.trait(structure.qualified_type(proto), "inlined_for_lengths")
+    return allowed and any(isinstance(value, Padded) for value in inputs)
 
 
 @frozen
@@ -198,13 +210,17 @@ class _Scope:
         floats = {dtype for dtype in map(stand_ins.dtype_in, inputs) if dtype and "float" in dtype}
         if "bfloat16" in floats and not proto.op_type.startswith(_TAKE_BFLOAT16):
             narrow = "bfloat16"
-        elif proto.op_type == "Attention" and floats == {"float16"}:
-            # As in onnxruntime: scores in half would lose accuracy, and can overflow.
+        elif floats == {"float16"} and _is_inlined_for_lengths(proto, inputs):
+            # ONNX's definition of attention has scores in half, which can overflow.
             narrow = "float16"
         else:
             return self._computed(proto, name, inputs)
         widened = [stand_ins.recast(x, narrow, "float32", self.context) for x in inputs]
-        kept = stand_ins.outputs_like(narrow, self._schema(proto), inputs, len(proto.output))
+        if (schema := self._schema(proto)) is not None:
+            kept = stand_ins.outputs_like(narrow, schema, inputs, len(proto.output))
+        else:
+            statistics = CONVERTERS.trait(structure.qualified_type(proto), "statistics")
+            kept = [place for place in range(len(proto.output)) if place not in statistics]
         return [
             stand_ins.recast(y, "float32", narrow, self.context) if place in kept else y
             for place, y in enumerate(self._computed(proto, name, widened))
@@ -213,7 +229,8 @@ class _Scope:
     def _computed(
         self, proto: onnx.NodeProto, name: str, inputs: Sequence[Value | None]
     ) -> Sequence[Value | None]:
-        if (converter := CONVERTERS.get(structure.qualified_type(proto))) is not None:
+        converter = CONVERTERS.get(structure.qualified_type(proto))
+        if converter is not None and not _is_inlined_for_lengths(proto, inputs):
             subgraph = partial(self._subgraph, name)
             node = OnnxNode(proto, name, self.opsets[""], inputs, self.context, subgraph)
             if node.qualified_type in lengths.RULES and lengths.involves_length(node):
@@ -224,7 +241,8 @@ class _Scope:
             check_doubles(node, Padded.of(converted))
             return [converted]
         schema = self._schema(proto)
-        assert schema is not None
+        if schema is None:
+            raise ModelError(VARYING_INPUT)
         body = structure.schema_body(schema, proto, self.opsets.get(schema.domain, 1), inputs)
         return self._call(body, proto, name, inputs, is_standard=True)
 

@@ -1,9 +1,11 @@
 """Converters for normalisation layers."""
 
+from collections.abc import Sequence
+
 from clmlc.errors import ModelError
 from clmlc.frontends.onnx.reading import dtype_of
 from clmlc.frontends.onnx.registry import OnnxNode, converts
-from clmlc.graph import Node, elementwise
+from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement, normalization, reduction
 from clmlc.ops.cast_and_select import cast, where
@@ -54,22 +56,32 @@ def _group_norm(node: OnnxNode) -> Node:
     return x * per_channel(node[1]) + per_channel(node[2])
 
 
+def statistics(x: Node, axes: Sequence[int], epsilon: float, centre: bool = True) -> list[Node]:
+    """In float32: the mean that a norm takes away, and the factor that it then applies."""
+    x = cast(x, "float32")
+    mean = reduction.reduce("mean", x, axes, keepdims=True)
+    centred = x - mean if centre else x
+    variance = reduction.reduce("mean", centred * centred, axes, keepdims=True)
+    zeros = movement.broadcast_to(constant(0, "float32"), mean.shape)
+    return [mean if centre else zeros, elementwise("rsqrt", variance + epsilon)]
+
+
 @converts("LayerNormalization")
 def _layer_norm(node: OnnxNode) -> list[Node]:
     axes, bias = _trailing_axes(node), node.optional(2)
     scaled = normalize(node[0], axes, _epsilon(node)) * node[1]
-    x = cast(node[0], "float32")
-    mean = reduction.reduce("mean", x, axes, keepdims=True)
-    variance = reduction.reduce("mean", (centred := x - mean) * centred, axes, keepdims=True)
-    statistics = (mean, elementwise("rsqrt", variance + _epsilon(node)))
     dtype = dtype_of(node.attribute("stash_type", 1))
-    return [scaled if bias is None else scaled + bias, *(cast(s, dtype) for s in statistics)]
+    stashed = (cast(x, dtype) for x in statistics(node[0], axes, _epsilon(node)))
+    return [scaled if bias is None else scaled + bias, *stashed]
 
 
-@converts("RMSNormalization", "SimplifiedLayerNormalization")
-def _rms_norm(node: OnnxNode) -> Node:
-    x = normalize(node[0], _trailing_axes(node), _epsilon(node), centre=False)
-    return cast(x, node[1].dtype) * node[1]
+@converts("RMSNormalization", "SimplifiedLayerNormalization", statistics=(1,))
+def _rms_norm(node: OnnxNode) -> list[Node]:
+    axes = _trailing_axes(node)
+    x = normalize(node[0], axes, _epsilon(node), centre=False)
+    _, factor = statistics(node[0], axes, _epsilon(node), centre=False)
+    dtype = dtype_of(node.attribute("stash_type", 1))
+    return [cast(x, node[1].dtype) * node[1], cast(factor, dtype)]
 
 
 @converts("MeanVarianceNormalization")

@@ -61,6 +61,13 @@ class OnnxNode(OpView):
             raise ModelError(f"The attribute {name!r} is missing.")
         return default
 
+    def allow_only(self, inputs: int, *attributes: str) -> None:
+        """For onnxruntime's ops, which gain inputs and attributes without a new version."""
+        others = [name for name in self.proto.input[inputs:] if name]
+        others += [given.name for given in self.proto.attribute if given.name not in attributes]
+        if others:
+            raise ModelError(f"Its inputs or attributes {others} are not supported.")
+
     def evaluate(self, value: Node) -> Array | None:
         return self.context.evaluate(value)
 
@@ -114,8 +121,10 @@ def as_padded(value: Value | None) -> Padded:
 
 
 Converter = Callable[[OnnxNode], Node | Padded | Sequence[Value | None]]
-CONVERTERS = Converters[Converter](remark="")
-"""A remark is what the table of ops says about an op."""
+CONVERTERS = Converters[Converter](remark="", statistics=(), inlined_for_lengths=False)
+"""A remark is what the table of ops says about an op. `statistics` are the places of the outputs
+that are float32 whatever the inputs are, for an op that ONNX has no schema for. An op that is
+`inlined_for_lengths` goes by ONNX's own definition where the data sets the length of an input."""
 converts = CONVERTERS.converts
 REFUSALS = {
     **dict.fromkeys(

@@ -62,12 +62,10 @@ def recast(value: Value | None, old: str, new: str, context: Context) -> Value |
 
 
 def outputs_like(
-    dtype: str, schema: onnx.defs.OpSchema | None, inputs: Sequence[Value | None], count: int
+    dtype: str, schema: onnx.defs.OpSchema, inputs: Sequence[Value | None], count: int
 ) -> list[int]:
     """The places of the outputs to which the standard gives the type of an input of this dtype."""
     places = [n for n, value in enumerate(inputs) if dtype_in(value) == dtype]
-    if schema is None:
-        return [0] if 0 in places else []
     # The last parameter may be variadic.
     variables = {schema.inputs[: n + 1][-1].type_str for n in places}
     return [n for n in range(count) if schema.outputs[: n + 1][-1].type_str in variables]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from clmlc import expr
 from clmlc.errors import ModelError
-from clmlc.frontends.onnx import arithmetic
+from clmlc.frontends.onnx import arithmetic, fused
 from clmlc.frontends.onnx.lengths.registry import (
     convert,
     padded,
@@ -36,8 +36,8 @@ def _neutral(node: OnnxNode, x: Padded, axes: Sequence[int]) -> Node:
 
 
 @respects_lengths(
-    *arithmetic.BROADCASTING, "BitCast", "BitShift", "Cast", "Gelu", "IsInf", "Mish", "Mod", "Pow",
-    "Reciprocal", "Selu", "Softsign", "Swish", "Where",
+    *arithmetic.BROADCASTING, *fused.BROADCASTING, "BitCast", "BitShift", "Cast", "Gelu", "IsInf",
+    "Mish", "Mod", "Pow", "Reciprocal", "Selu", "Softsign", "Swish", "Where",
     *(f"com.microsoft.QLinear{name}" for name in ("Add", "LeakyRelu", "Mul", "Sigmoid")),
 )  # fmt: skip
 def _broadcasting(node: OnnxNode) -> Padded:
