@@ -2,6 +2,7 @@
 
 from clmlc.frontends.tflite import (  # noqa: F401
     arithmetic,
+    attention,
     control,
     detection,
     indexing,

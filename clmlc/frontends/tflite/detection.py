@@ -1,10 +1,8 @@
 """The converter for the custom op that ends SSD and EfficientDet models."""
 
-import struct
 from typing import Any
 
 import numpy as np
-from flatbuffers import flexbuffers
 
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
@@ -33,7 +31,7 @@ _DEFAULTS = {"detections_per_class": 100, "max_classes_per_detection": 1, "use_r
 @converts("TFLite_Detection_PostProcess")
 def _detect(node: TfliteNode) -> list[Node]:
     """Boxes, classes, scores and their count. Unused places hold zeros."""
-    options = _options(node)
+    options = _DEFAULTS | node.named_options()
     per_class, most = options["use_regular_nms"], options["max_detections"]
     if (width := options["max_classes_per_detection"]) < 1:
         raise ModelError("It needs a class for each detection.")
@@ -72,13 +70,6 @@ def _detect(node: TfliteNode) -> list[Node]:
     corners = take(boxes, broadcast_to(unsqueeze(anchors, [1]), (most, kept.type.size // most)), 0)
     count = reduce("sum", cast(found, "float32"), [0], keepdims=True)
     return [placed(corners, 4), placed(cast(classes, "float32")), placed(kept), count]
-
-
-def _options(node: TfliteNode) -> dict[str, Any]:
-    try:
-        return {**_DEFAULTS, **flexbuffers.Loads(node.operator.custom_options)}
-    except (struct.error, RecursionError) as error:
-        raise ModelError("Its options are damaged.") from error
 
 
 def _decode(encodings: Node, anchors: Node, options: dict[str, Any]) -> Node:

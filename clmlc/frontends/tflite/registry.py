@@ -1,10 +1,12 @@
 """The table of converters, and the view of an operator that they get."""
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from attrs import evolve, frozen
+from flatbuffers import flexbuffers
 
 from clmlc.errors import ModelError
 from clmlc.frontends.registry import Converters, OpView
@@ -79,6 +81,14 @@ class TfliteNode(OpView):
     def option(self, name: str) -> Any:
         """An operator with no table of options has zeros, as in LiteRT."""
         return self.operator.options.get(name, 0)
+
+    def named_options(self) -> dict[str, Any]:
+        """Those of a custom op that keeps them in a FlexBuffer."""
+        content = self.operator.custom_options
+        try:
+            return dict(flexbuffers.Loads(content)) if content else {}
+        except (struct.error, RecursionError, ValueError) as error:
+            raise ModelError("Its options are damaged.") from error
 
     def constant(self, position: int) -> Array:
         """An input that sets a shape or an attribute."""
