@@ -54,9 +54,13 @@ class LoweredGroup:
     pending_steps: tuple[PendingStep, ...]
 
 
+def _writers(lowered: Sequence[LoweredGroup]) -> dict[Node, LoweredGroup]:
+    return {result: item for item in lowered for result in item.group.results}
+
+
 def number_tensors(function: Function, lowered: Sequence[LoweredGroup]) -> dict[DeviceTensor, int]:
     """The inputs come first."""
-    roots = {item.group.root: item for item in lowered}
+    roots = _writers(lowered)
     inputs = [DeviceTensor(p, Placement(p.shape, p.dtype)) for p in function.params]
     outputs = [roots[node].tensors[node] for node in function.roots]
     pending_steps = [pending for item in lowered for pending in item.pending_steps]
@@ -68,7 +72,7 @@ def number_tensors(function: Function, lowered: Sequence[LoweredGroup]) -> dict[
 def assemble(
     function: Function, lowered: Sequence[LoweredGroup], target: str, precision: str
 ) -> Plan:
-    roots = {item.group.root: item for item in lowered}
+    roots = _writers(lowered)
     numbers = number_tensors(function, lowered)
     status = function.status or Status()
     edges = dict.fromkeys(function.roots, Role.STATUS) | dict.fromkeys(function.params, Role.INPUT)
@@ -133,9 +137,9 @@ def _in_tvm_order(
         if expanded or tensor.node not in roots:
             yield tensor.owner
         elif tensor.node not in seen:
-            seen.add(tensor.node)
             item = roots[tensor.node]
-            stack.append((tensor, True))
+            seen.update(item.group.results)
+            stack.extend((item.tensors[node], True) for node in reversed(item.group.results))
             stack.extend((item.tensors[node], False) for node in reversed(item.group.inputs))
 
 

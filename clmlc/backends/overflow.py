@@ -9,6 +9,7 @@ from clmlc.errors import RunError
 from clmlc.graph import Elementwise, Group, Kind, Node, post_order
 from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.regions import RegionResult
+from clmlc.graph.rewriting import merged_origins
 from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy, Where
 from clmlc.ops.convolution import Filter
@@ -40,7 +41,7 @@ def most_tensors(target: Target, precision: str) -> int:
 
 
 def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
-    """The roots that can get a finite value which their half turns into an infinity.
+    """The roots of the kernels that can store a finite value which a half makes an infinity.
 
     Unlike the estimates that chose the halves, these ceilings hold for every input.
     """
@@ -53,12 +54,12 @@ def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
 
     found = set()
     for scoped in groups:
-        root = scoped.group.root
         ceilings.update((node, _ceiling(node, ceiling)) for node in scoped.group.nodes)
-        # A tensor that is float16 in the model overflows on the CPU too.
-        if scoped.tensors[root].is_narrowed and not ceilings[root] <= LARGEST_HALF:
-            found.add(root)
-            ceilings[root] = LARGEST_HALF
+        for result in scoped.group.results:
+            # A tensor that is float16 in the model overflows on the CPU too.
+            if scoped.tensors[result].is_narrowed and not ceilings[result] <= LARGEST_HALF:
+                found.add(scoped.group.root)
+                ceilings[result] = LARGEST_HALF
     return found
 
 
@@ -72,7 +73,7 @@ def _ceiling(node: Node, of: Callable[[Node], float]) -> float:
     if isinstance(op, Elementwise) and name == "clip":
         return max(map(abs, op.parameters))
     if isinstance(op, Normalize):
-        return _ROUNDING * math.sqrt(math.prod(node.shape[axis] for axis in op.axes))
+        return _ROUNDING * math.sqrt(op.row_length(node.shape) * op.pooled_rows(node.shape))
     if isinstance(op, Attention):
         return _ROUNDING * of(node.args[1])
     if isinstance(op, Filter | MatMul):
@@ -107,7 +108,7 @@ def is_overflow(error: RunError) -> bool:
 
 
 def overflow_messages(groups: Iterable[Group]) -> dict[Node, str]:
-    """By the root of each group. They come in launch order."""
+    """By each result of each group. They come in launch order."""
     messages: dict[Node, str] = {}
     readers: dict[Node, str] = {}
     for group in reversed(list(groups)):
@@ -122,9 +123,15 @@ def overflow_messages(groups: Iterable[Group]) -> dict[Node, str]:
                 "samples= (--samples), which finds the nodes to keep in float32."
             )
         else:
-            messages[root] = (
-                f"Node {pin!r} {_OVERFLOWS}: {root.name!r} passes {LARGEST_HALF:.0f}. Compile "
-                f"with keep_float32=[{pin!r}] (--keep-float32), or with these inputs as samples= "
-                "(--samples), which finds every such node."
-            )
+            messages[root] = _message(root, pin)
+        for result in group.results[:-1]:
+            messages[result] = _message(result, (pin, *merged_origins(*group.behind(result)))[-1])
     return messages
+
+
+def _message(result: Node, pin: str) -> str:
+    return (
+        f"Node {pin!r} {_OVERFLOWS}: {result.name!r} passes {LARGEST_HALF:.0f}. Compile "
+        f"with keep_float32=[{pin!r}] (--keep-float32), or with these inputs as samples= "
+        "(--samples), which finds every such node."
+    )

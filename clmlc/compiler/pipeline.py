@@ -19,6 +19,7 @@ from clmlc.frontends.binding import needs_names
 from clmlc.graph import Function
 from clmlc.graph.printer import format_reasons
 from clmlc.graph.regions import regions_of
+from clmlc.graph.rewriting import rewrite
 from clmlc.passes.attention import recognize_attention
 from clmlc.passes.borders import border_storage, convert_borders
 from clmlc.passes.copies import insert_copies
@@ -28,7 +29,10 @@ from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
 from clmlc.passes.pairing import pair_with_producers
 from clmlc.passes.precision import storage_types
+from clmlc.passes.reshapes import as_roll
+from clmlc.passes.row_storage import block_rows
 from clmlc.passes.scopes import assign_scopes
+from clmlc.passes.siblings import join_siblings
 from clmlc.passes.simplify import decompose, simplify
 from clmlc.passes.views import share_storage
 from clmlc.plan import Plan, Step
@@ -103,10 +107,12 @@ def partition_into_kernels(
     target, note = options.target, (stages or Stages(is_kept=False)).note
     target = evolve(target, max_arguments=most_tensors(target, options.precision))
     function = simplify(function, options.opt_level)
+    if options.opt_level:
+        # Not in `simplify`, for a library takes the ops that these replace.
+        function = rewrite(function, as_roll)
+        if "attention" not in options.unusable_templates:
+            function = recognize_attention(function)
     note("simplify", function)
-    if options.opt_level and "attention" not in options.unusable_templates:
-        function = recognize_attention(function)
-    note("attention", function)
     function = check_runnable(decompose(function, target.max_arguments))
     note("decompose", function)
     function, layouts = assign_layouts(function)
@@ -125,6 +131,11 @@ def partition_into_kernels(
     if options.opt_level:
         scoped = share_storage(scoped)
     note("views", function, scoped)
+    if options.opt_level:
+        scoped = join_siblings(scoped, target.max_arguments)
+    note("siblings", function, scoped)
+    scoped = block_rows(function, scoped, target)
+    note("rows", function, scoped)
     return function, KernelSpec.of_all(scoped, options.target, options.precision, options.sparse)
 
 

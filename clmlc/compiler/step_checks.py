@@ -50,12 +50,14 @@ def check_steps(
     readers = Counter(node for item in lowered for node in item.group.inputs)
     checks = []
     for item in lowered:
-        root = item.group.root
+        results = item.group.results
         operands = [node for node in item.group.inputs if node in actual]
-        (ideal[root],) = evaluate([root], {node: ideal[node] for node in operands})
-        (expected,) = evaluate([root], {node: actual[node] for node in operands})
-        actual[root] = expected
-        if root in taps:
+        ideal.update(zip(results, evaluate(results, {n: ideal[n] for n in operands}), strict=True))
+        computed = evaluate(results, {node: actual[node] for node in operands})
+        for root, expected in zip(results, computed, strict=True):
+            actual[root] = expected
+            if root not in taps:
+                continue
             tensor, step = item.tensors[root], plan.steps[taps[root].step]
             actual[root] = _logical(tensor, next(readings))
             is_spoilt = any(_is_finite(ideal[n]) > _is_finite(actual[n]) for n in operands)
@@ -88,7 +90,8 @@ def _taps(function: Function, lowered: Sequence[LoweredGroup]) -> Iterator[tuple
         if (item.pending_steps or is_region(item.group)) and root.type.size:
             is_result = isinstance(root.op, RegionResult)
             step = regions.setdefault(root.op.name, last) if is_result else last
-            yield root, Tap(step, numbers[item.tensors[root].owner])
+            for result in item.group.results:
+                yield result, Tap(step, numbers[item.tensors[result].owner])
 
 
 def _logical(tensor: DeviceTensor, elements: Array) -> Array:

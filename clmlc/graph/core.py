@@ -97,10 +97,6 @@ class Op:
         """The result's blocked axis when `axis` of an operand is blocked; None makes it flat."""
         return None
 
-    def row_axes(self, *types: TensorType) -> tuple[int, ...] | None:
-        """For an op whose loops a work-group can share: the result axes that they do not use."""
-        return None
-
     def format_call(self, arguments: Sequence[str]) -> str:
         return f"{self.name}({', '.join(arguments)})"
 

@@ -4,18 +4,33 @@ from collections.abc import Mapping, Sequence
 
 from attrs import frozen
 
-from clmlc.graph.core import Kind, Node
+from clmlc.graph.core import Kind, Node, post_order
 from clmlc.graph.function import Function
 from clmlc.graph.printer import Printer, definitions
 
 
 @frozen(eq=False)
 class Group:
-    """The nodes of one fused kernel. Only the last, the root, is seen from outside."""
+    """The nodes of one fused kernel. The last is the root."""
 
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
     """The tensors that it reads, in TVM's order of arguments."""
+    also_stored: tuple[Node, ...] = ()
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """The nodes that are seen from outside."""
+        return (*self.also_stored, self.root)
+
+    @property
+    def source(self) -> Node:
+        """The node whose elements a kernel's items make."""
+        return self.anchor or self.results[0]
+
+    def behind(self, result: Node) -> list[Node]:
+        """The members that compute one of them, in order."""
+        return post_order([result], lambda node: node not in self.nodes)
 
     @property
     def root(self) -> Node:
@@ -51,5 +66,6 @@ def format_fused(
         inputs = ", ".join(f"{printer.label(n)} @ {notes.get(n, 'unused')}" for n in group.inputs)
         lines.append(f"  fused({inputs}) {{")
         lines += [f"    {printer.binding(node)}" for node in group.nodes]
-        lines.append(f"  }} -> {printer.label(group.root)} @ {notes.get(group.root, 'global')}")
+        results = (f"{printer.label(n)} @ {notes.get(n, 'global')}" for n in group.results)
+        lines.append(f"  }} -> {', '.join(results)}")
     return "\n".join([*lines, printer.footer(function.outputs, function.roots)])

@@ -27,9 +27,8 @@ from clmlc.graph.types import broadcast_index
 from clmlc.ops import movement, reduction
 from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.matmul import MatMul, matmul
+from clmlc.ops.reduction import LOWEST_PEAK
 
-LOWEST_PEAK = float(np.finfo(np.float32).min)
-"""Weights are relative to at least this, since minus infinity less itself is a NaN."""
 _LONGEST_SEARCH = 32
 _FARTHEST = 2**29
 """Positions are held within this, so that sums of them fit an index."""

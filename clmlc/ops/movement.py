@@ -115,6 +115,35 @@ class Slice(KeepsAxes):
 
 
 @frozen
+class Roll(Op):
+    """Elements that are shifted past the end of the axis come in at its start."""
+
+    name = "roll"
+    is_view = True
+    axis: int
+    shift: int
+
+    def infer(self, *types: TensorType) -> TensorType:
+        return types[0]
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        return np.roll(arrays[0], self.shift, self.axis)
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        return operands[0][self._shifted(index, -self.shift, operands[0].shape)]
+
+    def forward(self, index: Index, source: TensorType) -> Index:
+        return self._shifted(index, self.shift, source.shape)
+
+    def carries_axis(self, axis: int, source: TensorType, result: TensorType) -> int | None:
+        return axis
+
+    def _shifted(self, index: Index, shift: int, shape: Shape) -> Index:
+        extent = shape[self.axis]
+        return replace_at(index, [self.axis], ((index[self.axis] + shift % extent) % extent,))
+
+
+@frozen
 class Concatenate(KeepsAxes):
     name = "concatenate"
     axis: int

@@ -1,6 +1,5 @@
 """Normalisation layers."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +9,12 @@ from numpy.typing import ArrayLike
 from clmlc import expr
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Node, Operand, TensorType, elementwise
+from clmlc.graph import Array, Index, Node, Operand, Shape, TensorType, elementwise
 from clmlc.graph.type_rules import check, normalize_axis
 from clmlc.graph.types import replace_at
 from clmlc.ops.cast_and_select import cast
 from clmlc.ops.movement import reshape
-from clmlc.ops.reduction import RowOp
+from clmlc.ops.reduction import Combine, RowOp, Summary
 
 
 @frozen
@@ -39,24 +38,58 @@ class Normalize(RowOp):
         x = x - x.mean(self.axes, keepdims=True) if self.centre else x
         return x / np.sqrt((x * x).mean(self.axes, keepdims=True) + self.epsilon)
 
-    def lower(self, index: Index, *operands: Operand) -> Expr:
-        (x,) = operands
-        extents = [x.shape[axis] for axis in self.axes]
-        count = math.prod(extents)
-
-        def element(position: Index) -> Expr:
-            return x[replace_at(index, self.axes, expr.unravel(position[0], extents))]
-
+    def summarise(self, combine: Combine[Expr], count: Expr, x: TensorType) -> Summary:
+        """The mean, and the sum of the squares around it."""
+        mean = expr.const(0, "float32")
+        if not self.centre:
+            return mean, combine("sum", "v", lambda value, _: value * value)
         # Two passes: the mean of the squares less the squared mean would cancel.
-        mean = expr.reduce("sum", "m", [count], element) / count if self.centre else 0.0
-        squares = expr.reduce("sum", "v", [count], lambda r: (d := element(r) - mean) * d)
-        return (x[index] - mean) * expr.call("rsqrt", squares / count + self.epsilon)
+        mean = combine("sum", "m", lambda value, _: value) / expr.cast(count, "float32")
+        return mean, combine("sum", "v", lambda value, _: (value - mean) * (value - mean))
 
-    def row_axes(self, *types: TensorType) -> tuple[int, ...]:
-        return self.axes
+    def merge(self, combine: Combine[Summary], count: int) -> Summary:
+        if not self.centre:
+            return expr.const(0, "float32"), combine("sum", "v", lambda part, _: part[1])
+        mean = combine("sum", "m", lambda part, n: part[0] * expr.cast(n, "float32")) / count
+
+        def squares(part: Summary, size: Expr) -> Expr:
+            return part[1] + (part[0] - mean) * (part[0] - mean) * expr.cast(size, "float32")
+
+        return mean, combine("sum", "v", squares)
+
+    def conclude(self, summary: Summary, count: int, x: Operand, index: Index) -> Expr:
+        mean, squares = summary
+        centred = x[index] - mean if self.centre else x[index]
+        return centred * expr.call("rsqrt", squares / count + self.epsilon)
 
     def carries_axis(self, axis: int, source: TensorType, result: TensorType) -> int | None:
-        return None if axis in self.axes else axis
+        return axis
+
+
+@frozen(kw_only=True)
+class GroupNormalize(Normalize):
+    """Neighbouring channels share their statistics. `axes` are those of one channel's map."""
+
+    channel_axis: int
+    groups: int
+
+    @property
+    def name(self) -> str:
+        return "group_norm"
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        shape, axis = arrays[0].shape, self.channel_axis
+        grouped = arrays[0].reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :])
+        axes = (axis + 1, *(a + (a > axis) for a in self.axes))
+        return np.reshape(Normalize(axes, self.epsilon, self.centre).reference(grouped), shape)
+
+    def pooled_rows(self, shape: Shape) -> int:
+        return shape[self.channel_axis] // self.groups
+
+    def pooled_row(self, index: Index, number: Expr, shape: Shape) -> Index:
+        size = self.pooled_rows(shape)
+        channel = index[self.channel_axis] // size * size + number
+        return replace_at(index, [self.channel_axis], (channel,))
 
 
 def normalize(x: Node, axes: Sequence[int], epsilon: float, centre: bool = True) -> Node:

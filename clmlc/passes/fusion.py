@@ -9,12 +9,12 @@ from collections.abc import Hashable, Sequence
 import networkx as nx
 from attrs import define, field
 
-from clmlc import expr
 from clmlc.graph import Function, Group, Kind, Node, Prologue, post_order
+from clmlc.graph.lanes import rearranges
 from clmlc.ops.attention import Attention, key_axis, product_behind
 from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.movement import any_index
-from clmlc.passes.layout import Layouts, reads_other_layout
+from clmlc.passes.layout import Layouts, reads_other_layout, writes_slices
 
 MOST_FUSED_OPS = 48
 _MOST_EVALUATIONS = 16
@@ -138,7 +138,7 @@ class _Fuser:
 
     def _paths_to(self, sink: Node, source: Node) -> set[Node] | None:
         """The nodes after `source` up to `sink`, if each result needs one element of `source`."""
-        if self.users[source] == [sink] and _only_rearranges(sink):
+        if self.users[source] == [sink] and rearranges(sink):
             return {sink}
         found: set[Node] = set()
         pending = list(self.users[source])
@@ -164,12 +164,14 @@ class _Fuser:
         return len(cluster.inputs_with(extra)) <= self._max_inputs
 
     def _keeps_layout(self, cluster: _Cluster, tail: set[Node], sink: Node) -> bool:
-        """A blocked tail reads only blocked tensors, and no tail becomes blocked."""
-        axis = self._layouts[cluster.root]
-        if self._layouts[sink] not in (axis, None):
+        """A blocked tail reads only blocked tensors, and its items write whole slices."""
+        inside, blocked = cluster.members | tail, self._layouts[sink]
+        is_blocked = self._layouts[cluster.root] is not None and blocked is not None
+        if is_blocked and not all(self._reads_only_blocks(node, inside) for node in tail):
             return False
-        inside = cluster.members | tail
-        return axis is None or all(self._reads_only_blocks(node, inside) for node in tail)
+        return blocked is None or writes_slices(
+            make_group(sink, inside, self._layouts), {sink: blocked}
+        )
 
     def _reads_only_blocks(self, node: Node, inside: set[Node]) -> bool:
         outside = (arg for arg in node.args if arg not in inside and not arg.is_constant)
@@ -204,11 +206,6 @@ class _Fuser:
 
 def _is_output(node: Node) -> bool:
     return isinstance(node.op, Copy) and node.op.purpose == "output"
-
-
-def _only_rearranges(node: Node) -> bool:
-    source = node.args[0].type
-    return node.op.forward((expr.const(0),) * source.rank, source) is not None
 
 
 def _post_dominators(users: dict[Node, list[Node]]) -> dict[Node, Node]:

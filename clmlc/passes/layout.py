@@ -6,12 +6,18 @@ takes the layout of the first that is not a constant.
 
 import functools
 
-from clmlc.graph import Function, Kind, Node
+from clmlc.graph import Function, Group, Kind, Node
+from clmlc.graph.lanes import source_axis
 from clmlc.graph.regions import RegionResult
+from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy
+from clmlc.ops.matmul import MatMul
+from clmlc.ops.sparse import SparseDense
 
 Layouts = dict[Node, int | None]
 """The blocked axis of each node; None for a flat one."""
+_BY_COLUMNS = (MatMul, Attention, SparseDense)
+"""The anchors whose kernels make four elements along the last axis."""
 
 
 def assign_layouts(function: Function) -> tuple[Function, Layouts]:
@@ -19,6 +25,7 @@ def assign_layouts(function: Function) -> tuple[Function, Layouts]:
     layouts: Layouts = dict.fromkeys(function.params)
     rebuilt: dict[Node, Node] = {}
     packed: dict[tuple[Node, int], Node] = {}
+    packed_results: dict[Node, Node] = {}
 
     def copy(source: Node, purpose: str, axis: int | None, name: str) -> Node:
         node = Node(Copy(purpose, axis), (source,), source.type, name)
@@ -38,7 +45,12 @@ def assign_layouts(function: Function) -> tuple[Function, Layouts]:
         if axis is not None and layouts[args[0]] != axis and not args[0].is_constant:
             if (args[0], axis) not in packed:
                 packed[args[0], axis] = copy(args[0], "pack", axis, f"{args[0].name}/packed")
+                if args[0].args and args[0].shape[axis] % 4 == 0:
+                    packed_results[args[0]] = packed[args[0], axis]
             args[0] = packed[args[0], axis]
+        if original.op.kind is Kind.ELEMENTWISE:
+            # Then the flat one has no other reader, and its kernel can write the blocks instead.
+            args = [packed_results.get(arg, arg) for arg in args]
         node = rebuilt[original] = original.with_args(*args)
         layouts[node] = _inherited_axis(node, layouts) if axis is None else axis
     ends = zip(function.roots, [*function.outputs, "status"], strict=False)
@@ -51,6 +63,17 @@ def reads_other_layout(user: Node, operand: Node, layouts: Layouts) -> bool:
         return False
     axis = layouts[operand]
     return (axis if axis is None else axis + user.type.rank - operand.type.rank) != layouts[user]
+
+
+def writes_slices(group: Group, blocked: Layouts) -> bool:
+    """Whether the four elements that an item makes together can be a slice of each result."""
+    axes = {source_axis(group, node, axis) for node, axis in blocked.items() if axis is not None}
+    source = group.source
+    if isinstance(source.op, _BY_COLUMNS):
+        axes.add(source.type.rank - 1)
+    elif (own := source.op.blocks_axis(*(arg.type for arg in source.args))) is not None:
+        axes.add(own)
+    return None not in axes and len(axes) <= 1
 
 
 def _inherited_axis(node: Node, layouts: Layouts) -> int | None:

@@ -15,7 +15,8 @@ from clmlc.target import Target
 
 
 def uses_textures(group: Group, layouts: Layouts, target: Target) -> bool:
-    return target.textures and any(layouts[node] is not None for node in group.nodes)
+    reads_pack = any(node.op.name == "pack" for node in group.inputs)
+    return target.textures and (reads_pack or any(layouts[n] is not None for n in group.nodes))
 
 
 def assign_scopes(

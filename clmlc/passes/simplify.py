@@ -16,6 +16,7 @@ from clmlc.passes.folding import fold_constants
 from clmlc.passes.matching import in_place_of
 from clmlc.passes.projections import hoist_scales, merge_projections
 from clmlc.passes.recognize import recognize
+from clmlc.passes.reshapes import unwrap_reshapes
 
 _WIDEST_CONCATENATION = 32
 _MOST_RECOMPUTED = 4
@@ -27,6 +28,7 @@ def simplify(function: Function, opt_level: int) -> Function:
         return function
     function = rewrite(function, take_as_slice)
     function = recognize(merge_common_subexpressions(function))
+    function = rewrite(function, unwrap_reshapes)
     function = rewrite(function, merge_reshapes, merge_transposes, fold_pad, fold_scale, fold_shift)
     function = rewrite(merge_common_subexpressions(function), hoist_scales)
     return separate_checks(merge_projections(function))

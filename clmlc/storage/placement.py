@@ -29,6 +29,8 @@ class Placement:
     scope: str = "global"
     start: int = 0
     """For a part of a concatenation, where it starts along the blocked axis of `shape`."""
+    wrap: int = 0
+    """If a row is too long for an image: the texels after which it goes on in the next."""
 
     @property
     def is_image(self) -> bool:
@@ -42,13 +44,14 @@ class Placement:
 
     @property
     def elements(self) -> int:
-        return math.prod(self.outer_shape) * (1 if self.blocked_axis is None else 4)
+        cells = math.prod(self.image_size if self.wrap else self.outer_shape)
+        return cells * (1 if self.blocked_axis is None else 4)
 
     @property
     def image_size(self) -> tuple[int, int]:
         """Width and height."""
-        rows = self._row_axes
-        return math.prod(self.outer_shape[rows:]), math.prod(self.outer_shape[:rows])
+        width, height = self._unwrapped_size
+        return (self.wrap, height * -(-width // self.wrap)) if self.wrap else (width, height)
 
     @property
     def pitches(self) -> tuple[int, ...]:
@@ -69,7 +72,7 @@ class Placement:
     def clamped_axis(self) -> int | None:
         """The logical axis beyond whose ends the sampler gives zeros for free."""
         last = self._stored_order(range(len(self.shape)))[-1:]
-        if self.scope == "global.texture" and last != (self.blocked_axis,):
+        if self.scope == "global.texture" and last != (self.blocked_axis,) and not self.wrap:
             return last[0]
         return None
 
@@ -79,7 +82,10 @@ class Placement:
 
     def texel(self, index: Index) -> tuple[Expr, Expr]:
         outer, extents, rows = self._outer_index(index), self.outer_shape, self._row_axes
-        return expr.ravel(outer[rows:], extents[rows:]), expr.ravel(outer[:rows], extents[:rows])
+        x, y = expr.ravel(outer[rows:], extents[rows:]), expr.ravel(outer[:rows], extents[:rows])
+        if not self.wrap:
+            return x, y
+        return x % self.wrap, y * -(-self._unwrapped_size[0] // self.wrap) + x // self.wrap
 
     def lane(self, index: Index) -> Expr:
         assert self.blocked_axis is not None
@@ -96,7 +102,11 @@ class Placement:
         sliced = stored.reshape(*self.shape[:axis], -1, 4, *self.shape[axis + 1 :])
         lanes_last = np.moveaxis(sliced, axis + 1, -1)
         order = (*self._stored_order(range(len(self.shape))), len(self.shape))
-        return np.ascontiguousarray(lanes_last.transpose(order))
+        stored = np.ascontiguousarray(lanes_last.transpose(order))
+        if not self.wrap:
+            return stored
+        width, height = self._unwrapped_size
+        return np.pad(stored.reshape(height, width, 4), [(0, 0), (0, -width % self.wrap), (0, 0)])
 
     def unpack(self, stored: Array) -> Array:
         """The inverse of `pack`."""
@@ -104,6 +114,9 @@ class Placement:
         logical_order = np.argsort(self._stored_order(range(rank))).tolist()
         if axis is None:
             return stored.reshape(self.outer_shape).transpose(logical_order)
+        if self.wrap:
+            width, height = self._unwrapped_size
+            stored = stored.reshape(height, -1, 4)[:, :width]
         lanes_last = stored.reshape(*self.outer_shape, 4).transpose(*logical_order, rank)
         sliced = np.moveaxis(lanes_last, -1, axis + 1)
         padded = sliced.reshape(*self.shape[:axis], -1, *self.shape[axis + 1 :])
@@ -118,14 +131,35 @@ class Placement:
         foldings = [evolve(self, scope=scope) for scope in _ROW_AXES]
         fitting = [folding for folding in foldings if max(folding.image_size) < limit]
         if not fitting:
+            is_long = self.outer_shape[-1] >= limit
+            if is_long and (wrapped := self.folded(len(self.shape) - 1, limit)):
+                return wrapped, "its rows are too long for an image, so they wrap"
             return self, f"no folding has both sides below {limit}"
         best = min(fitting, key=lambda folding: abs(folding.image_size[0] - folding.image_size[1]))
         return best, "the most nearly square folding that fits"
 
+    def folded(self, row_axes: int, limit: int) -> "Placement | None":
+        """As an image whose rows so many axes make up, if its sides can be below `limit`."""
+        for scope in _ROW_AXES:
+            if (image := evolve(self, scope=scope))._row_axes == row_axes:
+                width = image.image_size[0]
+                # A short wrap pads little, and a power of two needs no division.
+                wraps = (1 << power for power in range(limit.bit_length()) if 1 << power < limit)
+                wider = [wrap for wrap in wraps if 16 * wrap >= min(width, 4 * limit)]
+                for wrap in [0] if width < limit else wider:
+                    if max(evolve(image, wrap=wrap).image_size) < limit:
+                        return evolve(image, wrap=wrap)
+        return None
+
+    @property
+    def _unwrapped_size(self) -> tuple[int, int]:
+        rows = self._row_axes
+        return math.prod(self.outer_shape[rows:]), math.prod(self.outer_shape[:rows])
+
     @property
     def _row_axes(self) -> int:
         # A tensor of fewer than four axes folds as if it had leading ones.
-        return max(_ROW_AXES[self.scope] - (4 - len(self.shape)), 0)
+        return max(_ROW_AXES[self.scope] - max(4 - len(self.shape), 0), 0)
 
     def _stored_order(self, values: Sequence[T]) -> tuple[T, ...]:
         return tuple(values) if self.order is None else tuple(values[axis] for axis in self.order)

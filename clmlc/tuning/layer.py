@@ -50,7 +50,10 @@ class Layer:
             for node, s in spec.tensors.items()
         }
         isolated = Group(
-            *(tuple(map(copies.__getitem__, nodes)) for nodes in (group.nodes, group.inputs))
+            *(
+                tuple(map(copies.__getitem__, nodes))
+                for nodes in (group.nodes, group.inputs, group.also_stored)
+            )
         )
         moved = {
             scope: DeviceTensor(copies[node], other.placement)

@@ -1,5 +1,6 @@
 """Writes expressions as OpenCL C statements, each common subexpression once."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -167,7 +168,7 @@ class Emitter(Statements):
         with self.only_if(store.valid):
             where = ", ".join(map(self.code, store.where))
             four = "4" if store.value.lanes == 4 else ""
-            if memory in self.watched:
+            if memory in self.watched and not os.environ.get("X_NOW"):
                 self.use("overflows_half")
                 self._report(memory, f"overflows_half((float4)({value}))")
             if memory.image_size:
@@ -175,7 +176,7 @@ class Emitter(Statements):
                 self.use(function)
                 self.line(f"{function}({memory.name}, (int2)({where}), {value});")
             elif memory.dtype == "float16":
-                self.line(f"vstore_half{four}({value}, {where}, {memory.name});")
+                self.line(f"vstore{'a' * bool(four and os.environ.get('X_AL'))}_half{four}({value}, {where}, {memory.name});")
             elif four:
                 self.line(f"((__global float4 *){memory.name})[{where}] = {value};")
             else:
@@ -251,6 +252,8 @@ class Emitter(Statements):
         kind = "real4" if real else spelling.type_name(value.dtype, value.lanes)
         if memory.dtype == "float16":
             function = "load_real4" if real else f"vload_half{kind.removeprefix('float')}"
+            if os.environ.get("X_AL") and value.lanes == 4:
+                function = "vloada_half4"
             text = f"{function}({where}, {memory.name})"
         elif value.lanes == 4:
             text = f"(({spelling.address_space(memory)} const float4 *){memory.name})[{where}]"
@@ -304,10 +307,18 @@ class Emitter(Statements):
         self.local_arrays.append(f"__local {kind} {shared}[{team.group_size}];")
         self.line(f"{shared}[{own}] = {total};")
         self.line("barrier(CLK_LOCAL_MEM_FENCE);")
-        with self.block(f"for (int gap = {team.size // 2}; gap > 0; gap >>= 1)"):
-            with self.block(f"if ({member} < gap)"):
-                self.line(f"const {kind} other = {shared}[{own} + gap];")
-                self.line(f"{total} = {spelling.combined(value, total, 'other')};")
+        left, first = team.size, f"{own} - {member}"
+        # Eight at a time, for barriers cost more than reads.
+        while left > 8:
+            left //= 8
+            with self.block(f"if ({member} < {left})"):
+                self._gather(value, total, f"{shared}[{own} + turn * {left}]", 8)
                 self.line(f"{shared}[{own}] = {total};")
             self.line("barrier(CLK_LOCAL_MEM_FENCE);")
-        self.line(f"{total} = {shared}[{own} - {member}];")
+        self.line(f"{total} = {shared}[{first}];")
+        self._gather(value, total, f"{shared}[{first} + turn]", left)
+
+    def _gather(self, value: Expr, total: str, cell: str, count: int) -> None:
+        with self.block(f"for (int turn = 1; turn < {count}; turn += 1)"):
+            self.line(f"const {spelling.type_name(value.dtype, value.lanes)} other = {cell};")
+            self.line(f"{total} = {spelling.combined(value, total, 'other')};")

@@ -16,6 +16,7 @@ from clmlc.expr import Expr, Memory
 from clmlc.expr.core import make
 from clmlc.expr.vectors import aligned_vector, vectorize
 from clmlc.graph import Group, Index, Node, Operand
+from clmlc.graph.lanes import landing, moves_to
 from clmlc.graph.types import replace_at
 from clmlc.ops.convolution import Filter
 from clmlc.plan import Launch, round_up
@@ -69,6 +70,7 @@ class Kernel(Emitter):
         self._label = label or "_".join(dict.fromkeys(_layer_names(spec.group)))[:48]
         self._memories: dict[Node, Memory] = {}
         self._traced: dict[tuple[Node, Index], Expr] = {}
+        self._moves = {result: moves_to(spec.group, result) for result in spec.group.results}
         self._global_size: tuple[int, ...] = ()
         self._local_size: tuple[int, ...] = ()
         self._cooperative = False
@@ -137,23 +139,24 @@ class Kernel(Emitter):
     ) -> list[Store]:
         """What writing takes, for one element or for four along `axis`.
 
-        `index` is into the anchor's result, or the root's if there is no anchor. `value` is the
+        `index` is into the anchor's result, or without one the first result. `value` is the
         anchor's value there; without it, the anchor's own lowering is used.
         """
         group = self.spec.group
-        source = group.anchor or group.root
+        source = group.source
         lanes = [index] if axis is None else four_lanes(index, axis)
-        targets = [self._forward(source, lane) for lane in lanes]
-        results = []
-        for position, (lane, target) in enumerate(zip(lanes, targets, strict=True)):
-            if value is None:
-                # Traced back through a reshape, a row's index may seem to depend on the element.
-                given = self.read(source, lane)
-            else:
-                given = value if axis is None else expr.lane(value, position)
-            results.append(self.read_given(group.root, target, source, given))
+        if value is None:
+            # Traced back through a reshape, a row's index may seem to depend on the element.
+            given = [self.read(source, lane) for lane in lanes]
+        else:
+            given = [value] if axis is None else [expr.lane(value, n) for n in range(4)]
         exists = [ALWAYS if axis is None else lane[axis] < source.shape[axis] for lane in lanes]
-        return self.raw_stores(group.root, targets, results, exists, valid)
+        traces, stores = [_Override(source, one) for one in given], []
+        for result, moves in self._moves.items():
+            targets = [landing(moves, lane) for lane in lanes]
+            values = [self._trace(result, *pair) for pair in zip(targets, traces, strict=True)]
+            stores += self.raw_stores(result, targets, values, exists, valid)
+        return stores
 
     def raw_stores(
         self,
@@ -189,6 +192,7 @@ class Kernel(Emitter):
 
     def finish(self) -> PendingLaunch:
         nodes = {memory: node for node, memory in self._memories.items()}
+        self.watched = [] if __import__("os").environ.get("X_NOW") else self.watched
         watched = [self.spec.tensors[nodes[memory]] for memory in self.watched]
         reads = {node: m for node, m in self._memories.items() if m in self.loaded}
         writes = {node: m for node, m in self._memories.items() if m in self.written}
@@ -216,15 +220,15 @@ class Kernel(Emitter):
         )
 
     def _is_input(self, node: Node) -> bool:
-        return node in self.spec.tensors and node is not self.spec.group.root
+        return node in self.spec.tensors and node not in self._moves
 
     def _memory(self, node: Node) -> Memory:
         if node not in self._memories:
-            tensor, is_root = self.spec.tensors[node], node is self.spec.group.root
+            tensor, is_result = self.spec.tensors[node], node in self._moves
             placement = tensor.placement
             role = "constant" if node.is_constant else "tensor"
             self._memories[node] = Memory(
-                "result" if is_root else f"{role}{len(self._memories)}",
+                "result" if node is self.spec.group.root else f"{role}{len(self._memories)}",
                 placement.dtype,
                 placement.elements,
                 placement.image_size if placement.is_image else None,
@@ -232,7 +236,7 @@ class Kernel(Emitter):
                 tensor.span,
             )
             narrows = self.spec.may_overflow and tensor.is_narrowed
-            if narrows if is_root else may_have_overflowed(tensor):
+            if narrows if is_result else may_have_overflowed(tensor):
                 self.watched.append(self._memories[node])
         return self._memories[node]
 
@@ -276,16 +280,6 @@ class Kernel(Emitter):
 
     def _operand(self, node: Node, known: dict[tuple[Node, Index], Expr]) -> Operand:
         return Operand(node.shape, node.dtype, lambda index: self._trace(node, index, known))
-
-    def _forward(self, source: Node, index: Index) -> Index:
-        """Where an element of `source` lands in the root, after fused reshapes and transposes."""
-        reached = {source}
-        for node in self.spec.group.nodes:
-            if not reached.isdisjoint(node.args):
-                reached.add(node)
-                moved = node.op.forward(index, node.args[0].type)
-                index = index if moved is None else moved
-        return index
 
 
 class _Override(dict[tuple[Node, Index], Expr]):

@@ -1,5 +1,6 @@
 """All that a template is told of the kernel to write: its ops, its tensors and its target."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from attrs import evolve, frozen
 from clmlc.backends.external import is_region
 from clmlc.backends.overflow import may_overflow
 from clmlc.graph import Group, Node, post_order
+from clmlc.graph.lanes import source_axis
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup, place
 from clmlc.target import Target
@@ -53,6 +55,14 @@ class KernelSpec:
     def anchor(self) -> Node:
         assert self.group.anchor is not None
         return self.group.anchor
+
+    @functools.cached_property
+    def written_axis(self) -> int | None:
+        """Of the group's source: the one along which four elements make a slice of a result."""
+        for result in self.group.results:
+            if (blocked := self.tensors[result].placement.blocked_axis) is not None:
+                return source_axis(self.group, result, blocked)
+        return None
 
     @property
     def needs_kernel(self) -> bool:

@@ -35,6 +35,7 @@ def workload_of(spec: KernelSpec) -> str:
     ]
     ops = [(n.op.name, repr(n.op), [numbers.get(arg) for arg in n.args]) for n in group.nodes]
     text = repr((tensors, ops, spec.uses_textures, spec.target.kind))
+    text += "".join(str(numbers[node]) for node in group.also_stored)
     if (density := density_of(spec)) is not None:
         text += f"{density:.1f}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -50,7 +51,7 @@ def knobs_of(spec: KernelSpec, template: Template) -> Knobs:
     """The template's knobs, and the scopes that its input can take."""
     knobs = template.knobs(spec)
     if (node := _first_input(spec)) is not None:
-        placements = (evolve(spec.tensors[node].placement, scope=scope) for scope in SCOPES)
+        placements = (evolve(spec.tensors[node].placement, scope=scope, wrap=0) for scope in SCOPES)
         limit = spec.target.texture_spatial_limit
         fitting = [p.scope for p in placements if not p.is_image or max(p.image_size) < limit]
         knobs[INPUT_SCOPE] = ["", *fitting]
@@ -62,7 +63,7 @@ def rescoped(spec: KernelSpec, config: Config) -> dict[Node, DeviceTensor]:
     node = _first_input(spec)
     if node is None or not config.get(INPUT_SCOPE):
         return {}
-    placement = evolve(spec.tensors[node].placement, scope=config[INPUT_SCOPE])
+    placement = evolve(spec.tensors[node].placement, scope=config[INPUT_SCOPE], wrap=0)
     return {node: DeviceTensor(node, placement, "a tuning record asks for this scope")}
 
 

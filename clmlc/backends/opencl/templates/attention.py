@@ -19,14 +19,15 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
 from clmlc.backends.opencl.templates.sums import registers_for, vector_named
-from clmlc.backends.opencl.templates.traffic import Traffic, pitch, reading, writing
+from clmlc.backends.opencl.templates.traffic import Traffic, has_lanes_along, reading, writing
 from clmlc.expr import Expr
 from clmlc.expr.core import make
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Index, Node
 from clmlc.graph.types import broadcast_index, replace_at
-from clmlc.ops.attention import LOWEST_PEAK, Attention, Band, key_axis, product_behind
+from clmlc.ops.attention import Attention, Band, key_axis, product_behind
 from clmlc.ops.movement import any_index
+from clmlc.ops.reduction import LOWEST_PEAK
 
 _MOST_SUMS = 40
 _LARGEST_TEAM = 128
@@ -209,7 +210,7 @@ def _scoring(spec: KernelSpec, product: _Product, config: Config, turns: Count) 
     queries, keys, rows = product.queries, product.keys, config["tile_x"]
     apart = (None, (queries.token_axis, rows))
     traffic = reading(spec, queries.node, queries.depth_axis, turns * rows, apart)
-    axis = keys.token_axis if pitch(spec, keys.node, keys.token_axis) == 1 else keys.depth_axis
+    axis = keys.token_axis if has_lanes_along(spec, keys.node, keys.token_axis) else keys.depth_axis
     count = turns * 4 * config["quads"]
     return traffic + reading(spec, keys.node, axis, count, ((keys.token_axis, 4), None))
 

@@ -19,7 +19,7 @@ Knobs = dict[str, Sequence[Any]]
 Choices = tuple[tuple[str, ...], tuple[tuple[Any, ...], ...]]
 """The names of some knobs, and the combinations of their values."""
 
-LAYOUT_KNOBS = ("weights", "side")
+LAYOUT_KNOBS = ("weights", "side", "parts")
 """The knobs that `place` may read."""
 
 

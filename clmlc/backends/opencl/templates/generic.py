@@ -28,7 +28,7 @@ class Generic(Template):
         return False
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
-        source = spec.group.anchor or spec.group.root
+        source = spec.group.source
         axis = _vector_axis(spec, source)
         tile = unit_tile(source.shape, axis)
         counts = base.tile_counts(source.shape, tile)
@@ -40,7 +40,7 @@ class Generic(Template):
 
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         kernel = Kernel(spec)
-        source = spec.group.anchor or spec.group.root
+        source = spec.group.source
         axis = _vector_axis(spec, source)
         tile = unit_tile(source.shape, axis)
         items = math.prod(base.tile_counts(source.shape, tile))
@@ -54,9 +54,8 @@ def unit_tile(shape: Shape, vector_axis: int | None) -> Shape:
 
 
 def _vector_axis(spec: KernelSpec, source: Node) -> int | None:
-    blocked = spec.tensors[spec.group.root].placement.blocked_axis
-    if blocked is not None:
-        return blocked
+    if (written := spec.written_axis) is not None:
+        return written
     # Unpacking: one read of a slice serves four elements.
     for node in spec.group.inputs:
         axis = spec.tensors[node].placement.blocked_axis

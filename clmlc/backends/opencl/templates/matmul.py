@@ -8,7 +8,7 @@ from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile, Turns
-from clmlc.backends.opencl.templates.traffic import Traffic, pitch, reading, writing
+from clmlc.backends.opencl.templates.traffic import Traffic, has_lanes_along, reading, writing
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Index, Node, Shape
@@ -27,8 +27,12 @@ class MatrixProduct(ProductTemplate):
         return {"tile_x": list(range(1, min(math.prod(_axes(spec)[1]), 16) + 1))}
 
     def weight_choices(self, spec: KernelSpec) -> list[str]:
-        # TVM keeps the weights of a dense layer in a buffer.
         return ["buffer", "texture"] if spec.target.textures else ["buffer"]
+
+    def default_weights(self, spec: KernelSpec) -> list[str]:
+        """For one row they are read once, and TVM and LiteRT keep them in a buffer."""
+        is_reread = math.prod(_axes(spec)[1]) > 1
+        return ["texture" if spec.target.textures and is_reread else "buffer"]
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
         right = spec.anchor.args[1]
@@ -39,7 +43,7 @@ class MatrixProduct(ProductTemplate):
         depth, column = right.type.rank - 2, right.type.rank - 1
         steps = ((_row_axis(left), 1), None, (left.type.rank - 1, 4))
         lefts = reading(spec, left, left.type.rank - 1, slices * config["tile_x"], steps)
-        is_transposed = pitch(spec, right, depth) == 1 != pitch(spec, right, column)
+        is_transposed = has_lanes_along(spec, right, depth) > has_lanes_along(spec, right, column)
         count, apart = (
             slices * 4 * config["tile_c"],
             (None, (column, 4 * config["tile_c"]), (depth, 4)),

@@ -1,35 +1,64 @@
-"""Reductions, softmax and norms: a team of items shares each row."""
+"""Reductions, softmax and norms: a team of items shares each row.
 
+Where the rows are too few to fill the device, one kernel sums up the parts of each, and a second
+merges their summaries.
+"""
+
+import functools
 import math
+from collections.abc import Callable, Iterable
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from clmlc import expr
-from clmlc.backends.cost.needs import Needs
-from clmlc.backends.opencl.emitter import Team
-from clmlc.backends.opencl.kernel import Kernel
+from clmlc.backends.cost.needs import Count, Needs
+from clmlc.backends.opencl.emitter import Store, Team
+from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
-from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template
+from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
 from clmlc.backends.opencl.templates.generic import unit_tile
-from clmlc.backends.opencl.templates.traffic import Step, innermost, reading, writing
-from clmlc.graph import Shape
+from clmlc.backends.opencl.templates.traffic import (
+    Step,
+    Traffic,
+    has_lanes_along,
+    innermost,
+    pitch,
+    reading,
+    storing,
+    writing,
+)
+from clmlc.backends.overflow import most_tensors
+from clmlc.expr import Expr
+from clmlc.expr.vectors import vectorize
+from clmlc.graph import Index, Input, Node, Shape, TensorType
+from clmlc.ops.reduction import RowOp, Summary
+from clmlc.storage.placement import Placement
+from clmlc.storage.tensors import DeviceTensor
 
 _LONGEST_SERIAL_SUM = 4096
 """Rounding errors grow with the length of a sum, so longer ones are split on every device."""
+_SHORTEST_PART, _MOST_PARTS = 64, 1024
 _LOCAL_BYTES_PER_ITEM = 64
 
 
 @frozen
 class _Geometry:
+    op: RowOp
+    operand: Node
     vector_axis: int | None
+    """Of the result."""
     rows: Shape
     """The result's shape with ones on the row axes."""
     elements: Shape
     """The result's shape with ones on all other axes."""
-    length: int
-    """How many elements of the operand make a row."""
+    read_axis: int | None
+    """Of the operand: that of the four elements in one read."""
+    rows_first: bool
+    """Whether neighbouring items take neighbouring rows, since those lie closer in memory."""
+    steps: tuple[Step, Step]
+    """In the operand, from one member of a team to the next, and from one row to the next."""
 
     @property
     def tile(self) -> Shape:
@@ -39,96 +68,245 @@ class _Geometry:
     def row_count(self) -> int:
         return math.prod(base.tile_counts(self.rows, self.tile))
 
+    @property
+    def written(self) -> int:
+        """The tiles of the result in one row."""
+        return math.prod(base.tile_counts(self.elements, self.tile))
+
+    @property
+    def width(self) -> int:
+        """The elements of a row in one read."""
+        return 4 if self.read_axis in self.op.axes else 1
+
+    @property
+    def reads(self) -> int:
+        return max(self.op.row_length(self.operand.shape) // self.width, 1)
+
+    @property
+    def pooled(self) -> int:
+        return self.op.pooled_rows(self.operand.shape)
+
+    def part_sizes(self, config: Config) -> tuple[int, int]:
+        """How many parts a row has, and how many reads each but the last."""
+        reads = ceil_div(self.reads, config.get("parts", 1))
+        return ceil_div(self.reads, reads), reads
+
 
 class Rows(Template):
     name = "reduction"
 
     def accepts(self, spec: KernelSpec) -> bool:
-        anchor = spec.group.anchor
-        return anchor is not None and anchor.op.row_axes(*(a.type for a in anchor.args)) is not None
+        return spec.group.anchor is not None and isinstance(spec.anchor.op, RowOp)
 
     def knobs(self, spec: KernelSpec) -> Knobs:
-        longest = min(_largest_group(spec), base.power_above(_geometry(spec).length))
-        return {"team": base.powers_to(longest), "group": base.group_sizes(spec)}
+        geometry = _geometry(spec)
+        longest = min(
+            _largest_group(spec),
+            base.power_above(geometry.op.row_length(geometry.operand.shape) * geometry.pooled),
+        )
+        needed = len(spec.group.inputs) + len(spec.group.results) + len(geometry.op.summary_types)
+        may_split = geometry.operand.type.is_float and needed <= most_tensors(
+            spec.target, spec.precision
+        )
+        most = min(max(geometry.reads // _SHORTEST_PART, 2 * (geometry.pooled > 1)), _MOST_PARTS)
+        return {
+            "team": base.powers_to(longest),
+            "group": base.group_sizes(spec),
+            "parts": base.powers_to(most if may_split else 1),
+        }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
-        teams, length = self.knobs(spec)["team"], _geometry(spec).length
-        exact = [team for team in teams if team * _LONGEST_SERIAL_SUM >= length] or teams[-1:]
-        return base.each_of({"team": exact, "group": base.usual_groups(spec)})
-
-    def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
-        geometry, size, operand = _geometry(spec), config["team"], spec.anchor.args[0]
-        axis, tile = geometry.vector_axis, geometry.tile
-        rows_per_group = np.maximum(config["group"] // size, 1)
-        written = math.prod(base.tile_counts(geometry.elements, tile))
-        # A softmax or a norm takes two sums, and then reads the row again.
-        sums, passes = (2, 3) if written > 1 else (1, 1)
-        along, across = _steps(spec, tile)
-        turns = passes * base.ceil_div(geometry.length, size)
-        read = reading(spec, operand, axis, turns, (along, across), 1 / passes)
-        steps = (along if written > 1 else None, innermost(geometry.rows, tile))
-        traffic = read + writing(spec, axis, written / size, steps)
-        levels = sums * (size > 1) * (np.log2(size) + 1)
-        return [
-            Needs(
-                (size, geometry.row_count),
-                (size, rows_per_group),
-                traffic.accesses,
-                operations=traffic.operations + turns * (4 if axis is None else 16) + 4 * levels,
-                waits=1 + turns / 4,
-                local_bytes=(size > 1) * size * rows_per_group * sums * 16,
-                local_accesses=levels,
-                barriers=levels,
-            )
-        ]
+        knobs, geometry = self.knobs(spec), _geometry(spec)
+        sharers = geometry.reads / _LONGEST_SERIAL_SUM
+        fewest = max(sharers / base.largest_usual_group(spec), min(geometry.pooled, 2))
+        parts = [count for count in knobs["parts"] if count >= fewest] or knobs["parts"][-1:]
+        teams = [team for team in knobs["team"] if team * parts[0] >= sharers] or knobs["team"][-1:]
+        return base.each_of({"team": teams, "group": base.usual_groups(spec), "parts": parts})
 
     def without_cooperation(self, config: Config) -> Config:
         return {**config, "team": 1}
 
+    def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
+        if config.get("parts", 1) == 1:
+            return spec
+        geometry, name = _geometry(spec), f"{spec.anchor.name}/summary"
+        shape = (*geometry.rows, geometry.part_sizes(config)[0])
+        types = enumerate(TensorType(shape, dtype) for dtype in geometry.op.summary_types)
+        nodes = tuple(Node(Input(), (), kind, f"{name}{number}") for number, kind in types)
+        tensors = (DeviceTensor(n, Placement(shape, n.dtype), "not blocked") for n in nodes)
+        return evolve(spec.with_tensors(*tensors), own=nodes)
+
+    def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
+        geometry, size = _geometry(spec), config["team"]
+        op, (parts, reads) = geometry.op, geometry.part_sizes(config)
+        sums, steps = len(op.summary_types), geometry.steps
+        written = (steps[0] if op.keeps_shape else None, innermost(geometry.rows, geometry.tile))
+        if geometry.rows_first:
+            steps, written = steps[::-1], written[::-1]
+
+        def passes(count: int, turns: Count, fresh: float) -> Traffic:
+            read = reading(spec, geometry.operand, geometry.read_axis, count * turns, steps, fresh)
+            return read + Traffic((), count * turns * (4 if geometry.read_axis is None else 16))
+
+        def launch(team: Count, rows: int, traffic: Traffic, turns: Count) -> Needs:
+            teams, stages = np.maximum(config["group"] // team, 1), np.ceil(np.log2(team) / 3)
+            order = -1 if geometry.rows_first else 1
+            return Needs(
+                (team, rows)[::order],
+                (team, teams)[::order],
+                traffic.accesses,
+                operations=traffic.operations + 8 * sums * stages,
+                waits=1 + turns / 4,
+                local_bytes=(team > 1) * team * teams * sums * 16,
+                local_accesses=4 * sums * stages,
+                barriers=2 * sums * stages,
+            )
+
+        turns = ceil_div(reads * (1 if spec.own else geometry.pooled), size)
+        output = writing(spec, geometry.vector_axis, geometry.written / parts / size, written)
+        if not spec.own:
+            count = sums + op.keeps_shape
+            traffic = passes(count, turns, 1 / count) + output
+            return [launch(size, geometry.row_count, traffic, count * turns)]
+        team, lanes = _merging_team(geometry, config), 1 if geometry.vector_axis is None else 4
+        merged = ceil_div(parts * geometry.pooled, team)
+        first, second = passes(sums, turns, 1 / sums), output + passes(op.keeps_shape, turns, 1)
+        for node in spec.own:
+            first += storing(spec, node, None, lanes / size, ())
+            second += reading(spec, node, None, lanes * merged, ())
+        rows = geometry.row_count * (parts if op.keeps_shape else 1)
+        return [
+            launch(size, geometry.row_count * parts, first, sums * turns),
+            launch(team, rows, second, 4 * sums + sums * merged + op.keeps_shape * turns),
+        ]
+
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
-        kernel, geometry, size = Kernel(spec), _geometry(spec), config["team"]
-        group = min(config["group"], _largest_group(spec)) if size > 1 else config["group"]
-        rows_per_group = max(group // size, 1)
-        extents = {"member": size, "row": geometry.row_count}
-        if size == 1:
-            (row,) = kernel.grid({"row": geometry.row_count}, [group])
-        else:
-            member, row = kernel.grid(extents, [size, rows_per_group], cooperative=True)
-            position = row % rows_per_group * size + member
-            kernel.team = Team(size, member, size * rows_per_group, position)
-        writes = row < geometry.row_count
+        geometry, kernel = _geometry(spec), Kernel(spec)
+        op, x, parts = geometry.op, kernel.operand(geometry.operand), geometry.part_sizes(config)[0]
+        count, kernels = op.row_length(x.shape) * geometry.pooled, [kernel]
+        if spec.own:
+            kernels.insert(0, _summing_up(Kernel(spec, f"{op.name}_parts"), geometry, config))
+            config = {**config, "team": int(_merging_team(geometry, config))}
+        parts = parts if op.keeps_shape else 1
+        start, part, writes = _locate(kernel, geometry, config, parts)
 
-        tile = geometry.tile
-        count = math.prod(base.tile_counts(geometry.elements, tile))
-        element = expr.variable("element", count, "loop_var")
-        start = base.tile_origin(expr.clamp(row, geometry.row_count), geometry.rows, tile)
-        within = base.tile_origin(element, geometry.elements, tile)
+        def value(index: Index, row: Index) -> Expr:
+            if spec.own:
+                return op.conclude(_merged(kernel, geometry, row), count, x, index)
+            if geometry.width == 1:
+                return kernel.read(spec.anchor, index)
+            summary = _summary(kernel, geometry, row, part, geometry.reads)
+            return op.conclude(summary, count, x, index)
+
+        share = ceil_div(geometry.written, parts)
+        element = expr.variable("element", share, "loop_var")
+        number = part * share + element
+        within = base.tile_origin(
+            expr.clamp(number, geometry.written), geometry.elements, geometry.tile
+        )
         index = tuple(a + b for a, b in zip(start, within, strict=True))
-        if count == 1 and kernel.team:
-            writes = writes & kernel.team.member.equals(0)
-        stores = kernel.stores(index, geometry.vector_axis, valid=writes)
-        # Every item must reach the barriers of the reductions, so they come first.
-        kernel.hoist(store.value for store in stores)
-        if count == 1:
-            for store in stores:
-                kernel.store(store)
-        else:
-            # Items make unequal numbers of turns here, so they must meet at no barrier.
-            team, kernel.team = kernel.team, None
-            with kernel.loop_over(element, team):
-                for store in stores:
-                    kernel.store(store)
-        return [kernel]
+        lanes = [index] if geometry.vector_axis is None else four_lanes(index, geometry.vector_axis)
+        rows = _rows_of(geometry, start)
+        values = list(map(value, lanes, rows * (len(lanes) // len(rows))))
+        whole = values[0] if geometry.vector_axis is None else vectorize(values)
+        stores = kernel.stores(
+            index, geometry.vector_axis, whole, writes & (number < geometry.written)
+        )
+        _write(kernel, stores, element)
+        return kernels
 
 
-def _steps(spec: KernelSpec, tile: Shape) -> tuple[Step, Step]:
-    """In the operand, from one member of a team to the next, and from one row to the next."""
-    op, shape = spec.anchor.op, spec.anchor.args[0].shape
-    axes = op.row_axes(spec.anchor.args[0].type) or getattr(op, "axes", ())
-    tile = tile if len(tile) == len(shape) else (1,) * len(shape)
-    along = tuple(n if axis in axes else 1 for axis, n in enumerate(shape))
-    across = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    return innermost(along, tile), innermost(across, tile)
+def _locate(
+    kernel: Kernel, geometry: _Geometry, config: Config, parts: int
+) -> tuple[Index, Expr, Expr]:
+    """The item's row and its part of it, and whether they exist."""
+    size, count = config["team"], geometry.row_count * parts
+    if size == 1:
+        (row,) = kernel.grid({"row": count}, [config["group"]])
+    else:
+        teams = max(min(config["group"], _largest_group(kernel.spec)) // size, 1)
+        order = -1 if geometry.rows_first else 1
+        extents = dict([("member", size), ("row", count)][::order])
+        member, row = kernel.grid(extents, [size, teams][::order], cooperative=True)[::order]
+        kernel.team = Team(size, member, size * teams, row % teams * size + member)
+    part, own = expr.unravel(expr.clamp(row, count), (parts, geometry.row_count))
+    return base.tile_origin(own, geometry.rows, geometry.tile), part, row < count
+
+
+def _rows_of(geometry: _Geometry, start: Index) -> list[Index]:
+    """An item has four where its vectors lie across the rows."""
+    axis = geometry.vector_axis
+    if axis is None or (geometry.op.keeps_shape and axis in geometry.op.axes):
+        return [start]
+    return four_lanes(start, axis)
+
+
+def _write(kernel: Kernel, stores: Iterable[Store], element: Expr) -> None:
+    # Every item must reach the barriers of the reductions, so they come first.
+    kernel.hoist(store.value for store in stores)
+    # Items make unequal numbers of turns here, so they must meet at no barrier.
+    team, kernel.team = kernel.team, None
+    is_first = team.member.equals(0) if team else ALWAYS
+    with kernel.only_if(is_first) if element.is_const else kernel.loop_over(element, team):
+        for store in stores:
+            kernel.store(store)
+
+
+def _size_of(geometry: _Geometry, part: Expr, reads: int) -> Expr:
+    return expr.minimum(geometry.reads - part * reads, reads) * geometry.width
+
+
+def _summary(kernel: Kernel, geometry: _Geometry, row: Index, part: Expr, reads: int) -> Summary:
+    op, x, width = geometry.op, geometry.operand, geometry.width
+
+    def combine(kind: str, label: str, term: Callable[[Expr, Expr], Expr]) -> Expr:
+        def body(turn: Index) -> Expr:
+            first = expr.clamp(number := part * reads + turn[0], geometry.reads) * width
+            values = [kernel.read(x, op.element_of(row, first + n, x.shape)) for n in range(width)]
+            if width > 1:
+                values = [expr.lane(vectorize(values), n) for n in range(width)]
+            terms = (term(value, first + n) for n, value in enumerate(values))
+            total = functools.reduce(functools.partial(expr.combine, kind), terms)
+            return expr.select(number < geometry.reads, total, expr.identity(kind, total.dtype))
+
+        return expr.reduce(kind, label, [reads], body)
+
+    return op.summarise(combine, _size_of(geometry, part, reads), x.type)
+
+
+def _summing_up(kernel: Kernel, geometry: _Geometry, config: Config) -> Kernel:
+    (parts, reads), stores = geometry.part_sizes(config), []
+    start, part, writes = _locate(kernel, geometry, config, parts)
+    rows, axis = _rows_of(geometry, start), geometry.vector_axis or 0
+    exists = [row[axis] < geometry.rows[axis] if rows[1:] else ALWAYS for row in rows]
+    summaries = (_summary(kernel, geometry, row, part, reads) for row in rows)
+    for node, values in zip(kernel.spec.own, zip(*summaries, strict=True), strict=True):
+        if rows[1:] and node.type.is_float:
+            values = tuple(expr.lane(vectorize(values), lane) for lane in range(4))
+        stores += kernel.raw_stores(node, [(*row, part) for row in rows], values, exists, writes)
+    _write(kernel, stores, expr.const(0))
+    return kernel
+
+
+def _merged(kernel: Kernel, geometry: _Geometry, row: Index) -> Summary:
+    op, shape, parts = geometry.op, geometry.operand.shape, kernel.spec.own[0].shape[-1]
+
+    def combine(kind: str, label: str, term: Callable[[Summary, Expr], Expr]) -> Expr:
+        def body(turn: Index) -> Expr:
+            number, part = expr.unravel(turn[0], (geometry.pooled, parts))
+            index = (*op.pooled_row(row, number, shape), part)
+            summary = tuple(kernel.read(node, index) for node in kernel.spec.own)
+            return term(summary, _size_of(geometry, part, ceil_div(geometry.reads, parts)))
+
+        return expr.reduce(kind, label, [geometry.pooled * parts], body)
+
+    return op.merge(combine, op.row_length(shape) * geometry.pooled)
+
+
+def _merging_team(geometry: _Geometry, config: Config) -> Count:
+    if geometry.op.keeps_shape:
+        return config["team"]
+    return np.minimum(config["team"], base.power_above(config["parts"]))
 
 
 def _largest_group(spec: KernelSpec) -> int:
@@ -137,13 +315,44 @@ def _largest_group(spec: KernelSpec) -> int:
 
 
 def _geometry(spec: KernelSpec) -> _Geometry:
-    anchor = spec.anchor
-    operand = anchor.args[0]
-    row_axes = anchor.op.row_axes(*(arg.type for arg in anchor.args)) or ()
-    rows = tuple(1 if axis in row_axes else n for axis, n in enumerate(anchor.shape))
-    elements = tuple(n if axis in row_axes else 1 for axis, n in enumerate(anchor.shape))
-    axis = spec.tensors[spec.group.root].placement.blocked_axis
-    if axis is None and operand in spec.tensors:
-        read = spec.tensors[operand].placement.blocked_axis
-        axis = None if read is None else anchor.op.carries_axis(read, operand.type, anchor.type)
-    return _Geometry(axis, rows, elements, max(operand.type.size // math.prod(rows), 1))
+    anchor, op, (operand,) = spec.anchor, spec.anchor.op, spec.anchor.args
+    assert isinstance(op, RowOp)
+    shape, own = operand.shape, op.axes if op.keeps_shape else ()
+    rows = tuple(1 if axis in own else n for axis, n in enumerate(anchor.shape))
+    elements = tuple(n if axis in own else 1 for axis, n in enumerate(anchor.shape))
+    kept = [a for a in range(len(shape)) if anchor.type.rank == len(shape) or a not in op.axes]
+    lanes = _lanes_of(spec, operand)
+    axis = spec.written_axis
+    if axis is None and lanes is not None and anchor.type.is_float:
+        axis = kept.index(lanes) if op.keeps_shape or lanes not in op.axes else None
+    read = None if axis is None or kept[axis] in op.axes else kept[axis]
+    last = max((a for a in op.axes if shape[a] > 1), default=None)
+    if (
+        read is None
+        and lanes == last is not None
+        and not shape[last] % 4
+        and op.pooled_rows(shape) == 1
+    ):
+        read = last
+    tile = unit_tile(shape, read)
+    along = innermost(tuple(n if a in op.axes else 1 for a, n in enumerate(shape)), tile)
+    across = innermost(
+        base.tile_counts(tuple(1 if a in op.axes else n for a, n in enumerate(shape)), tile), tile
+    )
+    apart = [
+        pitch(spec, operand, step[0]) * step[1] if step else math.inf for step in (along, across)
+    ]
+    return _Geometry(op, operand, axis, rows, elements, read, apart[1] < apart[0], (along, across))
+
+
+def _lanes_of(spec: KernelSpec, operand: Node) -> int | None:
+    """The axis along which one read gives four elements."""
+    if not operand.type.is_float:
+        return None
+    if (
+        operand in spec.tensors
+        and (axis := spec.tensors[operand].placement.blocked_axis) is not None
+    ):
+        return axis
+    fours = (a for a, n in reversed(list(enumerate(operand.shape))) if n and n % 4 == 0)
+    return next((axis for axis in fours if has_lanes_along(spec, operand, axis)), None)

@@ -2,22 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
 from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Access, Count
 from clmlc.backends.flops_and_bytes import elements_read
 from clmlc.backends.opencl.kernel_spec import KernelSpec
-from clmlc.graph import Kind, Node, Shape
+from clmlc.graph import Index, Kind, Node, Shape
+from clmlc.graph.lanes import landing, moves_to
 from clmlc.ops.attention import Attention
 from clmlc.ops.convolution import Filter
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import source_index
 from clmlc.ops.pooling import Pool
 from clmlc.plan import ITEM_SIZES
+from clmlc.storage.placement import Placement
 
 Step = tuple[int, Count] | None
 """How far apart neighbouring items read: an axis and a number of elements. None if they share."""
@@ -58,9 +59,11 @@ def writing(
     spec: KernelSpec, axis: int | None, count: Count, steps: Sequence[Step], has_value: bool = True
 ) -> Traffic:
     """`count` times `write`, with the anchor's value or without."""
-    root, source = spec.group.root, spec.group.anchor or spec.group.root
-    computed = _tracing(spec, root, axis, count, steps, 1, source if has_value else None, source)
-    return computed + storing(spec, root, axis, count, steps, source)
+    root, source = spec.group.root, spec.group.source
+    traffic = _tracing(spec, root, axis, count, steps, 1, source if has_value else None, source)
+    for result in spec.group.results:
+        traffic += storing(spec, result, axis, count, steps, source)
+    return traffic
 
 
 def storing(
@@ -101,6 +104,16 @@ def pitch(spec: KernelSpec, node: Node, axis: int) -> float:
     return _pitches(spec, node, source)[axis] if source in spec.tensors else 1
 
 
+def has_lanes_along(spec: KernelSpec, node: Node, axis: int) -> bool:
+    """Whether one read of what a kernel reads gives four neighbours along an axis."""
+    source = _behind_views(spec, node)
+    if source not in spec.tensors:
+        return axis == node.type.rank - 1
+    placement = spec.tensors[source].placement
+    blocked = placement.blocked_axis
+    return pitch(spec, node, axis) == (1 if blocked is None else placement.pitches[blocked])
+
+
 def _tracing(
     spec: KernelSpec,
     node: Node,
@@ -114,7 +127,7 @@ def _tracing(
     like, uses = like or node, _uses(spec, node, given)
     accesses, operations = [], 0
     for part, times in uses.items():
-        if part in spec.tensors and part is not spec.group.root:
+        if part in spec.tensors and part not in spec.group.results:
             pitches, share = _pitches(spec, like, part), fresh / times
             accesses.append(_access(spec, part, pitches, like, axis, count * times, steps, share))
         elif part is not given and part.args and not part.op.is_view:
@@ -149,9 +162,9 @@ def _access(
         lanes = 4
     if axis is not None and pitches[axis]:
         is_whole = pitches[axis] == 1 and like.shape[axis] % 4 == 0 and node.type.is_float
-        is_slice = (
-            placement.blocked_axis is not None
-            and like.shape[axis] == node.shape[placement.blocked_axis]
+        blocked = placement.blocked_axis
+        is_slice = blocked is not None and (
+            like.shape[axis] == node.shape[blocked] or pitches[axis] == placement.pitches[blocked]
         )
         lanes, count = (4, count) if is_whole or is_slice else (lanes, 4 * count)
     strides = tuple(0 if step is None else pitches[step[0]] * step[1] * item for step in steps)
@@ -164,11 +177,13 @@ def _pitches(spec: KernelSpec, like: Node, stored: Node) -> Sequence[float]:
     """The elements of `stored` between neighbours along each axis of `like`."""
     placement = spec.tensors[stored].placement
     if like is not stored and _behind_views(spec, like) is stored:
-        origin, *others = (
-            _through_views(like, stored, [int(a == moved) for a in range(like.type.rank)])
-            for moved in range(-1, like.type.rank)
-        )
-        return [abs(float(np.dot(other - origin, placement.pitches))) for other in others]
+        return _measured(like, placement, lambda index: _through_views(like, stored, index))
+    if (
+        like is spec.group.source
+        and stored in spec.group.results
+        and (moves := moves_to(spec.group, stored))
+    ):
+        return _measured(like, placement, lambda index: landing(moves, index))
     if stored.type.size >= like.type.size and stored.type.rank != like.type.rank:
         return [math.prod(like.shape[axis + 1 :]) for axis in range(like.type.rank)]
     pairs = zip(stored.shape[::-1], like.shape[::-1], strict=False)
@@ -186,8 +201,18 @@ def _behind_views(spec: KernelSpec, node: Node) -> Node:
     return node
 
 
-def _through_views(node: Node, stored: Node, position: Sequence[int]) -> np.ndarray:
-    index = tuple(expr.const(min(p, n - 1)) for p, n in zip(position, node.shape, strict=True))
+def _through_views(node: Node, stored: Node, index: Index) -> Index:
     while node is not stored:
         node, index = node.args[0], source_index(node, index)
-    return np.array([coordinate.low for coordinate in index])
+    return index
+
+
+def _measured(like: Node, placement: Placement, move: Callable[[Index], Index]) -> list[float]:
+    """By a step from the origin along each axis."""
+
+    def address(moved: int) -> float:
+        index = tuple(expr.const(a == moved and n > 1) for a, n in enumerate(like.shape))
+        return sum(i.low * step for i, step in zip(move(index), placement.pitches, strict=True))
+
+    origin = address(-1)
+    return [abs(address(axis) - origin) for axis in range(like.type.rank)]
