@@ -26,7 +26,7 @@ REFUSED = (
     "adagrad|adam|momentum|ai_onnx_ml|bitcast_bool|compress|dequantizepacked|_det_"
     "|image_decoder|melweight|nonzero|tf_crop|tfidf|unique"
     "|bitcast.*float64|log1p_(near_negative_one|special_values)_float64"
-    "|local_window_gqa_rank4_mask|dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    "|dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 # These expect the 2e-7 that a float32 FFT leaves where the answer is 0, and allow only 1e-7.
 NOISY = {"test_dft_inverse": {"atol": 1e-6}}

@@ -99,8 +99,10 @@ def _along(node: Node, function: str, axis: int) -> Node | None:
 
 def _without_peak(scores: Node, axis: int) -> Node:
     """Some models take away the maximum, as a softmax does anyway."""
-    is_shifted = scores.op.name == "subtract" and _along(scores.args[1], "max", axis)
-    return scores.args[0] if is_shifted is scores.args[0] else scores
+    is_shifted = (
+        scores.op.name == "subtract" and _along(scores.args[1], "max", axis) is scores.args[0]
+    )
+    return scores.args[0] if is_shifted else scores
 
 
 def _sees_nothing(condition: Node, scores: Node, axis: int) -> bool:

@@ -166,7 +166,7 @@ class _Fuser:
     def _keeps_layout(self, cluster: _Cluster, tail: set[Node], sink: Node) -> bool:
         """A blocked tail reads only blocked tensors, and its items write whole slices."""
         inside, blocked = cluster.members | tail, self._layouts[sink]
-        is_blocked = self._layouts[cluster.root] is not None and blocked is not None
+        is_blocked = self._layouts[cluster.root] is not None
         if is_blocked and not all(self._reads_only_blocks(node, inside) for node in tail):
             return False
         return blocked is None or writes_slices(
@@ -174,8 +174,10 @@ class _Fuser:
         )
 
     def _reads_only_blocks(self, node: Node, inside: set[Node]) -> bool:
+        """Or what a matrix product wrote, as the residual of a hybrid network is."""
         outside = (arg for arg in node.args if arg not in inside and not arg.is_constant)
-        return all(self._layouts[arg] is not None for arg in outside)
+        writers = (self.cluster_of.get(arg) for arg in outside if self._layouts[arg] is None)
+        return all(writer and writer.products for writer in writers)
 
     def _may_inline(self, node: Node, cluster: _Cluster) -> bool:
         if not self._fits(cluster, {node}) or len(self._indices_read(node)) > _MOST_EVALUATIONS:

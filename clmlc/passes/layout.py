@@ -24,7 +24,7 @@ def assign_layouts(function: Function) -> tuple[Function, Layouts]:
     """Adds a `pack` before ops that need blocks, and an `output` that makes each output flat."""
     layouts: Layouts = dict.fromkeys(function.params)
     rebuilt: dict[Node, Node] = {}
-    packed: dict[tuple[Node, int], Node] = {}
+    of_products: set[Node] = set()
     packed_results: dict[Node, Node] = {}
 
     def copy(source: Node, purpose: str, axis: int | None, name: str) -> Node:
@@ -37,22 +37,28 @@ def assign_layouts(function: Function) -> tuple[Function, Layouts]:
         is_flat = layouts[source] is None
         return source if is_flat else copy(source, "unpack", None, f"{source.name}/flat")
 
-    for original in function.nodes():
+    @functools.cache
+    def packed(source: Node, axis: int) -> Node:
+        return copy(source, "pack", axis, f"{source.name}/packed")
+
+    for original, users in function.users().items():
         args = [rebuilt[arg] for arg in original.args]
         if isinstance(original.op, RegionResult):
             args = list(map(flat, args))
-        axis = original.op.blocks_axis(*(arg.type for arg in args)) if args else None
+        axis = _wanted_axis(original)
         if axis is not None and layouts[args[0]] != axis and not args[0].is_constant:
-            if (args[0], axis) not in packed:
-                packed[args[0], axis] = copy(args[0], "pack", axis, f"{args[0].name}/packed")
-                if args[0].args and args[0].shape[axis] % 4 == 0:
-                    packed_results[args[0]] = packed[args[0], axis]
-            args[0] = packed[args[0], axis]
+            args[0] = packed(args[0], axis)
         if original.op.kind is Kind.ELEMENTWISE:
-            # Then the flat one has no other reader, and its kernel can write the blocks instead.
             args = [packed_results.get(arg, arg) for arg in args]
         node = rebuilt[original] = original.with_args(*args)
         layouts[node] = _inherited_axis(node, layouts) if axis is None else axis
+        follows = node.op.kind is not Kind.ANCHOR and not of_products.isdisjoint(args)
+        if layouts[node] is None and (follows or isinstance(node.op, MatMul)):
+            of_products.add(node)
+            # Where a residual reads the blocks too, the product's kernel writes nothing else.
+            wanted = {_wanted_axis(user) for user in users if user.args[0] is original} - {None}
+            if len(wanted) == 1:
+                packed_results[node] = packed(node, *wanted)
     ends = zip(function.roots, [*function.outputs, "status"], strict=False)
     return function.with_roots(copy(rebuilt[n], "output", None, name) for n, name in ends), layouts
 
@@ -71,9 +77,13 @@ def writes_slices(group: Group, blocked: Layouts) -> bool:
     source = group.source
     if isinstance(source.op, _BY_COLUMNS):
         axes.add(source.type.rank - 1)
-    elif (own := source.op.blocks_axis(*(arg.type for arg in source.args))) is not None:
+    elif (own := _wanted_axis(source)) is not None:
         axes.add(own)
     return None not in axes and len(axes) <= 1
+
+
+def _wanted_axis(node: Node) -> int | None:
+    return node.op.blocks_axis(*(arg.type for arg in node.args))
 
 
 def _inherited_axis(node: Node, layouts: Layouts) -> int | None:

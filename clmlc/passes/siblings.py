@@ -1,5 +1,7 @@
 """Gives a kernel several results, where one of them would take a launch and has no loop."""
 
+from collections import defaultdict, deque
+
 from clmlc.graph import Group, Kind, Node
 from clmlc.graph.lanes import rearranges
 from clmlc.ops.reduction import RowOp
@@ -12,45 +14,56 @@ _TEMPORARIES = 3
 
 
 def join_siblings(groups: list[ScopedGroup], max_arguments: int) -> list[ScopedGroup]:
-    """The joined kernel runs in the place of the first, so all that it reads must be there."""
-    kept: list[ScopedGroup] = []
-    places: dict[Node, int] = {}
     viewed = {t.owner.node for scoped in groups for t in scoped.tensors.values() if t.view_of}
-    for second in groups:
-        place = max((places.get(node, -1) for node in second.group.inputs), default=-1)
-        joined = _joined(kept[place], second, viewed) if place >= 0 else None
-        if joined and len(joined.tensors) + _TEMPORARIES <= max_arguments:
-            kept[place] = joined
-        else:
-            place = len(kept)
-            kept.append(second)
-        places.update(dict.fromkeys(second.group.results, place))
+    readers: dict[Node, list[ScopedGroup]] = defaultdict(list)
+    # Sorted, so that the order of a model's outputs decides nothing.
+    for scoped in sorted(groups, key=lambda scoped: scoped.group.op_names):
+        for node in scoped.group.inputs:
+            readers[node].append(scoped)
+    kept, taken = [], set[Group]()
+    for scoped in (scoped for scoped in groups if scoped.group not in taken):
+        pending = deque(readers[scoped.group.root])
+        while pending:
+            second = pending.popleft()
+            joined = None if second.group in taken else _joined(scoped, second, viewed)
+            if joined and len(joined.tensors) + _TEMPORARIES <= max_arguments:
+                scoped = joined
+                taken.add(second.group)
+                pending += readers[second.group.root]
+        kept.append(scoped)
     return kept
 
 
 def _joined(first: ScopedGroup, second: ScopedGroup, viewed: set[Node]) -> ScopedGroup | None:
     before, after, tensors = first.group, second.group, first.tensors | second.tensors
-    results = (*before.results, after.root)
-    if first.is_view or second.is_view or len(before.nodes + after.nodes) > MOST_FUSED_OPS:
+    nodes, results = before.nodes + after.nodes, (*before.results, after.root)
+    if first.is_view or second.is_view or len(nodes) > MOST_FUSED_OPS:
         return None
-    # A kernel may not read the image that it writes, and stores each constant in one way.
-    if any(
-        n in viewed or tensors[n].view_of or not n.type.is_float or not n.type.size for n in results
+    if after.op_names == ("copy",) or any(node.op.kind is Kind.OPAQUE for node in nodes):
+        return None
+    # It runs in the place of the first, and a constant is stored in one way.
+    shared, *others = sorted(after.inputs, key=lambda node: node not in before.results)
+    if not all(
+        node.is_constant and first.tensors.get(node, tensors[node]) == tensors[node]
+        for node in others
     ):
         return None
-    if any(tensors[node] != tensor for node, tensor in first.tensors.items()):
+    # A kernel may not read the image that it writes.
+    if any(node in viewed or tensors[node].view_of for node in results):
         return None
-    shared = [node for node in after.inputs if node in before.results]
-    if len(shared) > 1 or any(node.op.kind is Kind.OPAQUE for node in before.nodes + after.nodes):
-        return None
-    is_norm = after.anchor and not before.anchor and not before.also_stored
-    if not (_normalises(after, before.root) if is_norm else _follows(after, shared[0])):
-        return None
-    inputs = dict.fromkeys(n for n in (*before.inputs, *after.inputs) if n not in before.results)
-    group = Group(before.nodes + after.nodes, tuple(inputs), before.results)
-    joined = ScopedGroup(group, first.uses_textures or second.uses_textures, tensors)
+    if after.anchor:
+        fits = not before.anchor and not before.also_stored and _normalises(after, shared)
+    else:
+        fits = _follows(after, shared) and shared not in before.behind(before.source)[:-1]
+    group = Group(nodes, tuple(dict.fromkeys((*before.inputs, *others))), before.results)
     blocked = {node: tensors[node].placement.blocked_axis for node in results}
-    return joined if writes_slices(group, blocked) else None
+    if (
+        fits
+        and all(n.type.is_float and n.type.size for n in results)
+        and writes_slices(group, blocked)
+    ):
+        return ScopedGroup(group, first.uses_textures or second.uses_textures, tensors)
+    return None
 
 
 def _normalises(group: Group, operand: Node) -> bool:
@@ -63,8 +76,6 @@ def _normalises(group: Group, operand: Node) -> bool:
 
 def _follows(group: Group, operand: Node) -> bool:
     """Whether each element of the result takes one of `operand`, all by the same moves."""
-    if group.anchor:
-        return False
     moves: dict[Node, Node] = {operand: operand}
     for node in group.nodes:
         latest = {moves[arg] for arg in node.args if arg in moves}

@@ -131,9 +131,11 @@ class Placement:
         foldings = [evolve(self, scope=scope) for scope in _ROW_AXES]
         fitting = [folding for folding in foldings if max(folding.image_size) < limit]
         if not fitting:
-            is_long = self.outer_shape[-1] >= limit
-            if is_long and (wrapped := self.folded(len(self.shape) - 1, limit)):
-                return wrapped, "its rows are too long for an image, so they wrap"
+            longest = max(self.outer_shape)
+            if longest >= limit and (
+                wrapped := self.folded(self.outer_shape.index(longest), limit)
+            ):
+                return wrapped, "one axis is longer than an image, so its rows wrap"
             return self, f"no folding has both sides below {limit}"
         best = min(fitting, key=lambda folding: abs(folding.image_size[0] - folding.image_size[1]))
         return best, "the most nearly square folding that fits"

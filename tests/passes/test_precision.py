@@ -131,11 +131,11 @@ def test_a_sensitive_head_leaves_the_layers_before_it_half():
     assert kept and not any(name.startswith("tanh") for name in kept)
 
 
-def test_only_the_mask_and_the_scores_of_an_encoder_stay_float32():
+def test_only_the_mask_of_an_encoder_stays_float32():
     m, y = encoder("eager", layers=2)
     module = clmlc.compile(m.proto(y), precision="float16_acc32")
     shapes = [t.shape for t in module.tensors if t.name in float32_tensors(module)]
-    assert sorted(shapes) == [(2, 1, 1, 7), (2, 3, 7, 7), (2, 3, 7, 7)]
+    assert sorted(shapes) == [(2, 1, 1, 7)]
 
 
 def overflowing_layers():

@@ -91,13 +91,11 @@ def test_a_tensor_that_no_image_holds_becomes_a_buffer(rng, limit, scope):
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 1, 16385), (1, 4, 16385, 1)])
-def test_tensors_past_the_real_limit(shape):
+def test_an_axis_past_the_real_limit_wraps(shape):
     m = Model()
     module = m.check(m.conv(m.Relu(m.conv(m.input(*shape), 4, 4, 1)), 4, 4, 1))
     activations = [tensor for tensor in module.tensors if tensor.role == "activation"]
-    assert {(t.scope, t.reason) for t in activations} == {
-        (G, "no folding has both sides below 16384")
-    }
+    assert {(t.width, t.height) for t in activations} == {(2048, 9)}
 
 
 def test_the_helper_shows_which_scope_differs(rng):

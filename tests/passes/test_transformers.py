@@ -151,10 +151,10 @@ def test_softmax_spelled_out(peak_axis, recognised):
     ],
     quick=[0, 2, 3],
 )
-def test_an_encoder_layer_takes_nine_launches(style, precision):
+def test_an_encoder_layer_takes_seven_launches(style, precision):
     m, y = encoder(style, layers=2)
     module = m.check(y, precision=precision)
-    assert len(module.steps) == 1 + 2 * 9
+    assert len(module.steps) == 1 + 2 * 7
     assert {name for step in module.steps for name in step.nodes} == {n.name for n in m.nodes}
 
 
@@ -187,7 +187,7 @@ def test_projections_of_unlike_widths_merge_before_a_rotary_embedding():
 
     q, k, v = rotated(dense(m, x, 9, 6)), rotated(dense(m, x, 9, 6, False)), dense(m, x, 9, 7)
     module = m.check(m.MatMul(m.Softmax(m.MatMul(q, m.Transpose(k))), v))
-    assert sum("matmul" in ops for ops in ops_of(module)) == 3
+    assert sum("matmul" in ops for ops in ops_of(module)) == 2
 
 
 def test_projections_with_tails_of_their_own_stay_apart():

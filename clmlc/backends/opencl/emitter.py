@@ -176,7 +176,9 @@ class Emitter(Statements):
                 self.use(function)
                 self.line(f"{function}({memory.name}, (int2)({where}), {value});")
             elif memory.dtype == "float16":
-                self.line(f"vstore{'a' * bool(four and os.environ.get('X_AL'))}_half{four}({value}, {where}, {memory.name});")
+                self.line(
+                    f"vstore{'a' * bool(four and os.environ.get('X_AL'))}_half{four}({value}, {where}, {memory.name});"
+                )
             elif four:
                 self.line(f"((__global float4 *){memory.name})[{where}] = {value};")
             else:

@@ -19,8 +19,9 @@ from clmlc.plan.names import by_own_names
 
 def open_in_litert(path: Path) -> Callable[[Arrays], Arrays]:
     main = main_subgraph(subgraphs := read_tflite(path))
-    # Only XNNPACK, the default delegate, knows MediaPipe's ops.
-    needs_delegate = any(op.op_type in CUSTOM_OPS for graph in subgraphs for op in graph.operators)
+    # Only XNNPACK, the default delegate, knows these.
+    custom = (*CUSTOM_OPS, "odml.scaled_dot_product_attention")
+    needs_delegate = any(op.op_type in custom for graph in subgraphs for op in graph.operators)
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     resolver = OpResolverType.AUTO if needs_delegate else plain
     content = _with_weights_inside(path)
