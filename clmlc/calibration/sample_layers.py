@@ -15,6 +15,8 @@ from clmlc.compiler.options import Options
 from clmlc.compiler.pipeline import partition_into_kernels
 from clmlc.graph import Node
 from clmlc.ir import nn
+from clmlc.ops.attention import attention
+from clmlc.ops.layers import group_norm
 from clmlc.ops.normalization import Normalize
 from clmlc.target import Target
 
@@ -24,7 +26,10 @@ _NAME = "sample"
 
 @frozen
 class SampleLayer:
-    """An input of `(batch, inputs, height, width)`; for the kinds on rows, `width` counts those."""
+    """An input of `(batch, inputs, height, width)`; for the kinds on rows, `width` counts those.
+
+    Attention has `height` queries and `width` keys.
+    """
 
     kind: str
     batch: int
@@ -40,6 +45,8 @@ class SampleLayer:
     @property
     def multiply_adds(self) -> int:
         pixels = self.batch * math.prod(-(-n // self.stride) for n in (self.height, self.width))
+        if self.kind == "attention":
+            return pixels * (self.inputs + self.outputs)
         depth = self.inputs if self.kind in ("conv", "dense", "scores", "mixture") else 1
         return pixels * self.outputs * depth * self.taps_down * self.taps_across
 
@@ -47,6 +54,8 @@ class SampleLayer:
     def elements(self) -> int:
         """Of its largest tensor."""
         pixels = self.batch * self.height * self.width
+        if self.kind == "attention":
+            return max(pixels // 8, self.batch * self.width * self.outputs)
         weights = self.multiply_adds * self.stride**2 // pixels
         return max(pixels * self.inputs, pixels * self.outputs // self.stride**2, weights)
 
@@ -110,13 +119,25 @@ def _draw_dense(chooser: random.Random) -> SampleLayer:
 def _draw_attention(chooser: random.Random) -> SampleLayer:
     heads, tokens = _between(chooser, 4, 24), _between(chooser, 48, 600)
     size = chooser.choice((32, 64, 64, 80))
+    if chooser.random() < 0.75:
+        heads, tokens = (
+            _between(chooser, 4, 24 * 600 // tokens),
+            _between(chooser, tokens, 2 * tokens),
+        )
+        queries = chooser.choice((tokens, tokens, tokens, tokens // 4, 1))
+        return SampleLayer(
+            "attention", heads, queries, tokens, size, size * chooser.choice((1, 1, 2))
+        )
     kind, depth, columns = chooser.choice((("scores", size, tokens), ("mixture", tokens, size)))
     return SampleLayer(kind, heads, 1, tokens, depth, columns)
 
 
 def _draw_reduction(chooser: random.Random) -> SampleLayer:
-    kind, length = chooser.choice(("softmax", "norm", "mean")), _between(chooser, 48, 2048)
-    if kind == "mean":
+    kind, length = (
+        chooser.choice(("softmax", "norm", "mean", "group_norm")),
+        _between(chooser, 48, 2048),
+    )
+    if kind in ("mean", "group_norm"):
         return evolve(_draw_map(kind, [(1, 1)], chooser), stride=1)
     return SampleLayer(kind, 1, 1, _between(chooser, 8, 6000), length, length)
 
@@ -179,6 +200,19 @@ def _attention(layer: SampleLayer, x: Node) -> Node:
     return nn.batch_matmul(x, other, transpose_b=layer.kind == "scores")
 
 
+def _fused_attention(layer: SampleLayer) -> Node:
+    """The projections let it read what kernels write."""
+
+    def projected(name: str, tokens: int, size: int) -> Node:
+        return nn.dense(ir.var(name, (layer.batch, tokens, 4)), _weights(size, 4))
+
+    query, key = (
+        projected("q", layer.height, layer.inputs),
+        projected("k", layer.width, layer.inputs),
+    )
+    return ir.named(attention(query, key, projected("v", layer.width, layer.outputs)), _NAME)
+
+
 _BUILDERS: dict[str, Callable[[SampleLayer], Node]] = {
     kind: functools.partial(wrap, compute)
     for kind, wrap, compute in (
@@ -186,6 +220,7 @@ _BUILDERS: dict[str, Callable[[SampleLayer], Node]] = {
         ("depthwise", _on_a_map, _convolution),
         ("pool", _on_a_map, lambda s, x: nn.max_pool2d(x, s.taps_down, s.stride, padding=1)),
         ("mean", _on_a_map, lambda _, x: nn.global_avg_pool2d(x)),
+        ("group_norm", _on_a_map, lambda _, x: nn.relu(group_norm(x, 8, 1e-5))),
         ("sum", _on_rows, lambda _, x: nn.relu(x + ir.var("other", x.shape))),
         ("dense", _on_rows, _dense),
         ("scores", _on_rows, _attention),
@@ -193,4 +228,4 @@ _BUILDERS: dict[str, Callable[[SampleLayer], Node]] = {
         ("softmax", _on_rows, lambda _, x: nn.softmax(x)),
         ("norm", _on_rows, lambda s, x: Normalize((2,), 1e-5)(x) * _weights(s.inputs)),
     )
-}
+} | {"attention": _fused_attention}
