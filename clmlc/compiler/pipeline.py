@@ -22,9 +22,11 @@ from clmlc.graph.regions import regions_of
 from clmlc.graph.rewriting import rewrite
 from clmlc.passes.attention import recognize_attention
 from clmlc.passes.borders import border_storage, convert_borders
+from clmlc.passes.channels.reordering import reorder_channels
 from clmlc.passes.copies import insert_copies
 from clmlc.passes.fusion import fuse
 from clmlc.passes.integers import narrow_integers
+from clmlc.passes.joins import absorb_concatenations
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
 from clmlc.passes.pairing import pair_with_producers
@@ -109,7 +111,7 @@ def partition_into_kernels(
     function = simplify(function, options.opt_level)
     if options.opt_level:
         # Not in `simplify`, for a library takes the ops that these replace.
-        function = rewrite(function, as_roll)
+        function = rewrite(reorder_channels(function), as_roll)
         if "attention" not in options.unusable_templates:
             function = recognize_attention(function)
     note("simplify", function)
@@ -129,7 +131,7 @@ def partition_into_kernels(
     scoped = narrow_integers(function, assign_scopes(groups, layouts, storage, target))
     note("scopes", function, scoped)
     if options.opt_level:
-        scoped = share_storage(scoped)
+        scoped = absorb_concatenations(share_storage(scoped), layouts, target.max_arguments)
     note("views", function, scoped)
     if options.opt_level:
         scoped = join_siblings(scoped, target.max_arguments)

@@ -46,6 +46,8 @@ def lands_whole(moves: Sequence[Node], shape: Shape, axis: int, blocked: int) ->
 
 def source_axis(group: Group, result: Node, blocked: int) -> int | None:
     """The axis of the group's source that fills the slices of a result, if one does."""
-    moves, shape = moves_to(group, result), group.source.shape
+    moves = moves_to(group, result)
+    # A concatenation may have widened the source by then.
+    shape = (moves[0].args[0] if moves else group.source).shape
     axes = reversed(range(len(shape)))
     return next((axis for axis in axes if lands_whole(moves, shape, axis, blocked)), None)

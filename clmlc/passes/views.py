@@ -1,7 +1,7 @@
 """Removes the kernels that would only move data, by making tensors views of others.
 
-The parts of a concatenation are written straight into their places in the result, and a reshape of
-a flat buffer is that buffer.
+The parts of a concatenation are written straight into their places in the result, a range of
+channels that starts a slice is read where it lies, and a reshape of a flat buffer is that buffer.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from collections import defaultdict
 from attrs import evolve
 
 from clmlc.graph import Kind, Node
-from clmlc.ops.movement import Concatenate, Reshape
+from clmlc.ops.movement import Concatenate, Reshape, Slice
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup
 
 
@@ -23,6 +23,9 @@ def share_storage(groups: list[ScopedGroup]) -> list[ScopedGroup]:
     # The largest first, so that a concatenation of fewer parts finds them in place already.
     for scoped in sorted(joins, key=lambda scoped: -scoped.group.root.type.size):
         views.try_concatenation(scoped)
+    # Last, since their operands may have moved into a concatenation.
+    for scoped in filter(_is_channel_range, groups):
+        views.try_channel_range(scoped)
     return [
         evolve(
             scoped,
@@ -35,6 +38,18 @@ def share_storage(groups: list[ScopedGroup]) -> list[ScopedGroup]:
 
 def _is_only(scoped: ScopedGroup, op: type) -> bool:
     return len(scoped.group.nodes) == 1 and isinstance(scoped.group.root.op, op)
+
+
+def _is_channel_range(scoped: ScopedGroup) -> bool:
+    """Whether the group only cuts the blocked axis, from the start of a slice on."""
+    root = scoped.group.root
+    if len(scoped.group.nodes) > 1 or not isinstance(root.op, Slice) or not root.type.is_float:
+        return False
+    (operand,), axis = root.args, scoped.tensors[root].placement.blocked_axis
+    return axis is not None and all(
+        kept.step == 1 and (kept.start % 4 == 0 if a == axis else len(kept) == operand.shape[a])
+        for a, kept in enumerate(root.op.ranges)
+    )
 
 
 class _Views:
@@ -60,6 +75,22 @@ class _Views:
             self.of[root] = evolve(result, view_of=source.owner)
             self.without_kernel.add(root)
 
+    def try_channel_range(self, scoped: ScopedGroup) -> None:
+        root = scoped.group.root
+        assert isinstance(root.op, Slice)
+        (operand,) = root.args
+        source, own = self.of.get(operand, scoped.tensors[operand]), scoped.tensors[root].placement
+        whole = source.placement
+        if root in self.of or (own.dtype, own.is_image) != (whole.dtype, whole.is_image):
+            return
+        written = (self.of.get(reader.group.root) for reader in self._readers[root])
+        if any(other and other.owner == source.owner for other in written):
+            return
+        assert whole.blocked_axis is not None
+        placement = evolve(whole, start=whole.start + root.op.ranges[whole.blocked_axis].start)
+        self.of[root] = DeviceTensor(root, placement, "a range of channels", source.owner)
+        self.without_kernel.add(root)
+
     def try_concatenation(self, scoped: ScopedGroup) -> None:
         root = scoped.group.root
         whole = self.of.get(root, scoped.tensors[root])
@@ -68,6 +99,9 @@ class _Views:
         if axis != root.op.axis or any(part.shape[axis] % 4 for part in root.args[:-1]):
             return
         if len(set(root.args)) < len(root.args) or not all(p in self._writers for p in root.args):
+            return
+        # In place, such a part would need a kernel to copy it there.
+        if any(_is_channel_range(self._writers[part]) for part in root.args):
             return
         offsets = [0, *itertools.accumulate(part.shape[axis] for part in root.args[:-1])]
         first = self.of.get(root.args[0])

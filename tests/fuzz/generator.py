@@ -4,7 +4,7 @@ import contextlib
 
 from hypothesis import strategies
 
-from tests.fuzz import moves, rare_moves, tflite_moves
+from tests.fuzz import channel_moves, moves, rare_moves, tflite_moves
 from tests.fuzz.builder import Builder, UnsuitableError
 from tests.fuzz.cases import pruned
 from tests.fuzz.tflite_builder import TfliteBuilder
@@ -40,7 +40,7 @@ def _onnx_case(random):
     g.results.append(_image(g, sizes) if on_images else _tensor(g, sizes))
     for _ in range(g.between(1, 5)):
         image = g.earlier(lambda name: 3 <= len(g.shape(name)) <= 5)
-        family = rare_moves if g.chance(0.15) else moves
+        family = g.pick(*[moves] * 15, *[rare_moves] * 3, *[channel_moves] * 2)
         with contextlib.suppress(UnsuitableError):
             if image and g.chance(0.65 if on_images else 0.1):
                 g.pick(*family.ON_IMAGES)(g, image)

@@ -43,7 +43,9 @@ def test_branches_write_straight_into_nested_concatenations(target):
 def test_a_part_that_ends_inside_a_slice_needs_a_kernel():
     m = Model()
     x = m.input(1, 3, 7, 9)
-    assert joins(m.check(m.conv(m.Concat(m.conv(x, 3, 5), m.conv(x, 3, 4), axis=1), 9, 4))) == 1
+    joined = m.Concat(m.conv(x, 3, 5), m.conv(x, 3, 4), axis=1)
+    # A layer in groups cannot take its channels in another order.
+    assert joins(m.check(m.conv(joined, 3, 12, group=3))) == 1
 
 
 def test_no_kernel_reads_the_image_that_it_writes():

@@ -1,6 +1,7 @@
 """A kernel under construction: its grid, and the hooks through which it touches tensors."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from clmlc import expr
 from clmlc.backends.assembly import Numbering
 from clmlc.backends.opencl import spelling
 from clmlc.backends.opencl.emitter import Emitter, Store
+from clmlc.backends.opencl.joined_parts import JoinedParts, joined_parts
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.overflow import may_have_overflowed
 from clmlc.expr import Expr, Memory
@@ -63,7 +65,7 @@ class Kernel(Emitter):
     anchor. Indices are logical throughout.
     """
 
-    def __init__(self, spec: KernelSpec, label: str = "") -> None:
+    def __init__(self, spec: KernelSpec, label: str = "", writes_root: bool = True) -> None:
         super().__init__()
         self.spec = spec
         self.in_constant_memory: set[Node] = set()
@@ -74,6 +76,7 @@ class Kernel(Emitter):
         self._global_size: tuple[int, ...] = ()
         self._local_size: tuple[int, ...] = ()
         self._cooperative = False
+        self._joined = joined_parts(spec.group) if writes_root else None
 
     def grid(
         self, extents: Mapping[str, int], local_size: Sequence[int], cooperative: bool = False
@@ -94,6 +97,8 @@ class Kernel(Emitter):
                 self.declare(name)
             if launched > extent and not cooperative:
                 self.line(f"if ({name} >= {extent}) return;")
+        if self._joined:
+            self._write_other_parts(self._joined, positions)
         return positions
 
     def read(self, node: Node, index: Index) -> Expr:
@@ -151,6 +156,8 @@ class Kernel(Emitter):
         else:
             given = [value] if axis is None else [expr.lane(value, n) for n in range(4)]
         exists = [ALWAYS if axis is None else lane[axis] < source.shape[axis] for lane in lanes]
+        if self._joined:
+            lanes = list(map(self._joined.in_whole, lanes))
         traces, stores = [_Override(source, one) for one in given], []
         for result, moves in self._moves.items():
             targets = [landing(moves, lane) for lane in lanes]
@@ -218,6 +225,25 @@ class Kernel(Emitter):
             self._cooperative,
             tuple(watched),
         )
+
+    def _write_other_parts(self, joined: JoinedParts, positions: Sequence[Expr]) -> None:
+        """The items share out what a concatenation puts beside the anchor's result."""
+        axis = joined.axis
+        # Neighbours in a work-group take neighbouring slices.
+        axes = sorted(range(len(positions)), key=self._local_size.__getitem__)
+        counts = [positions[a].high + 1 for a in axes]
+        item = expr.ravel([positions[a] for a in axes], counts)
+        with self.block(""), self.loop("copy", joined.other_slices, item, math.prod(counts)) as n:
+            lanes = four_lanes(joined.other_slice(n), axis)
+            never_own = _Override(joined.own, expr.const(0, "float32"))
+            exists = [lane[axis] < joined.whole.shape[axis] for lane in lanes]
+            for result, moves in self._moves.items():
+                targets = [landing(moves, lane) for lane in lanes]
+                # Merged before the padding lanes are zeroed, so that all four take one branch.
+                value = vectorize([self._trace(result, target, never_own) for target in targets])
+                values = [expr.lane(value, lane) for lane in range(4)]
+                for store in self.raw_stores(result, targets, values, exists, ALWAYS):
+                    self.store(store)
 
     def _is_input(self, node: Node) -> bool:
         return node in self.spec.tensors and node not in self._moves

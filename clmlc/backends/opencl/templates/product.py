@@ -17,6 +17,7 @@ from attrs import frozen
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count, Needs
+from clmlc.backends.opencl.joined_parts import copies_per_slice
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
@@ -138,6 +139,7 @@ class ProductTemplate(Template):
         index_work = waits * _OPERATIONS_OF_A_TURN
         adding = is_split * (4 * sums + sums / split * _OPERATIONS_OF_A_SHARED_WRITE)
         shares = rounds * ceil_div(sums // rounds, split)
+        copies = copies_per_slice(spec.group) * sums / split
         return [
             Needs(
                 (problem.row_tiles, problem.column_tiles(config), split),
@@ -146,7 +148,7 @@ class ProductTemplate(Template):
                 multiply_adds=slices * min(problem.depth, 4) * problem.taps * sums * 4,
                 in_half=spec.computes_in_half,
                 operations=traffic.operations + index_work + adding,
-                waits=waits + 1 + is_split * shares,
+                waits=waits + 1 + is_split * shares + copies,
                 registers=registers_for(
                     sums, turns.inputs, config["tile_c"], spec.computes_in_half
                 ),

@@ -256,7 +256,8 @@ def _blocked(matrix: Csr) -> tuple[Array, Array, Array]:
 
 
 def _regroup(spec: KernelSpec, layer: _Layer, regrouped: Node) -> Kernel:
-    kernel, shape = Kernel(spec, "sparse_input"), (ceil_div(layer.inputs, 4), layer.quads)
+    kernel = Kernel(spec, "sparse_input", writes_root=False)
+    shape = (ceil_div(layer.inputs, 4), layer.quads)
     items = math.prod(shape)
     (item,) = kernel.grid({"item": items}, [base.fixed_group(spec, items)])
     position, quad = expr.unravel(item, shape)

@@ -9,6 +9,7 @@ from attrs import evolve, frozen
 from clmlc import expr
 from clmlc.backends.cost.needs import Access, Count
 from clmlc.backends.flops_and_bytes import elements_read
+from clmlc.backends.opencl.joined_parts import copies_per_slice
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.graph import Index, Kind, Node, Shape
 from clmlc.graph.lanes import landing, moves_to
@@ -61,8 +62,9 @@ def writing(
     """`count` times `write`, with the anchor's value or without."""
     root, source = spec.group.root, spec.group.source
     traffic = _tracing(spec, root, axis, count, steps, 1, source if has_value else None, source)
+    stored = count * (1 + copies_per_slice(spec.group))
     for result in spec.group.results:
-        traffic += storing(spec, result, axis, count, steps, source)
+        traffic += storing(spec, result, axis, stored, steps, source)
     return traffic
 
 

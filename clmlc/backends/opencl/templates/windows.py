@@ -7,6 +7,7 @@ import numpy as np
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count, Needs
+from clmlc.backends.opencl.joined_parts import copies_per_slice
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
@@ -82,7 +83,7 @@ class _WindowTemplate(Template):
             multiply_adds=4 * pixels * math.prod(taps),
             in_half=in_half,
             operations=traffic.operations,
-            waits=window.turns + 1,
+            waits=window.turns + 1 + copies_per_slice(spec.group) * pixels,
             registers=registers_for(pixels, (inputs + weights).count / batches, 1, in_half),
         )
 

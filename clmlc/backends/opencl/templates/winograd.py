@@ -108,7 +108,9 @@ class Winograd(Template):
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         side, product = config["side"], spec.own.anchor
         return [
-            _transform_input(Kernel(spec, "winograd_input"), side, product.args[0]),
+            _transform_input(
+                Kernel(spec, "winograd_input", writes_root=False), side, product.args[0]
+            ),
             _PRODUCT.fill(Kernel(spec.own, "winograd_product"), config),
             _transform_output(Kernel(spec), side, product),
         ]
