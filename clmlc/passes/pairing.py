@@ -2,7 +2,7 @@
 
 The input is then computed once for each tile of output channels. That trades arithmetic for a
 launch and a trip through memory. It is taken to pay on a large GPU at small sizes, and elsewhere
-only when one tile holds all the outputs.
+only when one tile holds all the outputs, or when the input is only scaled by a gate.
 """
 
 import math
@@ -18,6 +18,8 @@ from clmlc.target import Target
 
 _LARGEST_REPEATED_POOL = 64
 """One item sums a whole window, so a larger one takes longer than a launch."""
+_MOST_GATED_OUTPUTS = 256
+"""A gate makes the loop about a sixth longer. Beyond this, that outweighs a pass over the input."""
 
 
 def pair_with_producers(
@@ -63,10 +65,19 @@ def _worth_inlining(producer: Group, user: Node, layouts: Layouts, target: Targe
     if anchor is not None:
         pays = _is_small_depthwise(anchor) or (is_launch_bound and _is_small_pool(anchor))
         return members if is_thin and pays else set()
+    if len(members) == 1 and _is_gated(producer.root, user):
+        return members
     # A concatenation stays behind, where it may need no kernel at all.
     joins = {n for n in members if isinstance(n.op, Concatenate) and members.isdisjoint(n.args)}
     cheap = all(node.op.kind is Kind.ELEMENTWISE for node in members - joins)
     return members - joins if cheap and (is_thin or is_launch_bound) else set()
+
+
+def _is_gated(node: Node, user: Node) -> bool:
+    """The end of a squeeze-and-excite block: one more read serves all the pixels of a tile."""
+    outputs, inputs = user.args[1].shape[:2]
+    is_scaled = any(arg.type.size <= node.shape[0] * inputs for arg in node.args)
+    return node.op.name == "multiply" and is_scaled and outputs <= _MOST_GATED_OUTPUTS
 
 
 def _is_small_depthwise(node: Node) -> bool:

@@ -150,6 +150,14 @@ def test_a_concatenation_can_have_several_results(target):
     assert len(module.steps) == 4
 
 
+@covering(("outputs, launches", [(41, 5), (257, 6)]), ("target", [TEXTURES, BUFFERS]))
+def test_a_pointwise_convolution_applies_a_gate_as_it_reads(outputs, launches, target):
+    m = Model()
+    x = stem(m, 22)
+    gate = m.Sigmoid(m.conv(m.GlobalAveragePool(x), 22, 22, 1))
+    assert len(m.check(m.conv(m.Mul(gate, x), 22, outputs, 1), target=target).steps) == launches
+
+
 def test_equal_units_share_their_programs():
     def programs(units):
         m = Model()
