@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clmlc.errors import OptionError
+from clmlc.progress import spinner
 from clmlc.text import escape_controls
 
 if TYPE_CHECKING:
@@ -70,14 +71,8 @@ def say(text: str) -> None:
 @contextmanager
 def progress(activity: str) -> Iterator[Callable[[str], None]]:
     """A spinner, where stderr is a terminal. It gives a function that changes the text."""
-    if not sys.stderr.isatty():
-        yield lambda text: None
-        return
-    from rich.console import Console
-    from rich.text import Text
-
-    with Console(stderr=True).status(Text(for_terminal(activity))) as status:
-        yield lambda text: status.update(Text(for_terminal(text)))
+    with spinner(for_terminal(activity)) as tell:
+        yield lambda text: tell(for_terminal(text))
 
 
 def report(as_json: bool, result: Mapping[str, Any], text: str) -> None:

@@ -3,21 +3,18 @@
 import itertools
 import numbers
 import pickle
-import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from attrs import frozen
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.pricing import Schedule
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, knobs_of
 from clmlc.errors import OptionError
+from clmlc.progress import budget_bar as budget_bar
 from clmlc.tuning.cluster import ClusterWorker
 from clmlc.tuning.layer import Layer
 from clmlc.tuning.worker import Worker
@@ -36,16 +33,6 @@ class Trial:
 def check_budget(seconds: float) -> None:
     if not (isinstance(seconds, numbers.Real) and seconds > 0):
         raise OptionError(f"The time budget must be more than 0 seconds, not {seconds!r}.")
-
-
-@contextmanager
-def budget_bar(seconds: float, shows: bool | None) -> Iterator[Callable[[float, str], None]]:
-    """Gives a function that takes the seconds spent and a text. By default only on a terminal."""
-    columns = (TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn())
-    is_hidden = not (sys.stderr.isatty() if shows is None else shows)
-    with Progress(*columns, console=Console(stderr=True), disable=is_hidden) as bar:
-        task = bar.add_task("Starting", total=seconds)
-        yield lambda spent, text: bar.update(task, completed=spent, description=text)
 
 
 class _CutLayer:

@@ -73,6 +73,11 @@ typedef struct clmlc_options {
     struct _cl_command_queue *queue; /* Your own in-order queue, to adopt with its context. */
     clmlc_hint performance;          /* Qualcomm's hints. Other drivers ignore them. */
     clmlc_hint priority;
+    /* For a progress bar. Where clmlc_module_load finds `total` programs missing from the cache, it
+     * calls this with `built` at 0, and again as each build ends, well or not. Calls come one at a
+     * time, but on any thread. They must not load a module, or wait for a thread that does. */
+    void (*on_build)(void *context, size_t built, size_t total);
+    void *on_build_context;
 } clmlc_options;
 
 typedef struct clmlc_device {

@@ -1,7 +1,8 @@
 /* Messages over stdin and stdout, for clmlc/runtime/remote/channel.py.
  *
  * A message is a u64 size and that many bytes. Before a reply comes '='. Until then, a sign of life
- * goes out a few times a second: '+' if a run has finished since the last, or else '.'.
+ * goes out a few times a second: '+' if a run has finished since the last, or else '.'. While
+ * programs are built, '%' and two u32 say how many are done, and of how many.
  *
  * On Windows, `adb shell` ends its input at 0x1A, and converts line ends both ways. So on a link
  * that is text, those bytes and ESCAPE itself travel as ESCAPE and the byte with bit 6 flipped.
@@ -95,6 +96,16 @@ bool link_receive(clm_bytes *request) {
 }
 
 void link_note_run(void) { has_finished_a_run = true; }
+
+void link_note_build(void *unused, size_t built, size_t total) {
+    (void)unused;
+    pthread_mutex_lock(&writing);
+    fputc('%', replies);
+    write_number(built, 4);
+    write_number(total, 4);
+    fflush(replies);
+    pthread_mutex_unlock(&writing);
+}
 
 bool link_reply(clmlc_status status, clm_bytes body) {
     pthread_mutex_lock(&writing);

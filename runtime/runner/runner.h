@@ -59,6 +59,7 @@ bool link_receive(clm_bytes *request);
 bool link_reply(clmlc_status status, clm_bytes body);
 /* Tells the client that a long request is getting somewhere. */
 void link_note_run(void);
+void link_note_build(void *unused, size_t built, size_t total);
 
 /* serve.c. Returns the exit status. */
 int serve(const clmlc_options *options, bool as_text);

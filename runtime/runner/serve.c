@@ -20,7 +20,7 @@ typedef struct loaded {
 } loaded;
 
 static struct {
-    const clmlc_options *options;
+    clmlc_options options;
     clmlc_workspace *workspace;
     loaded *modules;
     /* The last bytes sent for each position, which serve any module until they change. */
@@ -210,7 +210,7 @@ static clmlc_status answer(clm_reader *request) {
     /* Every request first names the modules that the client has dropped. */
     for (uint32_t left = clm_count(request, 4); left; left--) release(clm_u32(request));
     TRY(well_formed(request));
-    if (!server.workspace) TRY(clmlc_workspace_create(server.options, &server.workspace));
+    if (!server.workspace) TRY(clmlc_workspace_create(&server.options, &server.workspace));
     if (command == DESCRIBE) return describe();
     if (command == LOAD) return load(request);
 
@@ -245,7 +245,8 @@ static bool send_reply(clm_reader *request) {
 }
 
 int serve(const clmlc_options *options, bool as_text) {
-    server.options = options;
+    server.options = *options;
+    server.options.on_build = link_note_build;
     unsetenv("CLML_PROFILING"); /* The client prints the table. */
     bool is_open = link_open(as_text);
     for (clm_bytes request; is_open && (is_open = link_receive(&request)) && request.data;) {

@@ -124,35 +124,63 @@ static clmlc_status compile(const clmlc_workspace *workspace, clm_bytes source, 
     return CLMLC_OK;
 }
 
+static cl_program find(clmlc_workspace *workspace, const char *key) {
+    cl_program program = recall(workspace, key);
+    if (!program && (program = load(workspace, key)) != NULL) remember(workspace, key, program);
+    return program;
+}
+
 static clmlc_status obtain(clmlc_workspace *workspace, clm_bytes source, cl_program *program) {
     char key[CLM_HEX_BYTES];
     make_key(&workspace->device, source, key);
-    if ((*program = recall(workspace, key)) != NULL) return CLMLC_OK;
-    if (!(*program = load(workspace, key))) {
-        TRY(compile(workspace, source, program));
-        if (strcmp(clm_environment("CLMLC_PROGRAM_CACHE"), "0")) store(workspace, key, *program);
-    }
+    if ((*program = find(workspace, key)) != NULL) return CLMLC_OK;
+    TRY(compile(workspace, source, program));
+    if (strcmp(clm_environment("CLMLC_PROGRAM_CACHE"), "0")) store(workspace, key, *program);
     remember(workspace, key, *program);
     return CLMLC_OK;
 }
 
 typedef struct batch {
     clmlc_workspace *workspace;
-    const clm_bytes *sources;
+    clm_bytes *sources;
+    size_t missing, reports;
+    clm_mutex reporting;
 } batch;
 
-static void warm(void *context, size_t index) {
-    const batch *all = context;
-    cl_program program;
-    if (!obtain(all->workspace, all->sources[index], &program)) cl.ReleaseProgram(program);
+static void strike_if_cached(void *context, size_t index) {
+    batch *all = context;
+    char key[CLM_HEX_BYTES];
+    make_key(&all->workspace->device, all->sources[index], key);
+    cl_program program = find(all->workspace, key);
+    if (!program) return;
+    cl.ReleaseProgram(program);
+    all->sources[index].data = NULL;
 }
 
-clmlc_status clm_prebuild(clmlc_workspace *workspace, const clm_bytes *sources, size_t count) {
+static void report(batch *all) {
+    if (!all->workspace->on_build) return;
+    clm_lock(&all->reporting);
+    all->workspace->on_build(all->workspace->on_build_context, all->reports++, all->missing);
+    clm_unlock(&all->reporting);
+}
+
+static void warm(void *context, size_t index) {
+    batch *all = context;
+    cl_program program;
+    if (!obtain(all->workspace, all->sources[index], &program)) cl.ReleaseProgram(program);
+    report(all);
+}
+
+clmlc_status clm_prebuild(clmlc_workspace *workspace, clm_bytes *sources, size_t count) {
     size_t threads;
     TRY(clm_build_threads(&workspace->device, &threads));
-    if (threads == 1) return CLMLC_OK;
+    batch all = {workspace, sources, 0, 0, CLM_MUTEX_INITIALIZER};
     clm_lock(&building);
-    clm_parallel_for(count, threads, warm, &(batch){workspace, sources});
+    clm_parallel_for(count, threads, strike_if_cached, &all);
+    for (size_t i = 0; i < count; i++)
+        if (sources[i].data) sources[all.missing++] = sources[i];
+    if (all.missing) report(&all);
+    clm_parallel_for(all.missing, threads, warm, &all);
     clm_unlock(&building);
     return CLMLC_OK;
 }

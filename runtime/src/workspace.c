@@ -7,9 +7,10 @@
 static clmlc_status read_options(const clmlc_options *given, clmlc_options *options) {
     *options = (clmlc_options){0};
     if (!given) return CLMLC_OK;
-    if (given->size < sizeof *options)
+    /* An app that was built with an earlier header has fewer fields. */
+    if (given->size < offsetof(clmlc_options, on_build))
         return clm_fail(CLMLC_ERROR_ARGUMENT, "Set the options' `size` to sizeof(clmlc_options).");
-    *options = *given;
+    memcpy(options, given, MIN(given->size, sizeof *options));
     if ((unsigned)options->performance > CLMLC_HINT_LOW ||
         (unsigned)options->priority > CLMLC_HINT_LOW)
         return clm_fail(CLMLC_ERROR_ARGUMENT, "Unknown hint. Use one of CLMLC_HINT_*.");
@@ -79,6 +80,8 @@ clmlc_status clmlc_workspace_create(const clmlc_options *given, clmlc_workspace 
     if (!workspace) return clm_out_of_memory();
     workspace->references = 1;
     workspace->lock = (clm_mutex)CLM_MUTEX_INITIALIZER;
+    workspace->on_build = options.on_build;
+    workspace->on_build_context = options.on_build_context;
     if (options.cache_directory)
         snprintf(workspace->cache_directory, CLM_PATH_BYTES, "%s", options.cache_directory);
     else

@@ -25,6 +25,8 @@ struct clmlc_workspace {
     cl_context context;
     cl_command_queue queue;
     char cache_directory[CLM_PATH_BYTES];
+    void (*on_build)(void *context, size_t built, size_t total);
+    void *on_build_context;
 
     clm_mutex lock; /* For the fields below. */
     cl_command_queue profiling_queue;
@@ -47,8 +49,9 @@ clmlc_status clm_build_threads(const clm_device *device, size_t *threads);
 /* A second queue, since the first may be the caller's and profiling slows every launch. */
 clmlc_status clm_profiling_queue(clmlc_workspace *workspace, cl_command_queue *queue);
 
-/* Warms the cache, on as many threads as the driver bears. Failures are left to clm_get_program. */
-clmlc_status clm_prebuild(clmlc_workspace *workspace, const clm_bytes *sources, size_t count);
+/* Warms the cache, on as many threads as the driver bears. Failures are left to clm_get_program.
+ * It overwrites `sources`. */
+clmlc_status clm_prebuild(clmlc_workspace *workspace, clm_bytes *sources, size_t count);
 /* From memory, from disk or from `source`, which a zero byte follows. The caller releases it. */
 clmlc_status clm_get_program(clmlc_workspace *workspace, clm_bytes source, cl_program *program);
 

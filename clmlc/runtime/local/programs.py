@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import pyopencl as cl
 from pyopencl._cl import _Program as Program
 
 from clmlc.errors import DeviceError
+from clmlc.progress import BuildBar
 from clmlc.runtime import cache
 from clmlc.runtime.device import Device
 from clmlc.runtime.local.devices import INSTALL_ADVICE
@@ -38,9 +39,14 @@ class ProgramCache:
 
     def prebuild(self, sources: Iterable[str]) -> None:
         """Warms the cache, on as many threads as the driver bears. Failures are left to `get`."""
-        if (threads := build_threads(self._device)) > 1:
-            with _building, ThreadPoolExecutor(threads) as pool:
-                list(pool.map(self._attempt, dict.fromkeys(sources)))
+        threads, distinct = build_threads(self._device), dict.fromkeys(sources)
+        with _building, BuildBar() as show, ThreadPoolExecutor(threads) as pool:
+            each: Callable[..., Iterable[Program | None]] = pool.map if threads > 1 else map
+            found = zip(distinct, each(self._find, distinct), strict=True)
+            missing = [source for source, program in found if not program]
+            show(0, len(missing))
+            for built, _ in enumerate(each(self._attempt, missing), 1):
+                show(built, len(missing))
 
     def get(self, source: str) -> Program:
         with _building:
@@ -54,7 +60,13 @@ class ProgramCache:
             return None
 
     def _obtain(self, source: str) -> Program:
-        program = self._recent.get(source) or self._load(source) or self._compile(source)
+        return self._find(source) or self._remember(source, self._compile(source))
+
+    def _find(self, source: str) -> Program | None:
+        program = self._recent.get(source) or self._load(source)
+        return program and self._remember(source, program)
+
+    def _remember(self, source: str, program: Program) -> Program:
         with self._lock:
             self._recent[source] = program
             self._recent.move_to_end(source)

@@ -5,6 +5,7 @@ does not end a read from a pipe that its children hold too.
 """
 
 import contextlib
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
@@ -12,11 +13,13 @@ from typing import IO
 
 import numpy as np
 
+from clmlc.progress import BuildListener
+
 Piece = bytes | bytearray | memoryview
 _Task = Callable[[], Piece]
 
 _GREETING = b"clmlc-runner is ready"
-_WORKING, _FINISHED_A_RUN, _REPLY = b".", b"+", b"="
+_WORKING, _FINISHED_A_RUN, _BUILT, _REPLY = b".", b"+", b"%", b"="
 # On Windows, `adb shell` converts line ends, and ends its input at the byte 0x1A.
 _ESCAPE, _FLIP = b"\x1b", 0x40
 _ESCAPED = {bytes([byte]): _ESCAPE + bytes([byte ^ _FLIP]) for byte in _ESCAPE + b"\n\r\x1a"}
@@ -53,8 +56,14 @@ class Channel:
     def await_greeting(self, seconds: float) -> Piece:
         return self._watch(self._read_greeting, seconds, seconds)
 
-    def exchange(self, parts: Sequence[Piece], link_seconds: float, work_seconds: float) -> Piece:
-        return self._watch(lambda: self._exchange(parts), link_seconds, work_seconds)
+    def exchange(
+        self,
+        parts: Sequence[Piece],
+        link_seconds: float,
+        work_seconds: float,
+        on_build: BuildListener,
+    ) -> Piece:
+        return self._watch(lambda: self._exchange(parts, on_build), link_seconds, work_seconds)
 
     def close(self) -> None:
         """Returns at once. The pipes close as soon as the thread is not blocked on them."""
@@ -105,14 +114,16 @@ class Channel:
                 return line
         raise EOFError
 
-    def _exchange(self, parts: Sequence[Piece]) -> bytearray:
+    def _exchange(self, parts: Sequence[Piece], on_build: BuildListener) -> bytearray:
         size = sum(memoryview(part).nbytes for part in parts)
         with contextlib.suppress(OSError):
             for part in (size.to_bytes(8, "little"), *parts):
                 self._write(memoryview(part))
             self._requests.flush()
         while (sign := self._read_some(1)) != _REPLY:
-            if sign not in (_WORKING, _FINISHED_A_RUN):
+            if sign == _BUILT:
+                on_build(*struct.unpack("<II", self._read(8)))
+            elif sign not in (_WORKING, _FINISHED_A_RUN):
                 raise NoiseError
             self._silent_seconds = 0.0
             if sign == _FINISHED_A_RUN:

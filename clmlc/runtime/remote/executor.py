@@ -17,6 +17,7 @@ from clmlc.errors import ClmlcWarning, DeviceError
 from clmlc.plan import Plan, artifact
 from clmlc.plan.clml import ClmlStep
 from clmlc.plan.wire import Reader, Writer
+from clmlc.progress import BuildBar
 from clmlc.runtime.profile import Profile
 from clmlc.runtime.remote.channel import Piece
 from clmlc.runtime.remote.session import Command, Session, read_text, session
@@ -88,8 +89,8 @@ class RemoteExecutor:
         withheld = set(names)
         while True:
             listing = self._listing(pieces, names, withheld)
-            with runner.lock:
-                reply = runner.request(Command.LOAD, *listing, kernels=self._kernels)
+            with runner.lock, BuildBar() as show:
+                reply = runner.request(Command.LOAD, *listing, kernels=self._kernels, on_build=show)
             missing = {index for index in range(len(pieces)) if reply.u32()}
             if not missing:
                 break

@@ -15,6 +15,7 @@ from typing import IO
 
 from clmlc.errors import ArtifactError, DeviceError, Error, RunError, UnreachableError
 from clmlc.plan.wire import Reader, Writer
+from clmlc.progress import BuildListener
 from clmlc.runtime import forks
 from clmlc.runtime.device import Device
 from clmlc.runtime.remote import limits
@@ -121,7 +122,13 @@ class Session:
     def is_open(self) -> bool:
         return self.close.alive and not self._is_spoilt
 
-    def request(self, command: Command, *parts: Piece, kernels: int = 0) -> Reader:
+    def request(
+        self,
+        command: Command,
+        *parts: Piece,
+        kernels: int = 0,
+        on_build: BuildListener = lambda built, total: None,
+    ) -> Reader:
         """A model with more `kernels` is given more time."""
         link_seconds = limits.LINK.seconds
         work_seconds = limits.WORK.seconds * (1 + kernels / limits.KERNELS_PER_WORK_LIMIT)
@@ -132,7 +139,9 @@ class Session:
         head.each([self.dropped.popleft() for _ in range(len(self.dropped))], head.u32)
         parts = (head.content, *parts)
         self.sent_bytes += sum(memoryview(part).nbytes for part in parts)
-        content = self._wait(lambda: self._channel.exchange(parts, link_seconds, work_seconds))
+        content = self._wait(
+            lambda: self._channel.exchange(parts, link_seconds, work_seconds, on_build)
+        )
         reply = Reader(memoryview(content))
         if status := reply.u32():
             raise _ERRORS.get(status, DeviceError)(read_text(reply))
