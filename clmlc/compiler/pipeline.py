@@ -131,7 +131,8 @@ def partition_into_kernels(
     scoped = narrow_integers(function, assign_scopes(groups, layouts, storage, target))
     note("scopes", function, scoped)
     if options.opt_level:
-        scoped = absorb_concatenations(share_storage(scoped), layouts, target.max_arguments)
+        scoped = share_storage(scoped, layouts)
+        scoped = absorb_concatenations(scoped, layouts, target.max_arguments)
     note("views", function, scoped)
     if options.opt_level:
         scoped = join_siblings(scoped, target.max_arguments)

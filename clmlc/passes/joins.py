@@ -38,6 +38,10 @@ def absorb_concatenations(
     return list(by_root.values())
 
 
+def may_carry(part: Node, whole: Node) -> bool:
+    return whole.type.size <= (1 + MOST_COPIES) * part.type.size
+
+
 def _whole_slices(group: Group, layouts: Layouts) -> Iterator[tuple[Node, int]]:
     """The parts that share no slice with another and that the group uses once, last first."""
     uses = Counter(arg for node in group.nodes for arg in node.args)
@@ -51,7 +55,7 @@ def _whole_slices(group: Group, layouts: Layouts) -> Iterator[tuple[Node, int]]:
         for part in reversed(node.args):
             start = end - part.shape[axis]
             is_aligned = start % 4 == 0 and (end % 4 == 0 or end == total)
-            if is_aligned and uses[part] == 1 and total <= (1 + MOST_COPIES) * (end - start):
+            if is_aligned and uses[part] == 1 and may_carry(part, node):
                 yield part, axis
             end = start
 

@@ -5,16 +5,55 @@ channels that starts a slice is read where it lies, and a reshape of a flat buff
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from attrs import evolve
 
 from clmlc.graph import Kind, Node
 from clmlc.ops.movement import Concatenate, Reshape, Slice
+from clmlc.passes.fusion import make_group
+from clmlc.passes.joins import may_carry
+from clmlc.passes.layout import Layouts
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup
 
 
-def share_storage(groups: list[ScopedGroup]) -> list[ScopedGroup]:
+def share_storage(groups: list[ScopedGroup], layouts: Layouts) -> list[ScopedGroup]:
+    readers = Counter(node for scoped in groups for node in scoped.group.inputs)
+    apart = {s.group: pair for s in groups if (pair := _computed_part_apart(s, layouts, readers))}
+    shared = _as_views([each for s in groups for each in apart.get(s.group, (s,))])
+    in_place = {scoped.group.root for scoped in shared if scoped.is_view}
+    kept = {group: pair for group, pair in apart.items() if group.root in in_place}
+    if len(kept) == len(apart):
+        return shared
+    return _as_views([each for s in groups for each in kept.get(s.group, (s,))])
+
+
+def _computed_part_apart(
+    join: ScopedGroup, layouts: Layouts, readers: Counter[Node]
+) -> tuple[ScopedGroup, ScopedGroup] | None:
+    """A kernel that computes one part, as by resizing, need not copy the others."""
+    group, root = join.group, join.group.root
+    if not isinstance(root.op, Concatenate) or group.anchor:
+        return None
+    computed = [part for part in root.args if part in group.nodes]
+    if len(computed) != 1 or layouts[part := computed[0]] != root.op.axis:
+        return None
+    # There, `joins` saves the whole launch.
+    if any(readers[other] == 1 and may_carry(other, root) for other in root.args):
+        return None
+    placement = evolve(join.tensors[root].placement, shape=part.shape)
+    known = join.tensors | {part: DeviceTensor(part, placement)}
+    first, second = (
+        evolve(join, group=half, tensors={n: known[n] for n in (*half.inputs, half.root)})
+        for half in (
+            make_group(part, set(group.nodes) - {root}, layouts),
+            make_group(root, {root}, layouts),
+        )
+    )
+    return first, second
+
+
+def _as_views(groups: list[ScopedGroup]) -> list[ScopedGroup]:
     views = _Views(groups)
     for scoped in groups:
         if _is_only(scoped, Reshape):

@@ -90,6 +90,14 @@ def growing_stack(g, x):
     return _read(g, x)
 
 
+def skip_connection(g, x):
+    skip = _layer(g, x, g.pick(4, 8, 6))
+    coarse = g.GlobalMaxPool(_branch(g, skip))
+    sizes = g.ints([*g.shape(coarse)[:2], *g.shape(skip)[2:]])
+    resized = g.Resize(coarse, "", "", sizes)
+    return _read(g, g.Concat(*[skip, resized][:: g.pick(1, -1)], axis=1))
+
+
 def heads(g, x):
     joined = [g.Concat(_layer(g, x), _branch(g, x), axis=1) for _ in range(2)]
     return g.Concat(*(g.Reshape(y, g.ints([g.shape(y)[0], -1])) for y in joined), axis=1)
@@ -97,6 +105,6 @@ def heads(g, x):
 
 ON_IMAGES = (
     *(shuffle_units, ghost_module, split_branches) * 2,
-    *(shuffle, growing_stack, heads),
+    *(shuffle, growing_stack, skip_connection, heads),
 )
 ON_ANYTHING = moves.ON_ANYTHING

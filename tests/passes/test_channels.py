@@ -158,6 +158,17 @@ def test_a_pointwise_convolution_applies_a_gate_as_it_reads(outputs, launches, t
     assert len(m.check(m.conv(m.Mul(gate, x), 22, outputs, 1), target=target).steps) == launches
 
 
+@covering(("mode", ["nearest", "linear"]), ("target", [TEXTURES, BUFFERS]))
+def test_a_resized_part_does_not_make_its_kernel_copy_the_others(mode, target):
+    m = Model()
+    skip = stem(m, 8)
+    coarse = m.conv(skip, 8, 6, strides=[2, 2])
+    resized = m.Resize(coarse, "", "", m.ints(BATCH, 6, *SPACE), mode=mode)
+    module = m.check(m.conv(m.Concat(skip, resized, axis=1), 14, 3), target=target)
+    assert len(module.steps) == 5
+    assert not any("concatenate" in step.ops for step in module.steps)
+
+
 def test_equal_units_share_their_programs():
     def programs(units):
         m = Model()
