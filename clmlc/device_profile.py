@@ -29,6 +29,8 @@ class Hardware:
     barrier, which must all have registers at once."""
     unrolled_sums: int
     """A default unrolls the depth while the turns times the vectors of sums stay within this."""
+    deepest_stage: int = 0
+    """The most slices of the depth that a default keeps in local memory."""
     thin_outputs: int = 16
     launch_bound_elements: int = 0
     """For the `pair` pass: up to so many output channels it costs little to compute an input again,
@@ -117,6 +119,7 @@ HARDWARE = {
         most_registers=40,
         most_at_a_barrier=256,
         unrolled_sums=64,
+        deepest_stage=4,
         thin_outputs=32,
         launch_bound_elements=2**20 + 1,
     ),

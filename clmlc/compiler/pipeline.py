@@ -30,6 +30,7 @@ from clmlc.passes.joins import absorb_concatenations
 from clmlc.passes.layout import assign_layouts
 from clmlc.passes.limits import check_runnable
 from clmlc.passes.pairing import pair_with_producers
+from clmlc.passes.patches import patches_as_product
 from clmlc.passes.precision import storage_types
 from clmlc.passes.reshapes import as_roll
 from clmlc.passes.row_storage import block_rows
@@ -111,7 +112,7 @@ def partition_into_kernels(
     function = simplify(function, options.opt_level)
     if options.opt_level:
         # Not in `simplify`, for a library takes the ops that these replace.
-        function = rewrite(reorder_channels(function), as_roll)
+        function = rewrite(reorder_channels(function), as_roll, patches_as_product)
         if "attention" not in options.unusable_templates:
             function = recognize_attention(function)
     note("simplify", function)

@@ -4,7 +4,6 @@ Only where a tensor lies changes. Its readers go through the same hooks, whateve
 """
 
 import math
-import os
 
 from attrs import evolve
 
@@ -18,17 +17,14 @@ from clmlc.target import Target
 
 
 def block_rows(function: Function, groups: list[ScopedGroup], target: Target) -> list[ScopedGroup]:
-    mode = os.environ.get("X_ROWS", "")
-    if not (target.textures or mode):
+    if not target.textures:
         return groups
     kept = set(function.roots)
     for scoped in groups:
         views = {n for t in scoped.tensors.values() if t.view_of for n in (t.node, t.owner.node)}
         is_opaque = any(node.op.kind is Kind.OPAQUE for node in scoped.group.nodes)
         kept.update(scoped.tensors if is_opaque or scoped.is_view else views)
-    wanted = {node for scoped in groups for node in _multiplied(scoped.group, mode)} - kept
-    if mode == "all":
-        wanted = {n for s in groups for n in s.group.results if n.type.rank > 1} - kept
+    wanted = {node for scoped in groups for node in _multiplied(scoped.group)} - kept
     moved: dict[Node, DeviceTensor] = {}
     for scoped in groups:
         for node in filter(wanted.__contains__, scoped.group.results):
@@ -41,12 +37,10 @@ def block_rows(function: Function, groups: list[ScopedGroup], target: Target) ->
     ]
 
 
-def _multiplied(group: Group, mode: str) -> list[Node]:
+def _multiplied(group: Group) -> list[Node]:
     """The stored tensors that a product of several rows reads in its loop."""
     found = []
     for node in group.nodes:
-        if mode == "left" and isinstance(group.source.op, Attention):
-            continue
         if isinstance(node.op, MatMul | Attention) and math.prod(node.shape[:-1]) > 1:
             for operand in node.args[isinstance(node.op, Attention) :]:
                 while operand in group.nodes and operand.op.is_view:
@@ -64,8 +58,5 @@ def _may_block(writer: ScopedGroup, node: Node) -> bool:
 def _by_slices(tensor: DeviceTensor, target: Target) -> Placement | None:
     """A row of the image for each slice, so that neighbouring items read neighbouring texels."""
     last = tensor.node.type.rank - 1
-    order = None if os.environ.get("X_ORDER") else (last, *range(last))
-    blocked = evolve(tensor.placement, blocked_axis=last, order=order)
-    if not target.textures:
-        return blocked
-    return blocked.folded(1 if order else last, target.texture_spatial_limit)
+    blocked = evolve(tensor.placement, blocked_axis=last, order=(last, *range(last)))
+    return blocked.folded(1, target.texture_spatial_limit)

@@ -168,7 +168,7 @@ class Emitter(Statements):
         with self.only_if(store.valid):
             where = ", ".join(map(self.code, store.where))
             four = "4" if store.value.lanes == 4 else ""
-            if memory in self.watched and not os.environ.get("X_NOW"):
+            if memory in self.watched:
                 self.use("overflows_half")
                 self._report(memory, f"overflows_half((float4)({value}))")
             if memory.image_size:
@@ -255,7 +255,8 @@ class Emitter(Statements):
         if memory.dtype == "float16":
             function = "load_real4" if real else f"vload_half{kind.removeprefix('float')}"
             if os.environ.get("X_AL") and value.lanes == 4:
-                function = "vloada_half4"
+                function = "load_wide" if os.environ["X_AL"] == "2" else "vloada_half4"
+                self.use(function)
             text = f"{function}({where}, {memory.name})"
         elif value.lanes == 4:
             text = f"(({spelling.address_space(memory)} const float4 *){memory.name})[{where}]"
@@ -283,7 +284,11 @@ class Emitter(Statements):
                 team = self.team if variable is variables[0] else None
                 # NVIDIA's driver 580 miscompiles a nest of texture reads that it unrolls whole.
                 rolled = any(inner.high for inner in variables[place + 1 :])
-                loops.enter_context(self.loop_over(variable, team, unroll=int(rolled)))
+                loops.enter_context(
+                    self.loop_over(
+                        variable, team, unroll=int(rolled) or int(os.environ.get("X_RED", 0))
+                    )
+                )
                 self.hoist([element])
             step = spelling.combined(value, total, self.code(element))
             self.line(f"{total} = {step};")

@@ -199,7 +199,6 @@ class Kernel(Emitter):
 
     def finish(self) -> PendingLaunch:
         nodes = {memory: node for node, memory in self._memories.items()}
-        self.watched = [] if __import__("os").environ.get("X_NOW") else self.watched
         watched = [self.spec.tensors[nodes[memory]] for memory in self.watched]
         reads = {node: m for node, m in self._memories.items() if m in self.loaded}
         writes = {node: m for node, m in self._memories.items() if m in self.written}

@@ -67,6 +67,11 @@ bool overflows_half(float4 x) {
   const float4 size = fabs(x * 0.0f + x);
   return fmax(fmax(size.x, size.y), fmax(size.z, size.w)) >= 65520.0f;
 }""",
+    "load_wide": """\
+float4 load_wide(int i, __global const half *p) {
+  const uint2 bits = ((__global const uint2 *)p)[i];
+  return vload_half4(0, (const half *)&bits);
+}""",
     "round_to_half": """\
 float round_to_half(float x) {
   if (!(fabs(x) < 65520.0f)) return x * INFINITY;

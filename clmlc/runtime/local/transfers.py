@@ -1,6 +1,8 @@
 """Moves inputs and outputs between the host and the device."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t, c_void_p
 from typing import Any
 
@@ -17,6 +19,8 @@ from clmlc.runtime.local.workspace import Workspace
 _RawCall = tuple[object, ...]
 # pyopencl makes an event for every transfer, which costs as much as a launch.
 _READ, _WRITE = entry_point("clEnqueueReadBuffer"), entry_point("clEnqueueWriteBuffer")
+_BYTES_A_THREAD, _MOST_COPYING_THREADS = 2**20, min(os.cpu_count() or 1, 6)
+_copiers = ThreadPoolExecutor(_MOST_COPYING_THREADS)
 
 
 class Transfers:
@@ -47,7 +51,7 @@ class Transfers:
         self.clear_status(objects)
         for index, array in zip(self._plan.inputs, inputs, strict=True):
             if index in self._staging:
-                self._staging[index][...] = array
+                _copy_on_host(self._staging[index], array)
             if array.size and not self._moved(_WRITE, objects[index], self._raw_calls.get(index)):
                 self._copy(objects[index], self._staging.get(index, array))
 
@@ -65,7 +69,7 @@ class Transfers:
                 self._copy(self._staging.get(index, arrays[-1]), objects[index])
         self._workspace.queue.finish()
         for array, pinned in staged:
-            array[...] = pinned
+            _copy_on_host(array, pinned)
         outputs = self.concluded(arrays)
         self._may_hold_fault = False
         return outputs
@@ -110,6 +114,21 @@ class Transfers:
         access = cl.map_flags.READ | cl.map_flags.WRITE
         mapped, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, size, np.uint8)
         return np.asarray(mapped)
+
+
+def _copy_on_host(destination: Array, source: Array) -> None:
+    """One core copies slower than the bus does."""
+    count = min(source.nbytes // _BYTES_A_THREAD, _MOST_COPYING_THREADS)
+    if count < 2 or not source.flags.c_contiguous:
+        destination[...] = source
+        return
+    own, *others = zip(
+        *(np.array_split(a.reshape(-1), count) for a in (destination, source)), strict=True
+    )
+    copies = [_copiers.submit(np.copyto, *pair) for pair in others]
+    np.copyto(*own)
+    for copy in copies:
+        copy.result()
 
 
 def _raw_call(array: Array) -> _RawCall:

@@ -19,7 +19,13 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
 from clmlc.backends.opencl.templates.sums import registers_for, vector_named
-from clmlc.backends.opencl.templates.traffic import Traffic, has_lanes_along, reading, writing
+from clmlc.backends.opencl.templates.traffic import (
+    Traffic,
+    has_lanes_along,
+    pitch,
+    reading,
+    writing,
+)
 from clmlc.expr import Expr
 from clmlc.expr.core import make
 from clmlc.expr.vectors import vectorize
@@ -64,6 +70,10 @@ class _Product:
         rows = _Factor(left, left.type.rank - 2, left.type.rank - 1)
         columns = _Factor(right, right.type.rank - 1, right.type.rank - 2)
         return cls(found[0], *((rows, columns) if key_axis(scores) == -1 else (columns, rows)))
+
+    def is_staggered(self, spec: KernelSpec) -> bool:
+        """Rows of keys start in the same bank of a cache, so members start at different depths."""
+        return pitch(spec, self.keys.node, self.keys.depth_axis) == 1
 
     @property
     def depth(self) -> int:
@@ -116,7 +126,6 @@ class RunningSoftmax(Template):
             "team": [team for team in teams if team != 2],
             "group_rows": base.powers_to(min(base.power_above(rows), threads)),
             "unroll": [1, 2, 4],
-            "stagger": [0, 1],
         }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
@@ -131,7 +140,6 @@ class RunningSoftmax(Template):
         return [
             (("tile_x", "quads", "tile_c", "unroll"), tiles),
             (("team", "group_rows"), groups),
-            (("stagger",), ((0,),)),
         ]
 
     def allows(self, spec: KernelSpec, config: Config) -> Count:
@@ -177,7 +185,10 @@ class RunningSoftmax(Template):
                 operations=traffic.operations + softmax + waits * _OPERATIONS_OF_A_TURN,
                 waits=1 + blocks + waits,
                 registers=registers_for(
-                    rows * (quads + slices + 0.5), rows, np.maximum(2 * quads, slices), False
+                    rows * (1.5 * quads + slices + 0.5),
+                    rows + 4,
+                    np.maximum(2 * quads, slices),
+                    False,
                 ),
                 local_bytes=_local_bytes(spec, config),
                 local_accesses=is_shared * (weights + turns * rows + exchanged),
@@ -208,11 +219,13 @@ def _keys_walked(spec: KernelSpec, rows: Count) -> Count:
 
 def _scoring(spec: KernelSpec, product: _Product, config: Config, turns: Count) -> Traffic:
     queries, keys, rows = product.queries, product.keys, config["tile_x"]
-    apart = (None, (queries.token_axis, rows))
+    is_staggered = product.is_staggered(spec)
+    apart = ((queries.depth_axis, 4) if is_staggered else None, (queries.token_axis, rows))
     traffic = reading(spec, queries.node, queries.depth_axis, turns * rows, apart)
     axis = keys.token_axis if has_lanes_along(spec, keys.node, keys.token_axis) else keys.depth_axis
     count = turns * 4 * config["quads"]
-    return traffic + reading(spec, keys.node, axis, count, ((keys.token_axis, 4), None))
+    step = (keys.depth_axis, 8) if is_staggered else (keys.token_axis, 4)
+    return traffic + reading(spec, keys.node, axis, count, (step, None))
 
 
 def _scalar(code: str) -> Expr:
@@ -352,7 +365,9 @@ class _Writer:
 
         if whole:
             with kernel.block(""), kernel.loop("slice", whole, unroll=self._config["unroll"]) as n:
-                accumulate(((n + self._member) % whole if self._config["stagger"] else n) * 4, 4)
+                accumulate(
+                    ((n + self._member) % whole if product.is_staggered(kernel.spec) else n) * 4, 4
+                )
         if rest:
             accumulate(expr.const(whole * 4), rest)
 

@@ -19,8 +19,8 @@ Knobs = dict[str, Sequence[Any]]
 Choices = tuple[tuple[str, ...], tuple[tuple[Any, ...], ...]]
 """The names of some knobs, and the combinations of their values."""
 
-LAYOUT_KNOBS = ("weights", "side", "parts")
-"""The knobs that `place` may read."""
+LAYOUT_KNOBS = ("weights", "side", "parts", "stage")
+"""The knobs that `place` may read, or on which `needs` may branch."""
 
 
 class Template(ABC):

@@ -12,8 +12,8 @@ from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Ti
 from clmlc.backends.opencl.templates.taps import (
     WindowReads,
     spatial_tile,
-    tap_loops,
     tile_knobs,
+    walk_taps,
     window_reads,
 )
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, writing
@@ -89,7 +89,12 @@ class Convolution(ProductTemplate):
         is_last = config["weights"].endswith("-last")
         weights = weights.of_weights(config["tile_c"] if is_last else 4 * math.prod(taps))
         waits = slices * window.turns
-        return Turns(inputs + weights, waits, inputs.count / waits)
+        return Turns(
+            inputs,
+            weights,
+            waits,
+            slices * window.reads / waits if config.get("stage") else inputs.count / waits,
+        )
 
     def writes(self, spec: KernelSpec, config: Config, count: Count) -> Traffic:
         op = filter_of(spec)
@@ -106,7 +111,9 @@ class Convolution(ProductTemplate):
         weight = spec.anchor.args[1]
         row_tiles, rows_per_item = self.rows(spec, config)
         slices, taps = ceil_div(weight.shape[0], 4), math.prod(self.taps(spec))
-        return Problem(row_tiles, rows_per_item, slices, weight.shape[1], taps=taps)
+        return Problem(
+            row_tiles, rows_per_item, slices, weight.shape[1], 1, taps, filter_of(spec).groups
+        )
 
     def rows(self, spec: KernelSpec, config: Config) -> tuple[int, int]:
         """How many tiles of pixels there are, and how many pixels each has."""
@@ -146,21 +153,28 @@ class Convolution(ProductTemplate):
         first = op.first_input(tile.channels[0], weight.type)
         spatial_axes = op.split(range(data.type.rank))[2]
 
+        def pixel_slice(pixel: Index, channel: Expr, turn: Index) -> Expr:
+            source, _, counts = self.under_tap(spec, pixel[1:], turn)
+            index = op.join(pixel[0], first + channel, source)
+            return kernel.read4(data, index, op.channel_axis, spatial_axes, counts)
+
         def accumulate(channel: Expr, lanes: int, turn: Index) -> None:
-            rows = []
-            for batch, *position in pixels:
-                source, tap, counts = self.under_tap(spec, tuple(position), turn)
-                index = op.join(batch, first + channel, source)
-                rows.append(kernel.read4(data, index, op.channel_axis, spatial_axes, counts))
+            rows = [pixel_slice(pixel, channel, turn) for pixel in pixels]
+            tap = self.under_tap(spec, pixels[-1][1:], turn)[1]
             tile.accumulate(
                 rows, lanes, lambda lane, out: kernel.read4(weight, (out, channel + lane, *tap), 0)
             )
 
-        sides, unroll_all = self.tile(spec, config), config.get("unroll_taps", 1)
+        taps, sides = self.taps(spec), self.tile(spec, config)
+        tile.walk_stages(
+            lambda number, channel, tap: pixel_slice(
+                self.pixel(spec, config, tile, number)[0], channel, expr.unravel(tap, taps)
+            ),
+            lambda k, out, tap: kernel.read4(weight, (out, k, *expr.unravel(tap, taps)), 0),
+        )
         for channel, lanes in tile.over_depth():
-            with tap_loops(kernel, self.taps(spec), sides, unroll_all) as turns:
-                for turn in turns:
-                    accumulate(channel, lanes, turn)
+            for turn in walk_taps(kernel, taps, sides, config.get("unroll_taps", 1)):
+                accumulate(channel, lanes, turn)
 
         def write(number: Expr, channel: Expr, value: Expr | None, valid: Expr) -> None:
             (batch, *position), exists = self.pixel(spec, config, tile, number)
@@ -206,6 +220,10 @@ class TransposedConvolution(Convolution):
 
     name = "conv_transpose"
     op_type = ConvTranspose
+
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        """The tiles of a work-group meet different taps, so they could share no staged weights."""
+        return {**super().knobs(spec), "stage": [0]}
 
     def taps(self, spec: KernelSpec) -> Shape:
         return self._op(spec).live_taps(spec.anchor.args[1].shape[2:])

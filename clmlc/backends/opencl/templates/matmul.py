@@ -50,7 +50,7 @@ class MatrixProduct(ProductTemplate):
         )
         rights = reading(spec, right, depth if is_transposed else column, count, apart)
         rights = rights.of_weights(config["tile_c"]) if right.is_constant else rights
-        return Turns(lefts + rights, slices, config["tile_x"])
+        return Turns(lefts, rights, slices, config["tile_x"])
 
     def writes(self, spec: KernelSpec, config: Config, count: Count) -> Traffic:
         column = spec.anchor.type.rank - 1
@@ -91,10 +91,21 @@ class MatrixProduct(ProductTemplate):
                 return across
             return vectorize([expr.lane(vector, lane) for vector in down])
 
+        def left_slice(row: Index, k: Expr) -> Expr:
+            return kernel.read4(
+                left, (*broadcast_index(row, left.shape[:-1]), k), left.type.rank - 1
+            )
+
+        tile.walk_stages(
+            lambda number, k, _: left_slice(locate(number)[0], k),
+            lambda k, column, _: kernel.read4(
+                right, (*right_batch, k, column), right.type.rank - 1
+            ),
+        )
+
         def accumulate(k: Expr, lanes: int) -> None:
-            starts = ((*broadcast_index(row, left.shape[:-1]), k) for row in rows)
             tile.accumulate(
-                [kernel.read4(left, start, len(start) - 1) for start in starts],
+                [left_slice(row, k) for row in rows],
                 lanes,
                 lambda lane, column: right_slice(k, lane, column),
             )

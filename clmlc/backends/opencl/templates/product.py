@@ -8,6 +8,7 @@ too few tiles to fill the device, several items split the depth and add their pa
 import functools
 import itertools
 import math
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -22,6 +23,7 @@ from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
+from clmlc.backends.opencl.templates.staging import Stage, StagedOperand
 from clmlc.backends.opencl.templates.sums import Sums, registers_for, vector_named
 from clmlc.backends.opencl.templates.traffic import Traffic
 from clmlc.expr import Expr
@@ -31,6 +33,10 @@ _DEEPEST_SPLIT = 64
 _MOST_SUMS = 32
 """Vectors of sums in one item. More spill on every GPU."""
 _MOST_SUMS_BY_DEFAULT = 20
+_LEAST_STAGED_WORK = 2**25
+"""Multiply-adds. A smaller product ends before its barriers could pay."""
+_HIDDEN_WAITS = 2
+"""A staged block is read while the one before it is multiplied, which hides about half the wait."""
 _OPERATIONS_OF_A_TURN, _OPERATIONS_OF_A_SHARED_WRITE = 4, 24
 
 
@@ -47,6 +53,9 @@ class Problem:
     """Products with right-hand sides of their own."""
     taps: int = 1
 
+    groups: int = 1
+    """Sets of columns with left-hand sides of their own."""
+
     def column_tiles(self, config: Config) -> int:
         return self.batches * ceil_div(self.slices, config["tile_c"])
 
@@ -55,7 +64,8 @@ class Problem:
 class Turns:
     """What an item does for each slice of the depth."""
 
-    traffic: Traffic
+    lefts: Traffic
+    rights: Traffic
     waits: Count
     inputs: Count
     """The vectors of the left side that one turn reads."""
@@ -95,6 +105,7 @@ class ProductTemplate(Template):
             "rounds": [1, 2, 4],
             "unroll": [1, 2, 4],
             "weights": self.weight_choices(spec),
+            "stage": [0, *base.powers_to(min(finest.depth // 4, 8))[1:]],
         }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
@@ -113,7 +124,11 @@ class ProductTemplate(Template):
         }
         unrolled = hardware.unrolled_sums if self.problem(spec, ones).taps == 1 else 0
         spreads = {name: tuple(knobs[name]) for name in ("split", "group_rows", "group_columns")}
-        others = {"unroll_taps": [0]} if "unroll_taps" in knobs else {}
+        others: Knobs = {"unroll_taps": [0]} if "unroll_taps" in knobs else {}
+        finest = self.problem(spec, ones)
+        work = finest.row_tiles * finest.column_tiles(ones) * 4 * finest.depth * finest.taps
+        deepest = hardware.deepest_stage * (work >= _LEAST_STAGED_WORK)
+        others["stage"] = [slices for slices in knobs["stage"] if slices <= deepest]
         return [
             ((*sides, "rounds", "unroll"), _tiles(unrolled, *sides.values())),
             (tuple(spreads), _groups(base.largest_usual_group(spec), *spreads.values())),
@@ -121,11 +136,18 @@ class ProductTemplate(Template):
         ]
 
     def allows(self, spec: KernelSpec, config: Config) -> Count:
-        sums = self.problem(spec, config).rows_per_item * config["tile_c"]
+        problem = self.problem(spec, config)
+        sums = problem.rows_per_item * config["tile_c"]
         items = config["group_rows"] * config["group_columns"] * config["split"]
         chunk, rest = divmod(sums, config["rounds"])
         can_add_parts = (rest == 0) & (items * chunk * 16 <= spec.target.local_bytes)
         fits = (sums <= _MOST_SUMS) & (items <= spec.target.max_threads)
+        if config.get("stage"):
+            across, sets = config["group_columns"], problem.batches * problem.groups
+            is_even = (sets == 1) | (problem.column_tiles(config) / sets % across == 0)
+            fits = fits & is_even & (np.minimum(config["group_rows"], across) >= 4)
+            fits = fits & (_stage_bytes(problem, config) <= spec.target.local_bytes)
+            fits = fits & (problem.depth >= 4 * config["stage"] * config["split"])
         return fits & ((config["split"] == 1) | can_add_parts)
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
@@ -133,9 +155,19 @@ class ProductTemplate(Template):
         sums, slices = problem.rows_per_item * config["tile_c"], ceil_div(problem.depth, 4 * split)
         group, is_split = (config["group_rows"], config["group_columns"], split), split > 1
         turns = self.turns(spec, config, slices)
-        traffic = turns.traffic + self.writes(spec, config, sums / split)
-        unrolled = np.minimum(config["unroll"], slices)
-        waits = turns.waits / unrolled
+        traffic, inputs = turns.lefts + turns.rights, turns.inputs
+        waits = turns.waits / np.minimum(config["unroll"], slices)
+        staged_bytes = staged_accesses = blocks = 0
+        if stage := config.get("stage"):
+            left, right = _stages(problem, config)
+            blocks = ceil_div(slices, stage) * problem.taps
+            slices, waits = ceil_div(slices, stage) * stage, 1 + blocks / _HIDDEN_WAITS
+            traffic = turns.lefts.shared(blocks * left.reads / (turns.inputs * turns.waits))
+            traffic += turns.rights.shared(right.reads / math.prod(right.shape))
+            inputs = problem.rows_per_item + 2 * (left.reads + right.reads)
+            staged_accesses = blocks * sum(s.reads + math.prod(s.shape) for s in (left, right))
+            staged_bytes = _stage_bytes(problem, config)
+        traffic += self.writes(spec, config, sums / split)
         index_work = waits * _OPERATIONS_OF_A_TURN
         adding = is_split * (4 * sums + sums / split * _OPERATIONS_OF_A_SHARED_WRITE)
         shares = rounds * ceil_div(sums // rounds, split)
@@ -149,17 +181,28 @@ class ProductTemplate(Template):
                 in_half=spec.computes_in_half,
                 operations=traffic.operations + index_work + adding,
                 waits=waits + 1 + is_split * shares + copies,
-                registers=registers_for(
-                    sums, turns.inputs, config["tile_c"], spec.computes_in_half
+                registers=registers_for(sums, inputs, config["tile_c"], spec.computes_in_half),
+                local_bytes=np.maximum(
+                    is_split * math.prod(group) * (sums // rounds) * 16, staged_bytes
                 ),
-                local_bytes=is_split * math.prod(group) * (sums // rounds) * 16,
-                local_accesses=is_split * 2 * sums,
-                barriers=is_split * (2 * rounds - 1 + shares * split / 8),
+                local_accesses=is_split * 2 * sums + staged_accesses,
+                barriers=is_split * (2 * rounds - 1 + shares * split / 8) + 2 * blocks,
             )
         ]
 
     def without_cooperation(self, config: Config) -> Config:
-        return {**config, "split": 1}
+        return {**config, "split": 1, "stage": 0}
+
+
+def _stages(problem: Problem, config: Config) -> tuple[Stage, Stage]:
+    """Of the left side, by row and slice; of the right, by slice, lane and column."""
+    slices, down, across = config["stage"], config["group_rows"], config["group_columns"]
+    left = Stage((problem.rows_per_item, slices), down, across)
+    return left, Stage((slices, 4, config["tile_c"]), across, down)
+
+
+def _stage_bytes(problem: Problem, config: Config) -> Count:
+    return 16 * config["split"] * sum(stage.cells for stage in _stages(problem, config))
 
 
 @functools.cache
@@ -193,19 +236,69 @@ class Tile:
         columns = problem.column_tiles(config)
         extents = {"row": problem.row_tiles, "column": columns, "part": self._split}
         self._group = (config["group_rows"], config["group_columns"], self._split)
-        row, column, self._part = kernel.grid(extents, self._group, cooperative=self._split > 1)
-        self._position = column % self._group[1] * self._group[0] + row % self._group[0]
+        self._staged = config.get("stage", 0)
+        cooperative = self._split > 1 or self._staged > 0
+        row, column, self._part = kernel.grid(extents, self._group, cooperative)
+        self._down, self._across = row % self._group[0], column % self._group[1]
+        self._position = self._across * self._group[0] + self._down
         self._exists = (row < problem.row_tiles) & (column < columns)
         self.row = expr.clamp(row, problem.row_tiles)
         per_batch = (problem.batches, columns // problem.batches)
         self.batch, self._column = expr.unravel(expr.clamp(column, columns), per_batch)
         self.sums = Sums(kernel, problem.rows_per_item * self._width, may_be_half)
+        parts = (
+            (self._split > 1) * math.prod(self._group) * len(self.sums.names) // config["rounds"]
+        )
+        if cells := max(parts, _stage_bytes(problem, config) // 16 if self._staged else 0):
+            kernel.local_arrays.append(f"__local float4 shared[{cells}];")
 
     @property
     def channels(self) -> list[Expr]:
         """The first output channel of each slice, for reads."""
-        slices = (self._column * self._width + n for n in range(self._width))
-        return [expr.clamp(position, self._problem.slices) * 4 for position in slices]
+        return list(map(self._channel, range(self._width)))
+
+    def _channel(self, number: Expr | int) -> Expr:
+        return expr.clamp(self._column * self._width + number, self._problem.slices) * 4
+
+    def walk_stages(
+        self,
+        left: Callable[[Expr, Expr, Expr], Expr],
+        right: Callable[[Expr, Expr, Expr], Expr],
+    ) -> None:
+        """If the config stages, this adds the whole slices and `over_depth` only the rest.
+
+        `left(row of the tile, first input channel, tap)` and `right(input channel, first output
+        channel, tap)` each give a vector.
+        """
+        if not (depth := self._staged):
+            return
+        kernel, problem, whole = self._kernel, self._problem, self._problem.depth // 4
+        stages, sides = _stages(problem, self._config), (self._down, self._across)
+        first = self._part * sum(stage.cells for stage in stages)
+        lefts = StagedOperand("left", stages[0], first, *sides)
+        rights = StagedOperand("right", stages[1], first + stages[0].cells, *sides[::-1])
+        shape = (ceil_div(whole, depth * self._split), problem.taps)
+        with kernel.loop("block", math.prod(shape) + 1, unroll=1) as block:
+            number, tap = expr.unravel(expr.clamp(block, math.prod(shape)), shape)
+            start = (number * self._split + self._part) * depth
+
+            def read_left(row: Expr, step: Expr) -> tuple[Expr, Expr]:
+                return left(row, expr.clamp(start + step, whole) * 4, tap), start + step < whole
+
+            def read_right(step: Expr, lane: Expr, column: Expr) -> tuple[Expr, Expr]:
+                channel = expr.clamp(start + step, whole) * 4 + lane
+                return right(channel, self._channel(column), tap), start + step < whole
+
+            lefts.fetch(kernel, read_left)
+            rights.fetch(kernel, read_right)
+            unroll = self._config["unroll"]
+            with kernel.only_if(block > 0), kernel.loop("step", depth, unroll=unroll) as step:
+                rows = [lefts.read(kernel, row, step) for row in range(problem.rows_per_item)]
+                self._add(rows, 4, lambda lane, column: rights.read(kernel, step, lane, column))
+            kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            lefts.publish(kernel)
+            rights.publish(kernel)
+            kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
 
     def interleaved_row(self, number: Expr, rows: int) -> tuple[Expr, Expr]:
         """One row of the tile, and whether it exists. Neighbouring items get neighbouring rows."""
@@ -215,7 +308,7 @@ class Tile:
     def over_depth(self) -> Iterator[tuple[Expr, int]]:
         """Writes the loop. Yields the first input channel of a slice, and how many it has."""
         whole, rest = divmod(self._problem.depth, 4)
-        if whole:
+        if whole and not self._staged:
             unroll = self._config["unroll"]
             with self._kernel.loop("slice", whole, self._part, self._split, unroll) as position:
                 yield position * 4, 4
@@ -235,11 +328,14 @@ class Tile:
         self, rows: Sequence[Expr], lanes: int, right: Callable[[int, Expr], Expr]
     ) -> None:
         """`rows` hold `lanes` input channels each. `right(lane, channel)` gives four weights."""
+        self._add(rows, lanes, lambda lane, column: right(lane, self._channel(column)))
+
+    def _add(self, rows: Sequence[Expr], lanes: int, right: Callable[[int, int], Expr]) -> None:
         sums = self.sums
         lefts = [sums.operand(row) for row in rows]
-        for column, channel in enumerate(self.channels):
+        for column in range(self._width):
             for lane in range(lanes):
-                weights = sums.operand(right(lane, channel))
+                weights = sums.operand(right(lane, column))
                 for row, left in enumerate(lefts):
                     sums.add(row * self._width + column, f"({left}).{'xyzw'[lane]}", weights)
 
@@ -266,9 +362,8 @@ class Tile:
         shape = (self._split, chunk, self._group[0] * self._group[1])
 
         def cell(part: Expr, number: Expr | int) -> str:
-            return f"parts[{kernel.code(expr.ravel((part, number, self._position), shape))}]"
+            return f"shared[{kernel.code(expr.ravel((part, number, self._position), shape))}]"
 
-        kernel.local_arrays.append(f"__local float4 parts[{math.prod(shape)}];")
         for first in range(0, count, chunk):
             if first:
                 kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
@@ -276,9 +371,16 @@ class Tile:
                 kernel.line(f"{cell(self._part, n)} = {kernel.code(self.sums.result(first + n))};")
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
             # The items that shared the depth now share the tile's sums.
-            with kernel.block(""), kernel.loop("share", chunk, self._part, self._split) as number:
+            with (
+                kernel.block(""),
+                kernel.loop(
+                    "share", chunk, self._part, self._split, int(os.environ.get("X_SH", 0))
+                ) as number,
+            ):
                 kernel.line("float4 total = (float4)(0);")
-                with kernel.loop("other", self._split) as other:
+                with kernel.loop(
+                    "other", self._split, unroll=int(os.environ.get("X_OT", 0))
+                ) as other:
                     kernel.line(f"total += {cell(other, number)};")
                 if self.sums.in_half:
                     # As `Sums.redo_overflows`, but the item must still reach the barriers.

@@ -136,7 +136,7 @@ class Sparse(ProductTemplate):
         return {"quads": list(range(1, min(_layer_of(spec).quads, 4) + 1))}
 
     def knobs(self, spec: KernelSpec) -> Knobs:
-        return {**super().knobs(spec), "tile_c": [1]}
+        return {**super().knobs(spec), "tile_c": [1], "stage": [0]}
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
         tensors = _own_tensors(spec, _layer_of(spec))
@@ -152,7 +152,7 @@ class Sparse(ProductTemplate):
         else:
             scattered = (None, *[(layer.channel_axis, layer.inputs // 2)] * 2)
             inputs = reading(spec, layer.anchor.args[0], None, count * layer.pixels, scattered)
-        return Turns(inputs + tables[0] + tables[1], 2 * slices, 4 * config["quads"])
+        return Turns(inputs, tables[0] + tables[1], 2 * slices, 4 * config["quads"])
 
     def writes(self, spec: KernelSpec, config: Config, count: Count) -> Traffic:
         layer = _layer_of(spec)

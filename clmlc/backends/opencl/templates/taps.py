@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from attrs import frozen
@@ -18,7 +17,7 @@ from clmlc.expr import Expr
 from clmlc.graph import Index, Shape
 from clmlc.ops.window import WindowOp
 
-_LONGEST_UNROLLED_SIDE = 7
+_LONGEST_UNROLLED_SIDE, _RUN_OF_A_LONG_SIDE = 7, 4
 
 
 def window_of(spec: KernelSpec) -> WindowOp:
@@ -40,18 +39,22 @@ def tile_knobs(spec: KernelSpec, longest: int) -> Knobs:
     }
 
 
-@contextmanager
-def tap_loops(kernel: Kernel, taps: Shape, tile: Shape, unroll_all: bool) -> Iterator[list[Index]]:
-    """Loops over some axes of a window, and gives the taps to write out inside those loops."""
-    with ExitStack() as loops:
-        choices: list[Sequence[Expr]] = []
-        for axis, is_written_out in enumerate(_written_out(taps, tile, unroll_all)):
-            if is_written_out:
-                choices.append([expr.const(tap) for tap in range(taps[axis])])
-            else:
-                loop = kernel.loop(f"tap{axis}", taps[axis], unroll=1)
-                choices.append([loops.enter_context(loop)])
-        yield list(itertools.product(*choices))
+def walk_taps(kernel: Kernel, taps: Shape, tile: Shape, unroll_all: bool) -> Iterator[Index]:
+    """Writes the loops over a window, and yields each tap that is written out inside them."""
+
+    def walk(axis: int, chosen: list[Sequence[Expr]]) -> Iterator[Index]:
+        if axis == len(taps):
+            yield from itertools.product(*chosen)
+            return
+        run = int(runs[axis])
+        turns, rest = divmod(taps[axis], run)
+        with kernel.loop(f"tap{axis}", turns, unroll=1) as turn:
+            yield from walk(axis + 1, [*chosen, [turn * run + n for n in range(run)]])
+        if rest:
+            yield from walk(axis + 1, [*chosen, [expr.const(turns * run + n) for n in range(rest)]])
+
+    runs = _runs(taps, tile, unroll_all)
+    return walk(0, [])
 
 
 @frozen
@@ -69,26 +72,34 @@ def window_reads(
     taps: Shape, strides: Shape, dilation: Shape, tile: Counts, unroll_all: Count
 ) -> WindowReads:
     reads, covered, turns = [], [], []
-    for axis, is_written_out in enumerate(_written_out(taps, tile, unroll_all)):
-        separate = tile[axis] * taps[axis]
-        span = (tile[axis] - 1) * strides[axis] + (taps[axis] - 1) * dilation[axis] + 1
-        covered.append(np.minimum(separate, span))
-        reads.append(np.where(is_written_out, covered[-1], separate))
-        turns.append(np.where(is_written_out, 1, taps[axis]))
+    for axis, run in enumerate(_runs(taps, tile, unroll_all)):
+
+        def touched(count: Count, axis: int = axis) -> Count:
+            span = (tile[axis] - 1) * strides[axis] + (count - 1) * dilation[axis] + 1
+            return np.minimum(tile[axis] * count, span)
+
+        covered.append(touched(taps[axis]))
+        reads.append(touched(run) * taps[axis] / run)
+        turns.append(np.ceil(taps[axis] / run))
     # Along a row, the neighbour brings the rest of the window.
     own = math.prod(covered[:-1]) * tile[-1] * min(strides[-1], taps[-1])
     total = math.prod(reads)
     return WindowReads(total, math.prod(turns), own / total, tile[-1] * strides[-1])
 
 
-def _written_out(taps: Shape, tile: Counts, unroll_all: Count) -> list[Count]:
-    """At least the axis with the longest tile, since there neighbouring taps share reads."""
+def _runs(taps: Shape, tile: Counts, unroll_all: Count) -> list[Count]:
+    """How many taps in a row are written out on each axis.
+
+    At least the axis with the longest tile has several, since there they share reads.
+    """
     sides = enumerate(zip(taps, tile, strict=True))
     merits = [
         (((side > 1) & (count > 1)) * 64 + side) * len(taps) + a for a, (count, side) in sides
     ]
     best = functools.reduce(np.maximum, merits)
     return [
-        (count <= _LONGEST_UNROLLED_SIDE) & ((unroll_all > 0) | (merit == best))
+        np.where((unroll_all > 0) | (merit == best), count, 1)
+        if count <= _LONGEST_UNROLLED_SIDE
+        else np.where(merit == best, _RUN_OF_A_LONG_SIDE, 1)
         for count, merit in zip(taps, merits, strict=True)
     ]

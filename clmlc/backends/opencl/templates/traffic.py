@@ -38,6 +38,11 @@ class Traffic:
     def of_weights(self, run: Count) -> "Traffic":
         return Traffic(tuple(evolve(access, run=run) for access in self.accesses), self.operations)
 
+    def shared(self, share: Count) -> "Traffic":
+        """Where an item makes only a share of these reads, and its neighbours the rest."""
+        own = (evolve(a, count=a.count * share, fresh=a.fresh / share) for a in self.accesses)
+        return Traffic(tuple(own), self.operations * share)
+
     @property
     def count(self) -> Count:
         return sum(access.count for access in self.accesses)

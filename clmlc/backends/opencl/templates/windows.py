@@ -15,8 +15,8 @@ from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Templat
 from clmlc.backends.opencl.templates.sums import Sums, registers_for
 from clmlc.backends.opencl.templates.taps import (
     spatial_tile,
-    tap_loops,
     tile_knobs,
+    walk_taps,
     window_of,
     window_reads,
 )
@@ -139,14 +139,13 @@ class Depthwise(_WindowTemplate):
         sums = Sums(kernel, len(pixels))
         spatial_axes = op.split(range(data.type.rank))[2]
         tile, zero = spatial_tile(op, config), expr.const(0)
-        with tap_loops(kernel, weight.shape[2:], tile, config["unroll_taps"]) as taps:
-            for tap in taps:
-                for number, (index, _) in enumerate(pixels):
-                    batch, channel, position = op.split(index)
-                    source = op.join(batch, channel, op.source(position, tap))
-                    value = kernel.read4(data, source, op.channel_axis, spatial_axes)
-                    factor = kernel.read4(weight, (channel, zero, *tap), 0)
-                    sums.add(number, sums.operand(value), sums.operand(factor))
+        for tap in walk_taps(kernel, weight.shape[2:], tile, config["unroll_taps"]):
+            for number, (index, _) in enumerate(pixels):
+                batch, channel, position = op.split(index)
+                source = op.join(batch, channel, op.source(position, tap))
+                value = kernel.read4(data, source, op.channel_axis, spatial_axes)
+                factor = kernel.read4(weight, (channel, zero, *tap), 0)
+                sums.add(number, sums.operand(value), sums.operand(factor))
 
         def write(number: Expr, value: Expr | None = None) -> None:
             index, exists = pixel(number)
