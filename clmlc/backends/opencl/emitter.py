@@ -254,8 +254,8 @@ class Emitter(Statements):
         kind = "real4" if real else spelling.type_name(value.dtype, value.lanes)
         if memory.dtype == "float16":
             function = "load_real4" if real else f"vload_half{kind.removeprefix('float')}"
-            if os.environ.get("X_AL") and value.lanes == 4:
-                function = "load_wide" if os.environ["X_AL"] == "2" else "vloada_half4"
+            if (al := os.environ.get("X_AL") or os.environ.get("Y_AL")) and value.lanes == 4:
+                function = "load_wide" if al == "2" else "vloada_half4"
                 self.use(function)
             text = f"{function}({where}, {memory.name})"
         elif value.lanes == 4:
