@@ -8,6 +8,7 @@ from attrs import asdict, evolve
 from clmlc.backends.assembly import assemble
 from clmlc.backends.external import lower_regions
 from clmlc.backends.libraries import BACKENDS, PartitionedModel
+from clmlc.backends.opencl.bundles import with_bundles
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.lowering import lower
 from clmlc.backends.opencl.pricing import Schedule
@@ -154,6 +155,6 @@ def generate(
     if stages and stages.is_kept:
         stages.lowered.append((function, lowered))
     plan = assemble(function, lowered, options.target.text, options.precision)
-    plan = plan_memory(plan)
+    plan = plan_memory(with_bundles(plan))
     validate(plan)
     return plan

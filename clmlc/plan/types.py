@@ -139,8 +139,14 @@ class KernelStep(Step):
         return self.launches[0].kernel
 
     @property
+    def variants(self) -> tuple[Launch, ...]:
+        """The launches, without one whose program only bundles the next with other kernels."""
+        first, *others = self.launches
+        return self.launches[bool(others) and others[0].kernel == first.kernel :]
+
+    @property
     def source(self) -> str:
-        return self.launches[0].source
+        return self.variants[0].source
 
     @property
     def global_size(self) -> tuple[int, ...]:

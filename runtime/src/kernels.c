@@ -57,13 +57,26 @@ static clmlc_status try_launch(clmlc_workspace *workspace, const clm_step *step,
     return CLMLC_OK;
 }
 
-/* Some drivers refuse a required work-group size while they build, so any failure moves on. */
-static clmlc_status first_that_fits(clmlc_module *module, const clm_step *step,
-                                    clm_kernel *kernel) {
+/* Whether an earlier step found that the program which both start with does not build. */
+static bool was_refused(const clmlc_module *module, size_t index) {
+    const clm_step *steps = module->plan->steps;
+    for (size_t i = 0; i < index; i++)
+        if (module->kernels[i].was_refused &&
+            steps[i].launches->source.data == steps[index].launches->source.data)
+            return true;
+    return false;
+}
+
+/* Some drivers refuse a required work-group size or a large program, so any failure moves on. */
+static clmlc_status first_that_fits(clmlc_module *module, size_t index) {
+    const clm_step *step = &module->plan->steps[index];
+    clm_kernel *kernel = &module->kernels[index];
     clmlc_status status = CLMLC_OK;
-    for (size_t i = 0; i < step->launch_count; i++) {
+    size_t first = step->launch_count > 1 && was_refused(module, index);
+    for (size_t i = first; i < step->launch_count; i++) {
         if (!(status = try_launch(module->workspace, step, &step->launches[i], kernel))) break;
         if (kernel->handle) cl.ReleaseKernel(kernel->handle);
+        else if (!i) kernel->was_refused = true;
         kernel->handle = NULL;
     }
     return status;
@@ -107,7 +120,7 @@ clmlc_status clm_build_kernels(clmlc_module *module) {
     TRY(prebuild(module));
     for (size_t i = 0; i < plan->step_count; i++) {
         if (plan->steps[i].is_clml) continue;
-        TRY(first_that_fits(module, &plan->steps[i], &module->kernels[i]));
+        TRY(first_that_fits(module, i));
         TRY(bind_arguments(module, &module->kernels[i]));
     }
     return CLMLC_OK;

@@ -14,6 +14,7 @@ enum { CLM_SHIM_MESSAGE = CLMLC_CLML_MESSAGE + CLM_REASON_BYTES };
 typedef struct clm_kernel {
     const clm_launch *launch;
     cl_kernel handle;
+    bool was_refused;
     size_t global_size[3], local_size[3];
     struct _cl_recording_qcom *recording; /* Of `recorded_steps` steps, from this one on. */
     size_t recorded_steps;

@@ -32,6 +32,7 @@ PINNED = set(Path(__file__).with_name("keys.txt").read_text().splitlines())
 VALUES = {
     bool: True,
     int: 2,
+    int | None: 2,
     float: 0.5,
     str: "word",
     range: range(1, 3),

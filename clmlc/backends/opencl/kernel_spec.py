@@ -14,6 +14,8 @@ from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup, place
 from clmlc.target import Target
 
+_LONG_FUNCTIONS = ("gelu", "gelu_tanh", "erf", "tanh", "softplus", "mish", "power", "sin", "cos")
+
 
 @frozen(eq=False)
 class KernelSpec:
@@ -67,6 +69,12 @@ class KernelSpec:
     @property
     def needs_kernel(self) -> bool:
         return not self.is_view and not is_region(self.group) and self.group.root.type.size > 0
+
+    @property
+    def has_long_tail(self) -> bool:
+        """Whether its ops after the anchor take longer to build, for each copy, than a loop runs."""
+        tail = self.group.nodes[self.group.nodes.index(self.anchor) :]
+        return any(node.op.name in _LONG_FUNCTIONS for node in tail)
 
     @property
     def computes_in_half(self) -> bool:

@@ -29,10 +29,11 @@ def workload_of(spec: KernelSpec) -> str:
     numbers = {node: number for number, node in enumerate((*group.inputs, *group.nodes))}
     # An integer counts with the model's type, whatever its range lets it be stored in.
     dtypes = {n: s.placement.dtype if n.type.is_float else n.dtype for n, s in spec.tensors.items()}
-    tensors = [
-        (node.shape, node.is_constant, dtypes[node], tensor.placement.blocked_axis)
-        for node, tensor in spec.tensors.items()
-    ]
+    # The rows of a product count as flat, even where they are stored by slices.
+    axes = {
+        n: None if s.placement.order else s.placement.blocked_axis for n, s in spec.tensors.items()
+    }
+    tensors = [(node.shape, node.is_constant, dtypes[node], axes[node]) for node in spec.tensors]
     ops = [(n.op.name, repr(n.op), [numbers.get(arg) for arg in n.args]) for n in group.nodes]
     text = repr((tensors, ops, spec.uses_textures, spec.target.kind))
     text += "".join(str(numbers[node]) for node in group.also_stored)

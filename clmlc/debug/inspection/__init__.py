@@ -68,7 +68,7 @@ class Inspection:
             raise Error(f"Cannot make {folder}: {error.strerror}. Name a folder.") from error
         sources = {}
         for step in self.plan.steps:
-            for number, launch in enumerate(step.launches if isinstance(step, KernelStep) else ()):
+            for number, launch in enumerate(step.variants if isinstance(step, KernelStep) else ()):
                 stem = re.sub(r"[^\w-]", "_", step.name, flags=re.ASCII)[-200:]
                 path = Path(folder, f"{stem}.{number}.cl" if number else f"{stem}.cl")
                 protect(path, FileKind.KERNEL)

@@ -23,10 +23,15 @@ _enqueue_kernel = entry_point("clEnqueueNDRangeKernel")
 
 class BoundKernel:
     def __init__(
-        self, step: KernelStep, workspace: Workspace, memory: Sequence[cl.MemoryObject]
+        self,
+        step: KernelStep,
+        workspace: Workspace,
+        memory: Sequence[cl.MemoryObject],
+        refused: set[str],
     ) -> None:
+        """`refused` gathers the sources that did not build, since steps share them."""
         self._workspace = workspace
-        self.launch, self._kernel, self.local_size = _first_that_fits(step, workspace)
+        self.launch, self._kernel, self.local_size = _first_that_fits(step, workspace, refused)
         self.bind(memory)
         axes = len(self.local_size)
         sizes = [(c_size_t * axes)(*size) for size in (self.launch.global_size, self.local_size)]
@@ -69,16 +74,19 @@ def kernel_limit(kernel: cl.Kernel, workspace: Workspace) -> int:
 
 
 def _first_that_fits(
-    step: KernelStep, workspace: Workspace
+    step: KernelStep, workspace: Workspace, refused: set[str]
 ) -> tuple[Launch, cl.Kernel, tuple[int, ...]]:
     device = workspace.device
     for launch in step.launches:
+        if launch.source in refused and launch is not step.launches[-1]:
+            continue
         try:
             kernel = cl.Kernel(workspace.programs.get(launch.source), launch.kernel)
         except DeviceError:
-            # Some drivers refuse a required work-group size while they build.
+            # Some drivers refuse a required work-group size, or a large program.
             if launch is step.launches[-1]:
                 raise
+            refused.add(launch.source)
             continue
         limit, sides = kernel_limit(kernel, workspace), device.handle.max_work_item_sizes
         local_size = fit_work_group(launch.local_size, limit, sides)

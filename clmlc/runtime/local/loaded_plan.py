@@ -36,8 +36,9 @@ class LoadedPlan:
         with device_errors("load the model"):
             self.memory = DeviceMemory(plan, workspace)
             self.transfers = Transfers(plan, workspace, self.memory.results)
-            workspace.programs.prebuild(step.source for step in steps)
-            self.kernels = [BoundKernel(step, workspace, self.memory.objects) for step in steps]
+            workspace.programs.prebuild(step.launches[0].source for step in steps)
+            objects, refused = self.memory.objects, set[str]()
+            self.kernels = [BoundKernel(step, workspace, objects, refused) for step in steps]
         self._bound = self._in_launch_order()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:

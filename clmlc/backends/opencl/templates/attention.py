@@ -149,7 +149,7 @@ class RunningSoftmax(Template):
         return fits & (sums <= _MOST_SUMS) & ((config["team"] > 1) | (config["quads"] == 1))
 
     def without_cooperation(self, config: Config) -> Config:
-        return {**config, "team": 1, "quads": 1}
+        return {**base.with_small_tile(config), "team": 1, "quads": 1}
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
         (scores, value), sizes, product = (

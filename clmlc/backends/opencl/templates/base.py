@@ -73,6 +73,14 @@ def each_of(knobs: Mapping[str, Sequence[Any]]) -> list[Choices]:
     return [((name,), tuple((value,) for value in values)) for name, values in knobs.items()]
 
 
+def with_small_tile(config: Config) -> Config:
+    limits = {"tile_x": 2, "tile_y": 1, "unroll": 1}
+    return {
+        **config,
+        **{name: min(config[name], n) for name, n in limits.items() if name in config},
+    }
+
+
 def ceil_div(value: Count, divisor: Count) -> Count:
     if isinstance(value, np.ndarray) or isinstance(divisor, np.ndarray):
         # NumPy's floor division takes ten times as long.

@@ -191,7 +191,8 @@ class ProductTemplate(Template):
         ]
 
     def without_cooperation(self, config: Config) -> Config:
-        return {**config, "split": 1, "stage": 0}
+        """With a small tile, for want of registers is what makes a driver refuse the group."""
+        return {**base.with_small_tile(config), "tile_c": 1, "split": 1, "stage": 0}
 
 
 def _stages(problem: Problem, config: Config) -> tuple[Stage, Stage]:
@@ -353,6 +354,9 @@ class Tile:
             self._add_parts(write_sum)
             return
         self.sums.redo_overflows(write_sum)
+        if self._kernel.spec.has_long_tail:
+            self.sums.write_in_a_loop(write_sum)
+            return
         for number in range(len(self.sums.names)):
             write_sum(expr.const(number), self.sums.result(number))
 

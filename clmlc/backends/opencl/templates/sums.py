@@ -31,6 +31,14 @@ class Sums:
         name = self.names[number]
         return vector_named(f"convert_float4({name})" if self.in_half else name)
 
+    def write_in_a_loop(self, write: Callable[[Expr, Expr], None]) -> None:
+        """One copy of the tail. The sums are picked by name: an array would leave the registers."""
+        kernel, (*others, last) = self._kernel, map(self.result, range(len(self.names)))
+        with kernel.loop("turn", len(self.names), unroll=1) as turn:
+            picks = (f"turn == {n} ? {kernel.code(value)} : " for n, value in enumerate(others))
+            kernel.line(f"const float4 total = {''.join(picks)}{kernel.code(last)};")
+            write(turn, vector_named("total"))
+
     def redo_overflows(self, write: Callable[[Expr], None]) -> None:
         """Where a half sum is not finite, `write(number)` makes each in float32, the direct way.
 
