@@ -1,6 +1,9 @@
 """Finds a softmax between two matrix products, and makes one op of it and the second."""
 
+import functools
 import math
+
+from attrs import evolve
 
 from clmlc.graph import Function, Node
 from clmlc.graph.rewriting import UseCount, rewrite
@@ -9,7 +12,7 @@ from clmlc.ops.attention import Attention, key_axis
 from clmlc.ops.cast_and_select import Cast, Where, where
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.reduction import Reduce, Softmax
-from clmlc.passes.masks import with_small_masks
+from clmlc.passes.masks import AS_GOOD_AS_INFINITE, with_small_masks
 from clmlc.passes.matching import in_place_of, scalar
 
 
@@ -20,69 +23,72 @@ def recognize_attention(function: Function) -> Function:
 def _attention(node: Node, uses: UseCount) -> Node | None:
     if not isinstance(node.op, MatMul) or not node.type.is_float:
         return None
-    left, right = node.args
-    if result := _mixture(left, right, uses):
+    if result := _mixture(node, uses):
         return result
     # Convolutional networks write `value @ weights`, with the keys as rows.
-    weights, value = movement.swap_last_axes(right), movement.swap_last_axes(left)
-    result = _mixture(weights, value, uses)
+    flipped = MatMul()(*map(movement.swap_last_axes, reversed(node.args)))
+    result = _mixture(evolve(flipped, origins=node.origins), uses)
     return result and movement.swap_last_axes(result)
 
 
-def _mixture(weights: Node, value: Node, uses: UseCount) -> Node | None:
+def _mixture(product: Node, uses: UseCount) -> Node | None:
     """`weights @ value`, if the weights are a softmax of a product along their last axis."""
-    node, views, condition, own_uses = weights, list[Node](), None, 1
+    weights, value = product.args
+    node, views, condition = weights, list[Node](), None
     while uses(node) == 1 and _only_moves(node):
         views += [] if isinstance(node.op, Cast) else [node]
         node = node.args[0]
+    size = node.type.size
     if isinstance(node.op, Where) and uses(node) == 1 and scalar(node.args[1]) == 0:
         condition, _, node = node.args
-        own_uses += condition.op.name == "isnan" and condition.args == (node,)
-        if condition.type.size > node.type.size or (own_uses > 1 and uses(condition) > 1):
-            return None
-    if node.op.name != "softmax" or uses(node) != own_uses or node.type.size != weights.type.size:
+    if not isinstance(node.op, Softmax) or node.op.log or node.type.size != size:
         return None
-    assert isinstance(node.op, Softmax)
-    if not _keeps_rows(weights, views, node.op.axis):
+    guards_nan = bool(condition and condition.op.name == "isnan" and condition.args == (node,))
+    if uses(node) != 1 + guards_nan or (condition and guards_nan and uses(condition) > 1):
         return None
-    source = _without_peak(node.args[0], node.op.axis)
-
-    def moved(x: Node) -> Node:
-        x = movement.reshape(x, views[-1].args[0].shape) if views else x
-        for view in reversed(views):
-            x = view.op(x)
-        return x
-
-    if key_axis(scores := moved(source)) is None or not value.type.size:
+    axis = node.op.axis
+    index = movement.any_index(weights.shape)
+    behind = functools.reduce(lambda at, view: movement.source_index(view, at), views, index)
+    others = list(behind)
+    if others.pop(axis - node.type.rank) is not index[-1] or movement.depends(others, index[-1]):
         return None
-    if condition is None or own_uses > 1 or _sees_nothing(condition, node.args[0], node.op.axis):
-        result = Attention("all" if own_uses > 1 else "blind" if condition else "")(scores, value)
+    if behind == index and node.shape == weights.shape:
+        views = []
+    source = scores = _without_peak(node.args[0], axis)
+    outside = [source, value]
+    if condition is None or guards_nan:
+        zeroes = "all" if guards_nan else ""
+    elif _sees_nothing(condition, source, axis):
+        zeroes = "blind"
+    elif unmasked := _before_mask(source, condition):
+        zeroes, scores = "blind", where(condition, -math.inf, unmasked)
+        outside = [unmasked, value, condition]
     elif not views and condition.shape[-1:] in ((), (1,)):
-        result = where(condition, 0, Attention()(scores, value))
+        zeroes, outside = "", [*outside, condition]
     else:
         return None
-    outside = [source, value, *([condition] if isinstance(result.op, Where) and condition else [])]
-    return in_place_of(result, MatMul()(weights, value), *outside)
+    scores = movement.reshape(scores, views[-1].args[0].shape) if views else scores
+    for view in reversed(views):
+        scores = view.op(scores)
+    if key_axis(scores) is None or not value.type.size:
+        return None
+    result = Attention(zeroes)(scores, value)
+    result = where(condition, 0, result) if condition and not zeroes else result
+    return in_place_of(result, product, *outside)
+
+
+def _before_mask(scores: Node, condition: Node) -> Node | None:
+    """Speech models mask the scores, and then the weights by the same condition."""
+    if not isinstance(scores.op, Where) or scores.args[0] is not condition:
+        return None
+    _, fill, inner = scores.args
+    return inner if (scalar(fill) or 0) <= AS_GOOD_AS_INFINITE else None
 
 
 def _only_moves(node: Node) -> bool:
     """Rounding the weights to a half is no part of what a model means."""
     changes_width = isinstance(node.op, Cast) and node.args[0].type.is_float and node.type.is_float
     return changes_width or isinstance(node.op, movement.Reshape | movement.Transpose)
-
-
-def _keeps_rows(weights: Node, views: list[Node], axis: int) -> bool:
-    """Whether the last axis of `weights` is `axis` behind the views."""
-    index = movement.any_index(weights.shape)
-    key = index[-1]
-    for view in views:
-        index = movement.source_index(view, index)
-    index = index[len(index) - _rank_behind(weights, views) :]
-    return index[axis] is key and not movement.depends(index[:axis] + index[axis + 1 :], key)
-
-
-def _rank_behind(weights: Node, views: list[Node]) -> int:
-    return (views[-1].args[0] if views else weights).type.rank
 
 
 def _along(node: Node, function: str, axis: int) -> Node | None:
