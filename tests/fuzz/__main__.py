@@ -19,6 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _FORMATS = ("onnx", "tflite")
+_LAYERS = ("onnx-layers", "tflite-layers")
+"""The graphs of `layer_moves`."""
 _SECONDS_A_CASE = 120
 _MOST_KEPT_FAILURES = 200
 
@@ -27,7 +29,7 @@ def serve(connection):
     from clmlc import DeviceError
     from tests.fuzz import oclgrind
     from tests.fuzz.checking import check
-    from tests.fuzz.generator import draw_case
+    from tests.fuzz.generator import draw_case, layer_case
 
     in_oclgrind = os.environ.get("CLMLC_DEVICE") == "oclgrind"
     assert_clean = oclgrind.instrument() if in_oclgrind else lambda: None
@@ -38,7 +40,8 @@ def serve(connection):
         faulthandler.dump_traceback_later(_SECONDS_A_CASE - 5)
         if isinstance(case := work, str):
             seed, _, format = work.rpartition("/")
-            case = draw_case(random.Random(seed), format)
+            draw = layer_case if format.endswith("-layers") else draw_case
+            case = draw(random.Random(seed), format.removesuffix("-layers"))
         connection.send(case)
         try:
             try:
@@ -137,7 +140,9 @@ def replay(path, ids):
 def main():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
     parser.add_argument("--graphs", type=int, default=1000)
-    parser.add_argument("--formats", nargs="+", choices=_FORMATS, default=_FORMATS)
+    parser.add_argument(
+        "--formats", nargs="+", choices=_FORMATS + _LAYERS, default=_FORMATS * 3 + _LAYERS
+    )
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start none later")
     parser.add_argument("--seed", type=int, default=0)

@@ -82,7 +82,8 @@ class Builder:
         for array in values.values():
             if not 0 < array.size <= MOST_ELEMENTS:
                 raise UnsuitableError
-            if array.dtype.kind == "f" and not np.abs(array).max() <= self.largest_value:
+            is_bounded = array.dtype.kind == "f" and self.largest_value is not None
+            if is_bounded and not np.abs(array).max() <= self.largest_value:
                 raise UnsuitableError
         return values
 

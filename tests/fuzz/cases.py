@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from tests.fuzz import litert
 
 OPSET = 17
+_MASKED = -5000
 # Their results are in half's grid if their operands are, so no precision rounds them.
 MOVES = {
     *("Abs", "ArgMax", "ArgMin", "Cast", "Concat", "DepthToSpace", "Expand", "Flatten", "Floor"),
@@ -91,11 +92,12 @@ def evaluate(case, noise=0.0, seed=0, given=None):
     rng = np.random.default_rng(seed)
     exact = {name for name, t in case["tensors"].items() if t["input"] or "value" in t}
 
-    def disturbed(name, array, noise=noise):
+    def disturbed(name, array, noise=noise, masks=False):
         if not noise or name in exact or array.dtype.kind != "f" or not array.size:
             return array
         # The constant term covers functions such as erf, whose error is absolute.
-        scale = np.abs(array) + np.abs(array).mean() + 0.02
+        sizes = np.where(array > _MASKED, np.abs(array), 0) if masks else np.abs(array)
+        scale = sizes + sizes.mean() + 0.02
         signs = rng.choice([-1, 1], array.shape) * rng.uniform(0.5, 1, array.shape)
         return np.asarray(array + noise * scale * signs, array.dtype)
 
@@ -104,7 +106,8 @@ def evaluate(case, noise=0.0, seed=0, given=None):
         exact.update(node["outputs"] if is_exact(node, exact) else ())
         results = run_node(node, {**values, **(given or {})})
         level = noise and noise + node.get("noise", 0)
-        values.update((name, disturbed(name, array, level)) for name, array in results.items())
+        for name, array in results.items():
+            values[name] = disturbed(name, array, level, node.get("masks", False))
     return values
 
 

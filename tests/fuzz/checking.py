@@ -126,7 +126,8 @@ def _allowed_steps(node, precision):
 
 
 def _gaps(got, wanted):
-    return np.abs(got.astype(np.float64) - wanted)
+    with np.errstate(invalid="ignore"):
+        return np.where(got == wanted, 0, np.abs(got.astype(np.float64) - wanted))
 
 
 def _random_record(spec, chooser):

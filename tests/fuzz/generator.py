@@ -4,7 +4,7 @@ import contextlib
 
 from hypothesis import strategies
 
-from tests.fuzz import channel_moves, moves, rare_moves, tflite_moves
+from tests.fuzz import channel_moves, layer_moves, moves, rare_moves, tflite_moves
 from tests.fuzz.builder import Builder, UnsuitableError
 from tests.fuzz.cases import pruned
 from tests.fuzz.tflite_builder import TfliteBuilder
@@ -31,6 +31,24 @@ def cases():
 
 def draw_case(random, format="onnx"):
     return {"onnx": _onnx_case, "tflite": _tflite_case}[format](random)
+
+
+def layer_case(random, format):
+    g = {"onnx": Builder, "tflite": TfliteBuilder}[format](random)
+    sides = [g.pick(*_SIDES), g.pick(*_SIDES)]
+    sides.insert(0 if format == "onnx" else 2, g.pick(*moves.CHANNELS, 20, 30))
+    g.results.append(g.input(g.pick(1, 1, 2), *sides))
+    layer_moves.grow(g, g.results[0])
+    if not g.nodes or not (case := _finished(g, {}))["outputs"]:
+        return layer_case(random, format)
+    settings = case["settings"]
+    if "texture" not in settings["target"] and g.chance(0.3):
+        settings["target"] += f" -texture_spatial_limit={g.pick(17, 33, 40, 65)}"
+    if format == "tflite":
+        settings |= {"signatures": [None], "subgraph": 0, "open": False, "channels_last": False}
+    # Only the analysis keeps a mask from overflowing.
+    settings["all_half"] &= not any("masks" in node for node in case["nodes"])
+    return case
 
 
 def _onnx_case(random):
@@ -89,7 +107,8 @@ def _draw_sizes(g):
 
 
 def _finished(g, sizes):
-    made = [name for node in g.nodes for name in node["outputs"]]
+    shown = (n for n in g.nodes if "masks" not in n or n["outputs"][0] in g.results)
+    made = [name for node in shown for name in node["outputs"]]
     read = {name for node in g.nodes for name in node["inputs"]}
     outputs = [name for name in made if name not in read or g.chance(0.04)]
     case = pruned({"tensors": g.tensors, "nodes": g.nodes}, outputs)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, note, seed, settings
 
 from tests.fuzz.cases import describe, evaluate
 from tests.fuzz.checking import check, compare
-from tests.fuzz.generator import cases, draw_case
+from tests.fuzz.generator import cases, draw_case, layer_case
 from tests.support.sweeps import mostly_slow
 
 
@@ -35,6 +35,11 @@ def test_the_start_of_a_campaign(number):
 @mostly_slow("number", range(150), quick=range(8))
 def test_random_tflite_graphs_match_litert(number):
     check(draw_case(random.Random(f"0/{number}"), "tflite"))
+
+
+@mostly_slow("number", range(40), quick=range(2))
+def test_random_layers(number):
+    check(layer_case(random.Random(f"0/{number}"), ["onnx", "tflite"][number % 2]))
 
 
 @pytest.mark.parametrize("format", ["onnx", "tflite"])
