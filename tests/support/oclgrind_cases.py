@@ -9,7 +9,9 @@ import clmlc
 from clmlc.runtime.module import internals
 from tests.fuzz import oclgrind
 from tests.fuzz.checking import check
-from tests.fuzz.generator import draw_case
+from tests.fuzz.generator import draw_case, layer_case
+from tests.support.hybrid_layers import hybrid
+from tests.support.knobs import check_knobs
 from tests.support.onnx_builder import Model
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.template_layers import check_random_knobs
@@ -31,6 +33,18 @@ def graphs(first, last):
         check(draw_case(random.Random(f"oclgrind/{number}")))
 
 
+def layers(first, last):
+    for number in range(int(first), int(last)):
+        check(layer_case(random.Random(f"oclgrind/{number}"), "onnx"))
+
+
+def teams(name, target, team):
+    """The last team and the last part of each row are not full."""
+    m, y = hybrid(6, (7, 19))
+    wanted = {"team": int(team)} | ({"parts": 2} if name == "reduction" else {})
+    check_knobs(m, [y], name, target, "float32", team, **wanted)
+
+
 def faulty(fault):
     target, old, new = FAULTS[fault]
     m = Model()
@@ -48,6 +62,7 @@ def faulty(fault):
 if __name__ == "__main__":
     assert_clean = oclgrind.instrument()
     try:
-        {"template": template, "graphs": graphs, "faulty": faulty}[sys.argv[1]](*sys.argv[2:])
+        works = {work.__name__: work for work in (template, graphs, layers, teams, faulty)}
+        works[sys.argv[1]](*sys.argv[2:])
     finally:
         assert_clean()

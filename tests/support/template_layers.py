@@ -1,19 +1,10 @@
 """A layer for each template, and a check of it at random knobs."""
 
-import random
-
 import numpy as np
 import onnx
 
-from clmlc.backends.opencl.pricing import Schedule
-from clmlc.backends.opencl.scheduling import choose_schedules
-from clmlc.backends.opencl.templates import TEMPLATES
-from clmlc.compiler.options import Options
-from clmlc.compiler.pipeline import generate, partition_into_kernels
-from clmlc.frontends import import_model
-from clmlc.runtime.module import Module
-from clmlc.target import parse_target
 from tests.support.comparing import TIGHT, assert_same
+from tests.support.knobs import with_knobs
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.targets import BUFFERS, TEXTURES
 
@@ -63,13 +54,6 @@ SETTINGS = [
 ]
 
 
-def random_schedule(spec, template, chooser):
-    while True:
-        config = {name: chooser.choice(values) for name, values in template.knobs(spec).items()}
-        if template.allows(spec, config):
-            return Schedule(template, config)
-
-
 def check_random_knobs(name, target, precision, seeds):
     m = Model()
     x = m.MaxPool(m.input(2, 22, 9, 7), kernel_shape=[1, 1])
@@ -77,16 +61,6 @@ def check_random_knobs(name, target, precision, seeds):
     y = m.Add(y, x) if name in ("conv", "conv_1x1", "depthwise", "pool") else y
     model = m.proto(m.Tanh(m.Mul(y, m.const(0.2, "f"))) if name == "matmul" else m.Softplus(y))
     expected = onnxruntime_outputs(model, m.feeds)
-    options = Options(parse_target(target), precision)
-    function, specs = partition_into_kernels(import_model(model), options)
-    (template,) = (template for template in TEMPLATES if template.name == name)
-    assert any(map(template.accepts, specs))
     for seed in seeds:
-        chooser = random.Random(f"{seed}{target}{precision}")
-        kernels = [
-            (spec, random_schedule(spec, template, chooser) if template.accepts(spec) else default)
-            for spec, default in choose_schedules(specs, None)
-        ]
-        module = Module(generate(function, kernels, options))
-        print(seed, [schedule.config for _, schedule in kernels if schedule])
+        module = with_knobs(model, name, target, precision, seed)
         assert_same(module.run(m.feeds), expected, TIGHT[precision])

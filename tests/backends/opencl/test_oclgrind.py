@@ -1,12 +1,15 @@
 """Every template runs clean in Oclgrind. Each test is a process, since it needs another driver."""
 
+import itertools
+
 import pytest
 
 from tests.fuzz import oclgrind
 from tests.support.oclgrind_cases import FAULTS
 from tests.support.paths import ROOT
 from tests.support.processes import run_forked
-from tests.support.sweeps import HEAVY, covering
+from tests.support.sweeps import HEAVY, covering, mostly_slow
+from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.template_layers import LAYERS, SETTINGS
 
 pytestmark = pytest.mark.needs("oclgrind")
@@ -35,6 +38,23 @@ def test_templates_at_other_knobs(tmp_path, name, target, precision):
 def test_random_graphs(tmp_path, numbers):
     result = grind(tmp_path, "graphs", *numbers)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_random_layers(tmp_path):
+    result = grind(tmp_path, "layers", 0, 40)
+    assert result.returncode == 0, result.stderr
+
+
+@mostly_slow(
+    "name, target, team",
+    itertools.product(["reduction", "attention"], [BUFFERS, TEXTURES], [8, 4, 64]),
+    quick=[0],
+)
+def test_teams_and_parts(tmp_path, name, target, team):
+    result = grind(tmp_path, "teams", name, target, team)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("fault", FAULTS)
