@@ -1,6 +1,6 @@
-"""What Mesa's Adreno compiler makes of the kernels of the seven networks. Nothing executes.
+"""What Mesa's Adreno compiler makes of the kernels of the networks. Nothing executes.
 
-python -m benchmarks.adreno_code [--gpus 740 ...]
+python -m benchmarks.adreno_code [--gpus 740 ...] [--networks resnet18 ...]
 """
 
 import argparse
@@ -8,7 +8,7 @@ import statistics
 import sys
 
 import clmlc
-from benchmarks.names import CNNS, TITLES
+from benchmarks.names import NETWORKS, TITLES
 from benchmarks.networks import model_file
 from clmlc.debug.mesa.report import GPUS, KernelReport, compile_for_adreno
 
@@ -25,7 +25,8 @@ def misfits(reports: list[KernelReport]) -> list[str]:
 
 
 def row(title: str, reports: list[KernelReport]) -> str:
-    shares = [r.multiply_add_share or 0 for r in reports if r.template.startswith("conv")]
+    products = (r for r in reports if r.template.startswith(("conv", "matmul", "attention")))
+    shares = [r.multiply_add_share or 0 for r in products]
     return (
         f"| {title} | {len(reports)} | {len(misfits(reports))} | {min(r.waves for r in reports)} "
         f"| {statistics.median(shares):.0%} |"
@@ -35,12 +36,13 @@ def row(title: str, reports: list[KernelReport]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpus", nargs="+", choices=GPUS, default=["630", "660", "740", "830"])
-    failed = []
-    for gpu in parser.parse_args().gpus:
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    arguments, failed = parser.parse_args(), []
+    for gpu in arguments.gpus:
         for precision in ("float32", "float16"):
             print(f"\n| {gpu}, {precision} | kernels | spill or over | least waves | mad share |")
             pooled = []
-            for name in CNNS:
+            for name in arguments.networks:
                 pooled += (reports := reports_of(name, gpu, precision))
                 failed += [f"{name} on {gpu} in {precision}: {step}" for step in misfits(reports)]
                 print(row(TITLES[name], reports), flush=True)

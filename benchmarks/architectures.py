@@ -21,7 +21,7 @@ def minilm() -> nn.Module:
 
     def call(bert: nn.Module, tokens: Tensor, mask: Tensor) -> Tensor:
         # A mask of four axes is used as it is. Building it otherwise would read it on the host.
-        bias = (1 - mask[:, None, None].float()) * torch.finfo(torch.float32).min
+        bias = (1 - mask[:, None, None].to(bert.dtype)) * torch.finfo(bert.dtype).min
         return bert(tokens, bias, torch.zeros_like(tokens)).last_hidden_state
 
     sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}

@@ -1,9 +1,10 @@
 """Each engine as a function from a network's name to rows that are ready to be timed."""
 
+import copy
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,19 +14,23 @@ import torch
 import clmlc
 from benchmarks.names import (
     ADRENO_DEFAULTS,
+    ADRENO_HALF,
     CNNS,
     CUDNN,
+    CUDNN_HALF,
     DEVICE_DEFAULTS,
+    DEVICE_HALF,
     NATIVE,
     SELFIE,
-    TEXTURES,
     TUNED,
 )
 from benchmarks.networks import RECORDS, inputs_of, model_file, torch_network
+from benchmarks.torch_speedups import FusedAttention, fold_batch_norms
 from clmlc.files import cache_directory
 from clmlc.runtime.timing import Timing, time_calls
 
-_MILLISECONDS_A_PASS = 100
+_MILLISECONDS_A_PASS = 60
+_SPELL_OUT_ATTENTION = ("maxvit_t", "levit", "swin_t")
 
 
 @dataclass
@@ -63,7 +68,8 @@ def clmlc_rows(name: str) -> Iterator[Row]:
     variants = {DEVICE_DEFAULTS: {"target": "opencl"}}
     if on_gpu:
         variants[ADRENO_DEFAULTS] = {"target": "opencl -device=adreno"}
-        variants[TEXTURES] = {"target": "opencl -textures=1"}
+        variants[DEVICE_HALF] = {**variants[DEVICE_DEFAULTS], "precision": "float16"}
+        variants[ADRENO_HALF] = {**variants[ADRENO_DEFAULTS], "precision": "float16"}
     if on_gpu and records.exists():
         variants[TUNED] = {"target": "opencl", "tuning": records}
         variants[NATIVE] = {**variants[TUNED], "device": "native"}
@@ -92,26 +98,47 @@ def cudnn_rows(name: str) -> Iterator[Row]:
     """Batch norm folded, TF32 off, algorithms searched, one CUDA graph, pinned transfers."""
     if name == SELFIE or not torch.cuda.is_available():
         return
-    from torch.fx.experimental.optimization import fuse
-
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(False)
     network, arrays = torch_network(name), list(inputs_of(name).values())
-    network = (fuse(network) if name.removesuffix("_batch16") in CNNS else network).cuda()
+    fold_batch_norms(network.cuda(), [torch.from_numpy(array).cuda() for array in arrays])
+    # In half, cuDNN is faster on some networks with the channels last.
+    half = copy.deepcopy(network).half()
+    halves = (half, copy.deepcopy(half).to(memory_format=torch.channels_last))
+    for engine, networks in ((CUDNN, [network]), (CUDNN_HALF, halves)):
+        runs = [_graphed(own, arrays, nullcontext()) for own in networks]
+        if name in _SPELL_OUT_ATTENTION:
+            runs += [_graphed(own, arrays, FusedAttention()) for own in networks]
+        yield Row(engine, runs[-1], timer=partial(_fastest, runs))
+
+
+def _fastest(runs: list[Callable[[], np.ndarray]], count: int) -> Timing:
+    return min((time_calls(run, count) for run in runs), key=lambda timing: timing.median_ms)
+
+
+def _graphed(
+    network: torch.nn.Module, arrays: list[np.ndarray], mode: AbstractContextManager
+) -> Callable[[], np.ndarray]:
     staged = [torch.from_numpy(array).pin_memory() for array in arrays]
     on_device, graph = [tensor.cuda() for tensor in staged], torch.cuda.CUDAGraph()
+    dtype = next(network.parameters()).dtype
+
+    def forward() -> torch.Tensor:
+        with mode:
+            inputs = (x.to(dtype) if x.is_floating_point() else x for x in on_device)
+            return network(*inputs).float().contiguous()
+
+    torch.cuda.synchronize()
     with _one_at_a_time(), torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
-            network(*on_device)
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
+            forward()
     with torch.cuda.graph(graph):
-        output = network(*on_device)
+        output = forward()
     result = output.cpu().pin_memory()
 
-    # The graph reads the weights, so they must live as long as this function.
-    def run(weights: torch.nn.Module = network) -> np.ndarray:
+    # The graph reads the weights and the biases, so they must live as long as this function.
+    def run(owner: object = forward) -> np.ndarray:
         for array, pinned, tensor in zip(arrays, staged, on_device, strict=True):
             pinned.numpy()[...] = array
             tensor.copy_(pinned, non_blocking=True)
@@ -120,7 +147,7 @@ def cudnn_rows(name: str) -> Iterator[Row]:
         torch.cuda.synchronize()
         return result.numpy().copy()
 
-    yield Row(CUDNN, run, device_bytes=torch.cuda.max_memory_allocated())
+    return run
 
 
 def tinygrad_rows(name: str) -> Iterator[Row]:

@@ -32,7 +32,11 @@ NEVER_TUNED = NETWORKS[NETWORKS.index(SELFIE) + 1 :]
 
 ADRENO_DEFAULTS = "clmlc, Adreno defaults"
 DEVICE_DEFAULTS = "clmlc, device defaults"
-TEXTURES = "clmlc, device defaults on textures"
+ADRENO_HALF = "clmlc, Adreno defaults, half"
+DEVICE_HALF = "clmlc, device defaults, half"
 TUNED = "clmlc, tuned"
 NATIVE = "clmlc, tuned, C runtime"
 CUDNN = "PyTorch + cuDNN"
+CUDNN_HALF = "PyTorch + cuDNN, half"
+HALVES = {ADRENO_HALF: ADRENO_DEFAULTS, DEVICE_HALF: DEVICE_DEFAULTS, CUDNN_HALF: CUDNN}
+"""By each row in half, the same in float32."""

@@ -13,7 +13,16 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.names import ADRENO_DEFAULTS, CNNS, CUDNN, DEVICE_DEFAULTS, TITLES, TUNED
+from benchmarks import goals
+from benchmarks.names import (
+    ADRENO_DEFAULTS,
+    CNNS,
+    CUDNN,
+    CUDNN_HALF,
+    DEVICE_DEFAULTS,
+    TITLES,
+    TUNED,
+)
 
 _COLOURS = {
     TUNED: "#0b5394",
@@ -56,7 +65,8 @@ def _tables(results: dict[str, Any]) -> list[str]:
         f"{ceilings['gflops'] / 1e3:.2f} TFLOPS, {ceilings['gb_per_second'] / 1e3:.2f} TB/s.",
         table("Milliseconds", lambda row, _: f"{row['ms']:.2f}" if row["ms"] else "WRONG"),
         _ratios(networks, engines),
-        *([_untuned_table(losses)] if (losses := untuned_over_tuned(results)) else []),
+        *(["cuDNN's half uses tensor cores, which OpenCL cannot reach."] * (CUDNN_HALF in engines)),
+        *(goal.table() for goal in goals.of(results)),
         table("Launches", lambda row, _: str(row["launches"] or "")),
         table(
             "Device memory, MB", lambda row, _: f"{row['bytes'] / 1e6:.0f}" if row["bytes"] else ""
@@ -75,21 +85,6 @@ def _ratios(networks: dict[str, Any], engines: list[str]) -> str:
         if ratios := [ms[engine] / ms[base] for ms in times if ms.get(engine) and ms.get(base)]:
             lines.append(f"| {engine} | {statistics.geometric_mean(ratios):.2f} | {len(ratios)} |")
     return "\n".join(lines)
-
-
-def untuned_over_tuned(results: dict[str, Any]) -> dict[str, float]:
-    return {
-        name: rows[DEVICE_DEFAULTS]["ms"] / rows[TUNED]["ms"]
-        for name, network in results["networks"].items()
-        if TUNED in (rows := network["rows"]) and rows[TUNED]["ms"] and rows[DEVICE_DEFAULTS]["ms"]
-    }
-
-
-def _untuned_table(losses: dict[str, float]) -> str:
-    rows = {TITLES[name]: loss for name, loss in losses.items()}
-    rows["Geometric mean"] = statistics.geometric_mean(losses.values())
-    lines = [f"| {title} | {loss:.2f} |" for title, loss in rows.items()]
-    return "\n".join(["| Network | Device defaults over tuned |", "|---|---|", *lines])
 
 
 def _draw(results: dict[str, Any], path: Path) -> None:

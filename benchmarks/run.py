@@ -7,7 +7,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,17 +18,16 @@ import numpy as np
 from attrs import asdict
 
 import clmlc
-from benchmarks import report
+from benchmarks import goals, report
 from benchmarks.engines import ENGINES, reference
-from benchmarks.names import NETWORKS
+from benchmarks.names import HALVES, NETWORKS
 from benchmarks.networks import model_file
 from benchmarks.work import work_of
 from clmlc.debug.roofline import measure_ceilings
 from clmlc.testing import relative_error
 
-_TOLERANCE = 1e-3
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.1
 _PASSES = 3
-_MOST_UNTUNED_IN_THE_MEAN, _MOST_UNTUNED = 1.05, 1.15
 
 
 def _prepare_network(name: str) -> tuple[np.ndarray, dict[str, int] | None]:
@@ -89,7 +87,8 @@ def measure(networks: list[str], engines: list[str], wait: float) -> dict[str, A
     for name, pipe, rows in ready:
         pipe.send(False)
         for row in rows:
-            row["ms"] = float(np.median(row["passes"])) if row["error"] < _TOLERANCE else None
+            is_right = row["error"] < (_HALF_TOLERANCE if row["engine"] in HALVES else _TOLERANCE)
+            row["ms"] = float(np.median(row["passes"])) if is_right else None
             results[name]["rows"][row.pop("engine")] = row
     device = clmlc.workspace().device
     return {
@@ -117,9 +116,8 @@ def main() -> None:
         sys.exit("An engine gave a wrong result.")
     if results["failed"]:
         sys.exit(f"These failed, or were not ready in time: {', '.join(results['failed'])}")
-    losses = list(report.untuned_over_tuned(results).values()) or [1]
-    if statistics.geometric_mean(losses) > _MOST_UNTUNED_IN_THE_MEAN or max(losses) > _MOST_UNTUNED:
-        sys.exit("The defaults are further from the tuned kernels than their goal allows.")
+    if missed := [goal.title for goal in goals.of(results) if not goal.is_met]:
+        sys.exit(f"These goals are missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":

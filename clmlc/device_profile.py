@@ -29,6 +29,7 @@ class Hardware:
     barrier, which must all have registers at once."""
     unrolled_sums: int
     """A default unrolls the depth while the turns times the vectors of sums stay within this."""
+    has_half_arithmetic: bool = True
     deepest_stage: int = 0
     """The most slices of the depth that a default keeps in local memory."""
     thin_outputs: int = 16
@@ -48,7 +49,7 @@ class Rates:
     half_multiply_add: float
     operation: float
     half_read: float
-    """What it takes besides, to widen the halves of one read."""
+    """What it takes besides, to widen the halves of one read from a buffer."""
     texture_read: float
     texture_byte: float
     texture_line: float
@@ -119,6 +120,7 @@ HARDWARE = {
         most_registers=40,
         most_at_a_barrier=256,
         unrolled_sums=64,
+        has_half_arithmetic=False,
         deepest_stage=4,
         thin_outputs=32,
         launch_bound_elements=2**20 + 1,

@@ -138,7 +138,7 @@ def _add_access(
     else:
         path = "texture" if access.is_texture else "buffer"
         added |= {"read_wait": access.count, f"{path}_read": access.count, f"{path}_line": lines}
-        added["half_read"] = access.count * access.is_half
+        added["half_read"] = access.count * (access.is_half and not access.is_texture)
         added[f"{path}_byte"] = access.count * access.width
     if access.run is not None:
         added["miss_wait"] = access.count / np.minimum(

@@ -14,7 +14,7 @@ from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup, place
 from clmlc.target import Target
 
-_LONG_FUNCTIONS = ("gelu", "gelu_tanh", "erf", "tanh", "softplus", "mish", "power", "sin", "cos")
+_LONG_FUNCTIONS = ("gelu", "gelu_tanh", "erf", "tanh", "softplus", "power", "sin", "cos")
 
 
 @frozen(eq=False)
@@ -72,7 +72,7 @@ class KernelSpec:
 
     @property
     def has_long_tail(self) -> bool:
-        """Whether its ops after the anchor take longer to build, for each copy, than a loop runs."""
+        """Whether an op after the anchor is so long that each copy of it slows the build."""
         tail = self.group.nodes[self.group.nodes.index(self.anchor) :]
         return any(node.op.name in _LONG_FUNCTIONS for node in tail)
 
@@ -82,6 +82,10 @@ class KernelSpec:
         read = post_order(self.anchor.args, operands=lambda n: () if n in self.tensors else n.args)
         operands = [self.tensors[node] for node in read if node in self.tensors]
         return self.precision == "float16" and all(s.placement.dtype == "float16" for s in operands)
+
+    @property
+    def priced_in_half(self) -> bool:
+        return self.target.profile.hardware.has_half_arithmetic and self.computes_in_half
 
     def with_tensors(self, *tensors: DeviceTensor) -> "KernelSpec":
         return evolve(self, tensors={**self.tensors, **{t.node: t for t in tensors}})

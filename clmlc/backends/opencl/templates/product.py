@@ -35,6 +35,8 @@ _MOST_SUMS = 32
 _MOST_SUMS_BY_DEFAULT = 20
 _LEAST_STAGED_WORK = 2**25
 """Multiply-adds. A smaller product ends before its barriers could pay."""
+_DEEP = 256
+"""After sums of so many terms, a loop over the tile costs next to nothing."""
 _HIDDEN_WAITS = 2
 """A staged block is read while the one before it is multiplied, which hides about half the wait."""
 _OPERATIONS_OF_A_TURN, _OPERATIONS_OF_A_SHARED_WRITE = 4, 24
@@ -178,10 +180,10 @@ class ProductTemplate(Template):
                 group,
                 traffic.accesses,
                 multiply_adds=slices * min(problem.depth, 4) * problem.taps * sums * 4,
-                in_half=spec.computes_in_half,
+                in_half=spec.priced_in_half,
                 operations=traffic.operations + index_work + adding,
                 waits=waits + 1 + is_split * shares + copies,
-                registers=registers_for(sums, inputs, config["tile_c"], spec.computes_in_half),
+                registers=registers_for(sums, inputs, config["tile_c"], spec.priced_in_half),
                 local_bytes=np.maximum(
                     is_split * math.prod(group) * (sums // rounds) * 16, staged_bytes
                 ),
@@ -354,7 +356,7 @@ class Tile:
             self._add_parts(write_sum)
             return
         self.sums.redo_overflows(write_sum)
-        if self._kernel.spec.has_long_tail:
+        if self._kernel.spec.has_long_tail and self._problem.depth * self._problem.taps >= _DEEP:
             self.sums.write_in_a_loop(write_sum)
             return
         for number in range(len(self.sums.names)):

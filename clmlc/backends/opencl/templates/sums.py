@@ -33,10 +33,14 @@ class Sums:
 
     def write_in_a_loop(self, write: Callable[[Expr, Expr], None]) -> None:
         """One copy of the tail. The sums are picked by name: an array would leave the registers."""
-        kernel, (*others, last) = self._kernel, map(self.result, range(len(self.names)))
+        kernel = self._kernel
         with kernel.loop("turn", len(self.names), unroll=1) as turn:
-            picks = (f"turn == {n} ? {kernel.code(value)} : " for n, value in enumerate(others))
-            kernel.line(f"const float4 total = {''.join(picks)}{kernel.code(last)};")
+            kernel.line(f"float4 total = {kernel.code(self.result(0))};")
+            with kernel.block(f"switch ({kernel.code(turn)})"):
+                for number in range(1, len(self.names)):
+                    kernel.line(
+                        f"case {number}: total = {kernel.code(self.result(number))}; break;"
+                    )
             write(turn, vector_named("total"))
 
     def redo_overflows(self, write: Callable[[Expr], None]) -> None:

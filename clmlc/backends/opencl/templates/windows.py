@@ -130,7 +130,7 @@ class Depthwise(_WindowTemplate):
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
         weight, step = spec.anchor.args[1], (0, 4) if window_of(spec).channels_last else None
         weights = reading(spec, weight, 0, math.prod(weight.shape[2:]), [step])
-        return [self.window_needs(spec, config, weight.shape[2:], weights, spec.computes_in_half)]
+        return [self.window_needs(spec, config, weight.shape[2:], weights, spec.priced_in_half)]
 
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         kernel, op, (data, weight) = Kernel(spec), window_of(spec), spec.anchor.args
