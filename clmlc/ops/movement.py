@@ -14,6 +14,7 @@ from clmlc.expr import INDEX, Expr
 from clmlc.graph import Array, Index, Node, Op, Operand, Shape, TensorType, constant
 from clmlc.graph.type_rules import broadcast_shape, check, common_dtype, normalize_axis
 from clmlc.graph.types import broadcast_index, replace_at
+from clmlc.graph.verifier import MOST_ELEMENTS
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
@@ -33,7 +34,18 @@ class Reshape(Op):
         return arrays[0].reshape(self.shape)
 
     def lower(self, index: Index, *operands: Operand) -> Expr:
-        return operands[0][expr.unravel(expr.ravel(index, self.shape), operands[0].shape)]
+        (x,) = operands
+        # Attention's scores are never stored, so an index may not be able to count them all.
+        kept = self.kept_axes(x.shape) if math.prod(x.shape) > MOST_ELEMENTS else 0
+        own, other = len(index) - kept, x.rank - kept
+        return x[
+            *expr.unravel(expr.ravel(index[:own], self.shape[:own]), x.shape[:other]), *index[own:]
+        ]
+
+    def kept_axes(self, source: Shape) -> int:
+        """How many of the last axes stay as they are."""
+        pairs = zip(reversed(self.shape), reversed(source), strict=False)
+        return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
     def forward(self, index: Index, source: TensorType) -> Index:
         return expr.unravel(expr.ravel(index, source.shape), self.shape)

@@ -44,6 +44,8 @@ class ScopedGroup:
 
 def place(node: Node, placement: Placement, target: Target, refusal: str = "") -> DeviceTensor:
     """A texture where one is possible, unless there is a `refusal`."""
+    if node.type.size > MOST_ELEMENTS:
+        raise ModelError(f"Tensor {too_large(node, f'{node.type.size:,} elements')}.")
     if placement.blocked_axis is None:
         return DeviceTensor(node, placement, "not blocked")
     if placement.elements > MOST_ELEMENTS:
