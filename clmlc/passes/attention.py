@@ -17,7 +17,25 @@ from clmlc.passes.matching import in_place_of, scalar
 
 
 def recognize_attention(function: Function) -> Function:
-    return with_small_masks(rewrite(function, _attention))
+    return with_small_masks(rewrite(rewrite(function, _idle_guard), _attention))
+
+
+def _idle_guard(node: Node, uses: UseCount) -> Node | None:
+    """`nan_to_num` also replaces infinities, of which a softmax has none."""
+    if isinstance(node.op, Where) and node.args[2].type == node.type and _never_holds(node.args[0]):
+        return node.args[2]
+    return None
+
+
+def _never_holds(condition: Node, depth: int = 2) -> bool:
+    name, args = condition.op.name, condition.args
+    if name in ("logical_and", "logical_or") and depth:
+        return (any if name == "logical_and" else all)(_never_holds(x, depth - 1) for x in args)
+    if name != "isinf" and not (name == "equal" and math.isinf(scalar(args[1]) or 0)):
+        return False
+    x = args[0]
+    is_guarded = isinstance(x.op, Where) and scalar(x.args[1]) == 0
+    return (x.args[2] if is_guarded else x).op.name == "softmax"
 
 
 def _attention(node: Node, uses: UseCount) -> Node | None:

@@ -18,7 +18,11 @@ _SMALLEST_TABLE = 2**16
 """A smaller one stays as it is, where one read gives four values."""
 _MOST_RECOMPUTED = 24
 _DEEPEST_MASK = 10
-_DECIDED_BY_EITHER = {"add": -math.inf, "logical_and": False, "logical_or": True}
+_DECIDED_BY_EITHER = {
+    "add": -math.inf,
+    **dict.fromkeys(("logical_and", "bitwise_and"), False),
+    **dict.fromkeys(("logical_or", "bitwise_or"), True),
+}
 
 Sides = tuple[int | None, int | None]
 

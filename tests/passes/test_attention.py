@@ -83,6 +83,14 @@ def masked_twice(fill):
     return of_scores(weigh)
 
 
+def nan_to_num(m, scores):
+    weights = safe_softmax(m, m.Where(padding(m, (6, 0)), scores, number(m, -np.inf)))
+    for sign, compare in ((1, m.Greater), (-1, m.Less)):
+        is_infinite = m.And(m.IsInf(weights), compare(weights, number(m, 0)))
+        weights = m.Where(is_infinite, number(m, -sign * FLOAT_MIN), weights)
+    return weights
+
+
 SPELLINGS = {
     "eager": of_scores(lambda m, s: m.Softmax(m.Add(s, m.weight(3, 7, 9)))),
     "scaled_operands": scaled_operands,
@@ -111,6 +119,7 @@ SPELLINGS = {
     "without_peak": of_scores(lambda m, s: m.Softmax(m.Sub(s, m.ReduceMax(s, axes=[3])))),
     "masked_twice": masked_twice(FLOAT_MIN),
     "masked_twice_by_infinity": masked_twice(-np.inf),
+    "nan_to_num": of_scores(nan_to_num),
     "padded_queries": of_scores(
         lambda m, s: m.Where(m.input(value=np.eye(7, 1) > 0), number(m, 0), m.Softmax(s))
     ),
@@ -250,6 +259,31 @@ def test_masks_and_biases_take_no_memory_for_each_query_and_key(mask, tokens):
         assert_linear(module, tokens)
     elif tokens > 256 and mask is not blocks:
         assert max(np.prod(tensor.shape) for tensor in module.tensors) < 9 * tokens
+
+
+def huge_layer():
+    m, tokens = Model(), 40_003
+    q, k, v = operands(m, tokens, tokens, 3, 2, (2, 2))
+    scores = m.Reshape(scores_of(m, q, k), m.ints(1, 4, tokens, tokens))
+    weights = m.Softmax(sliding(m, scores, tokens))
+    return m, scores, m.MatMul(weights, m.Reshape(v, m.ints(4, tokens, 2)))
+
+
+def test_more_scores_than_an_index_can_count():
+    m, _, y = huge_layer()
+    q, k, v = (x.reshape(4, 40_003, -1).astype(float) for x in m.feeds.values())
+    result = clmlc.compile(m.proto(y))(*m.feeds.values())[0]
+    for query in (0, 5, 20_001, 33_333, 40_002):
+        seen = slice(max(query - 16, 0), query + 1)
+        powers = np.exp(0.7 * q[:, [query]] @ k[:, seen].swapaxes(1, 2))
+        assert_close(result[:, [query]], powers @ v[:, seen] / powers.sum(2, keepdims=True), 1e-5)
+
+
+def test_so_many_scores_cannot_be_stored():
+    m, scores, y = huge_layer()
+    for outputs in ([y, scores], [y, m.ReduceMax(scores)]):
+        with pytest.raises(clmlc.ModelError, match="over the limit"):
+            clmlc.compile(m.proto(*outputs))
 
 
 def also_returned(which):

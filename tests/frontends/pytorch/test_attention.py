@@ -69,6 +69,11 @@ def blind_rows(q, k, v, seen):
     return sdpa(q, k, v, seen.flip(1) & past(k.shape[2]))
 
 
+def nan_to_num(q, k, v, seen):
+    scores = (q @ k.transpose(-1, -2)).masked_fill(~(seen.flip(1) & past(k.shape[2])), -math.inf)
+    return scores.softmax(-1).nan_to_num() @ v
+
+
 LAYERS = {
     "grouped": lambda n: (Call(lambda *x: sdpa(*x, is_causal=True, enable_gqa=True)), *heads(n, 2)),
     "multi_head": lambda n: multi_head(n, True),
@@ -78,6 +83,7 @@ LAYERS = {
     "one_query": lambda n: (Call(sdpa), *heads(n, queries=1), torch.randn(4, 1, n)),
     "multi_head_sdpa": lambda n: multi_head(n, False),
     "encoder": encoder,
+    "nan_to_num": lambda n: (Call(nan_to_num), *heads(n), real(n)),
     "einsum": lambda n: (Call(groups_in_an_einsum), *heads(n, 2)),
 }
 
@@ -85,7 +91,7 @@ LAYERS = {
 @mostly_slow("name, tokens", [(name, n) for n in (13, LONG) for name in LAYERS], quick=[0, 1, 3])
 def test_layers(name, tokens):
     module = check(*LAYERS[name](tokens))
-    assert_fused(module, 1 + (name == "encoder"))
+    assert_fused(module, 1 + (name == "encoder"), name not in ("one_query", "encoder", "einsum"))
     if tokens == LONG:
         assert_linear(module, tokens)
 
@@ -115,12 +121,14 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tokens", [13, LONG])
+@pytest.mark.parametrize(
+    ("tokens", "precision"), [(13, "float32"), (LONG, "float32"), (301, "float16_acc32")]
+)
 @pytest.mark.parametrize(
     ("family", "code"),
     [(family, "eager") for family in FAMILIES] + [(family, "sdpa") for family in [*FAMILIES][:4]],
 )
-def test_transformers(family, code, tokens):
+def test_transformers(family, code, tokens, precision):
     from transformers import AutoConfig, AutoModel
 
     settings = {"max_position_embeddings": tokens, "use_cache": False, "pad_token_id": 0}
@@ -131,7 +139,13 @@ def test_transformers(family, code, tokens):
         lambda ids, seen, body: body(input_ids=ids, attention_mask=seen).last_hidden_state,
         body=model.encoder if family == "t5" else model,
     )
-    module = check(model, torch.randint(50, (1, tokens)), real(tokens).long(), tolerance=5e-5)
+    module = check(
+        model,
+        torch.randint(50, (1, tokens)),
+        real(tokens).long(),
+        precision=precision,
+        tolerance=5e-5 if precision == "float32" else 1e-2,
+    )
     assert_fused(module, 2)
     if tokens == LONG:
         assert_linear(module, tokens)
