@@ -20,7 +20,7 @@ from clmlc.expr.spans import INDEX, INTEGERS, LIMITS, RANGE_RULES, WIDE, Span, f
 Number = bool | int | float
 
 
-@frozen
+@frozen(cache_hash=True)
 class Memory:
     """A kernel argument."""
 
@@ -153,7 +153,8 @@ def make(
     """The node itself, with no simplification."""
     bounds = bounds or LIMITS.get(dtype) or LIMITS[INDEX]
     # Text tells 0.0 from -0.0, and makes NaN equal to itself.
-    key = (op, dtype, args, repr(value) if isinstance(value, float) else value, bounds, lanes)
+    label = repr(value) if isinstance(value, float) else value
+    key = (op, dtype, args, label, bounds, lanes)
     found = _interned.get(key)
     if found is not None:
         return found
@@ -170,12 +171,16 @@ def make(
         node.free = node.free.difference(args[1:])
     elif op == "reduce_first":
         node.free = node.free - {args[1]}
-    own = zlib.crc32(f"{op}{dtype}{value}".encode())
     # Layers that differ only in the values of a table are to share a program.
     ends = bounds if dtype == INDEX else LIMITS[INDEX]
-    node.fingerprint = hash((own, *ends, *(arg.fingerprint for arg in args)))
+    node.fingerprint = hash((_checksum(op, dtype, label), *ends, *[arg.fingerprint for arg in args]))
     with _interning:
         return _interned.setdefault(key, node)
+
+
+@functools.lru_cache(1 << 12, typed=True)
+def _checksum(op: str, dtype: str, label: Hashable) -> int:
+    return zlib.crc32(f"{op}{dtype}{label}".encode())
 
 
 @functools.lru_cache(1 << 12)
@@ -204,7 +209,8 @@ def lift(value: Expr | Number, dtype: str = INDEX) -> Expr:
 
 def lift_pair(left: Expr | Number, right: Expr | Number) -> tuple[Expr, Expr]:
     """A Python number takes the dtype of the expression beside it."""
-    dtype = next((side.dtype for side in (left, right) if isinstance(side, Expr)), INDEX)
+    beside = left if isinstance(left, Expr) else right
+    dtype = beside.dtype if isinstance(beside, Expr) else INDEX
     first, second = lift(left, dtype), lift(right, dtype)
     if first.dtype != second.dtype:
         raise TypeError(f"Cannot combine {first.dtype} with {second.dtype}; cast one.")
@@ -250,11 +256,12 @@ def linear(terms: Terms, offset: int) -> Expr:
     if not terms:
         return const(offset)
     atoms = sorted(terms, key=lambda atom: (-terms[atom], atom.fingerprint))
-    if offset == 0 and list(terms.values()) == [1]:
+    coefficients, low, high = tuple(map(terms.__getitem__, atoms)), offset, offset
+    if offset == 0 and coefficients == (1,):
         return atoms[0]
-    low = offset + sum(f * (atom.low if f > 0 else atom.high) for atom, f in terms.items())
-    high = offset + sum(f * (atom.high if f > 0 else atom.low) for atom, f in terms.items())
-    coefficients = tuple(terms[atom] for atom in atoms)
+    for atom, factor in terms.items():
+        low += factor * (atom.low if factor > 0 else atom.high)
+        high += factor * (atom.high if factor > 0 else atom.low)
     return make("sum", INDEX, tuple(atoms), (coefficients, offset), (low, high))
 
 

@@ -38,14 +38,24 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 def ravel(index: Sequence[Expr | int], shape: Sequence[int]) -> Expr:
     """The row-major position of an index."""
-    position = const(0)
-    for coordinate, extent in zip(index, shape, strict=True):
-        position = add(scale(position, extent), lift(coordinate))
-    return position
+    return _ravel(tuple(index), tuple(shape))
+
+
+@functools.lru_cache(1 << 14)
+def _ravel(index: tuple[Expr | int, ...], shape: tuple[int, ...]) -> Expr:
+    # Neighbouring elements share all but the last coordinate, and so the cache has the rest.
+    if not index and not shape:
+        return const(0)
+    return add(scale(_ravel(index[:-1], shape[:-1]), shape[-1]), lift(index[-1]))
 
 
 def unravel(position: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     """The index of a row-major position. The first long axis does not wrap."""
+    return _unravel(position, tuple(shape))
+
+
+@functools.lru_cache(1 << 12)
+def _unravel(position: Expr, shape: tuple[int, ...]) -> tuple[Expr, ...]:
     index = []
     for axis, extent in enumerate(shape):
         coordinate = floordiv(position, math.prod(shape[axis + 1 :]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -36,24 +37,24 @@ class Placement:
     def is_image(self) -> bool:
         return self.scope != "global"
 
-    @property
+    @cached_property
     def outer_shape(self) -> Shape:
         """The stored shape without its lanes."""
         extents = [-(-n // 4) if a == self.blocked_axis else n for a, n in enumerate(self.shape)]
         return self._stored_order(extents)
 
-    @property
+    @cached_property
     def elements(self) -> int:
         cells = math.prod(self.image_size if self.wrap else self.outer_shape)
         return cells * (1 if self.blocked_axis is None else 4)
 
-    @property
+    @cached_property
     def image_size(self) -> tuple[int, int]:
         """Width and height."""
         width, height = self._unwrapped_size
         return (self.wrap, height * -(-width // self.wrap)) if self.wrap else (width, height)
 
-    @property
+    @cached_property
     def pitches(self) -> tuple[int, ...]:
         """The elements between neighbours on each axis; on the blocked one, a slice's quarter."""
         outer, lanes = self.outer_shape, 1 if self.blocked_axis is None else 4
@@ -158,7 +159,7 @@ class Placement:
         rows = self._row_axes
         return math.prod(self.outer_shape[rows:]), math.prod(self.outer_shape[:rows])
 
-    @property
+    @cached_property
     def _row_axes(self) -> int:
         # A tensor of fewer than four axes folds as if it had leading ones.
         return max(_ROW_AXES[self.scope] - max(4 - len(self.shape), 0), 0)

@@ -70,13 +70,13 @@ class Statements:
         return min((depth for depth in self._loop_starts if depth >= earliest), default=self.depth)
 
     def _earliest_depth(self, value: Expr) -> int:
+        if value.op == "const":
+            return 1
         for depth, names in enumerate(reversed(self._names.maps), 1):
             if value in names:
                 return depth
         if value.op == "var":
             return self._variable_depths.get(value.value, self.depth)
-        if value.op == "const":
-            return 1
         if value.op in _FROM_MEMORY or value.dtype not in (INDEX, "bool"):
             return self.depth
         return max(map(self._earliest_depth, value.args))
