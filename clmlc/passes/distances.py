@@ -68,7 +68,7 @@ class Distances:
 
     def _edges_of_operands(self, node: Node) -> list[Array] | None:
         known = [values for values in map(_known, node.args) if values is not None]
-        if len(known) == len(node.args) and _compares_positions(node.op.name, known):
+        if len(known) == len(node.args) and _compares_positions(node, known):
             return [_edge(values, node) for values in known]
         edges = []
         for arg in node.args:
@@ -110,14 +110,15 @@ def _repeats(values: Array) -> bool:
     return np.array_equal(values[..., 1:, 1:], values[..., :-1, :-1])
 
 
-def _compares_positions(name: str, operands: list[Array]) -> bool:
+def _compares_positions(node: Node, operands: list[Array]) -> bool:
     """Whether a column meets a row, and a step along both changes nothing."""
-    if name not in (*_OF_DIFFERENCES, "add"):
+    if (name := node.op.name) not in (*_OF_DIFFERENCES, "add"):
         return False
     column, row = sorted(operands, key=lambda values: values.shape[-1])
     if column.shape[-1] > 1 or row.shape[-2] > 1:
         return False
-    column, row = column[..., 0].astype(float), row[..., 0, :].astype(float)
+    column = column[..., 0] + np.zeros(node.shape[-2])
+    row = row[..., 0, :] + np.zeros(node.shape[-1])
     if not all((np.abs(x) < 2**52).all() and (x == x.round()).all() for x in (column, row)):
         return False
     steps = np.diff(column), np.diff(-row if name == "add" else row)

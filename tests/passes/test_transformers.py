@@ -218,6 +218,6 @@ def test_minilm(rng, precision, tolerance):
     }
     module = clmlc.compile(model, shapes=dict.fromkeys(feeds, (1, 128)), precision=precision)
     # The embeddings, the mask and the check of the tokens, then the layers.
-    assert len(module.steps) == 3 + 6 * 9
+    assert len(module.steps) == 3 + 6 * 7
     (expected,) = onnxruntime_outputs(model, feeds).values()
     assert_close(module(*feeds.values()), expected, tolerance)
