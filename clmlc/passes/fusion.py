@@ -4,6 +4,7 @@ Each anchor first absorbs its tail, from one post-dominator to the next, so that
 SiLU close. Then every other node joins the group that holds all of its users, if there is one.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 
 import networkx as nx
@@ -86,6 +87,14 @@ class _Cluster:
         anchor = self.anchor
         is_value = anchor and isinstance(anchor.op, Attention) and anchor.args[1] is node
         return is_value or not self.products.isdisjoint(users)
+
+    def crowds_scores(self, node: Node) -> bool:
+        """Whether a small operand of attention's mask would take room that the scores need."""
+        anchor = self.anchor
+        if not (anchor and isinstance(anchor.op, Attention)):
+            return False
+        is_small = node.type.size < math.prod(anchor.args[0].shape[-2:])
+        return is_small and len(self.members) >= MOST_FUSED_OPS // 2
 
     def inputs_with(self, extra: set[Node]) -> set[Node]:
         members = self.members | extra
@@ -190,7 +199,7 @@ class _Fuser:
         if anchor is None:
             return True
         if not cluster.prologue.isdisjoint(self.users[node]):
-            return anchor.op.prologue is not Prologue.NONE
+            return anchor.op.prologue is not Prologue.NONE and not cluster.crowds_scores(node)
         return self._layouts[node] is None or self._reads_only_blocks(node, cluster.members)
 
     def _indices_read(self, node: Node) -> frozenset[Hashable]:

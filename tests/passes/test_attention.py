@@ -261,6 +261,15 @@ def test_masks_and_biases_take_no_memory_for_each_query_and_key(mask, tokens):
         assert max(np.prod(tensor.shape) for tensor in module.tensors) < 9 * tokens
 
 
+def test_a_long_formula_for_the_padding_leaves_room_for_the_product():
+    m = Model()
+    q, k, v = operands(m)
+    scores, bias = scores_of(m, q, k), m.input(2, 1, 1, 9)
+    for _ in range(45):
+        bias = m.Neg(bias)
+    assert_fused(m.check(m.MatMul(m.Softmax(m.Add(scores, bias)), v)))
+
+
 def huge_layer():
     m, tokens = Model(), 40_003
     q, k, v = operands(m, tokens, tokens, 3, 2, (2, 2))
