@@ -25,8 +25,9 @@ WIDE_TYPES = ("int64", "uint64")
 def wide_lines(module):
     """The statements that do more with a 64-bit value than load, compare, narrow or store it."""
     found = []
-    for launch in (launch for step in module.steps for launch in step.launches):
-        body = launch.source.partition("__kernel")[2].partition("{")[2]
+    for source in {launch.source for step in module.steps for launch in step.launches}:
+        body = "".join(re.findall(r"__kernel[^{]*\{(.*?)^\}", source, re.DOTALL | re.MULTILINE))
+        assert body
         for line in body.splitlines():
             moves = re.search(r"const u?long \w+ = (tensor\d+\[.*\]|\(u?long\)\w+);", line)
             found += [line.strip()] if "long" in line and not moves else []
