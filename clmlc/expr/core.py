@@ -173,7 +173,9 @@ def make(
         node.free = node.free - {args[1]}
     # Layers that differ only in the values of a table are to share a program.
     ends = bounds if dtype == INDEX else LIMITS[INDEX]
-    node.fingerprint = hash((_checksum(op, dtype, label), *ends, *[arg.fingerprint for arg in args]))
+    node.fingerprint = hash(
+        (_checksum(op, dtype, label), *ends, *[arg.fingerprint for arg in args])
+    )
     with _interning:
         return _interned.setdefault(key, node)
 

@@ -1,6 +1,5 @@
 """Writes expressions as OpenCL C statements, each common subexpression once."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -14,6 +13,8 @@ from clmlc.expr.core import linear, make, terms_of
 from clmlc.expr.traversal import Visit, traverse
 
 _WRITTEN_IN_PLACE = {"const", "var", "sum", "splat", "lane"}
+_UNROLLED_TURNS = 4
+"""Of a reduction. Left alone, a driver may write out hundreds, which is slow to build."""
 
 
 @frozen
@@ -175,10 +176,11 @@ class Emitter(Statements):
                 function = "write_half_image" if memory.dtype == "float16" else "write_imagef"
                 self.use(function)
                 self.line(f"{function}({memory.name}, (int2)({where}), {value});")
+            elif memory.dtype == "float16" and four:
+                self.use("four_halves")
+                self.line(f"((__global uint2 *){memory.name})[{where}] = half_bits({value});")
             elif memory.dtype == "float16":
-                self.line(
-                    f"vstore{'a' * bool(four and os.environ.get('X_AL'))}_half{four}({value}, {where}, {memory.name});"
-                )
+                self.line(f"vstore_half({value}, {where}, {memory.name});")
             elif four:
                 self.line(f"((__global float4 *){memory.name})[{where}] = {value};")
             else:
@@ -252,12 +254,12 @@ class Emitter(Statements):
             position = expr.clamp(position, max(memory.elements // value.lanes, 1))
         where = self.code(position)
         kind = "real4" if real else spelling.type_name(value.dtype, value.lanes)
-        if memory.dtype == "float16":
-            function = "load_real4" if real else f"vload_half{kind.removeprefix('float')}"
-            if (al := os.environ.get("X_AL") or os.environ.get("Y_AL")) and value.lanes == 4:
-                function = "load_wide" if al == "2" else "vloada_half4"
-                self.use(function)
-            text = f"{function}({where}, {memory.name})"
+        if memory.dtype == "float16" and value.lanes == 4:
+            self.use("four_halves")
+            bits = f"(({spelling.address_space(memory)} const uint2 *){memory.name})[{where}]"
+            text = f"{'as_real4' if real else 'widened'}({bits})"
+        elif memory.dtype == "float16":
+            text = f"vload_half({where}, {memory.name})"
         elif value.lanes == 4:
             text = f"(({spelling.address_space(memory)} const float4 *){memory.name})[{where}]"
         else:
@@ -285,9 +287,7 @@ class Emitter(Statements):
                 # NVIDIA's driver 580 miscompiles a nest of texture reads that it unrolls whole.
                 rolled = any(inner.high for inner in variables[place + 1 :])
                 loops.enter_context(
-                    self.loop_over(
-                        variable, team, unroll=int(rolled) or int(os.environ.get("X_RED", 0))
-                    )
+                    self.loop_over(variable, team, unroll=int(rolled) or _UNROLLED_TURNS)
                 )
                 self.hoist([element])
             step = spelling.combined(value, total, self.code(element))

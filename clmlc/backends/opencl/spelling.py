@@ -40,14 +40,28 @@ __constant sampler_t zero_border =
 #define real4 half4
 #define to_real4 convert_half4
 #define read_real4 read_imageh
-#define load_real4(i, p) vload4(i, p)
+#define as_real4 as_half4
 #define overflowed(sums) !all(isfinite(sums))
 #else
 #define real4 float4
 #define to_real4 convert_float4
 #define read_real4 read_imagef
-#define load_real4(i, p) vload_half4(i, p)
+#define as_real4 widened
 #define overflowed(sums) 0
+#endif""",
+    # vload_half4 and vstore_half4 promise no alignment, so a driver may make four accesses of each.
+    "four_halves": """\
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define widened(bits) convert_float4(as_half4(bits))
+#define half_bits(x) as_uint2(convert_half4(x))
+#else
+float4 widened(uint2 bits) { return vload_half4(0, (const half *)&bits); }
+uint2 half_bits(float4 x) {
+  uint2 bits;
+  vstore_half4(x, 0, (half *)&bits);
+  return bits;
+}
 #endif""",
     # A driver may truncate in write_imagef (NVIDIA's does), which biases every layer.
     "write_half_image": """\
@@ -66,11 +80,6 @@ float4 nearest_half(float4 x) {
 bool overflows_half(float4 x) {
   const float4 size = fabs(x * 0.0f + x);
   return fmax(fmax(size.x, size.y), fmax(size.z, size.w)) >= 65520.0f;
-}""",
-    "load_wide": """\
-float4 load_wide(int i, __global const half *p) {
-  const uint2 bits = ((__global const uint2 *)p)[i];
-  return vload_half4(0, (const half *)&bits);
 }""",
     "round_to_half": """\
 float round_to_half(float x) {

@@ -8,7 +8,6 @@ too few tiles to fill the device, several items split the depth and add their pa
 import functools
 import itertools
 import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -379,14 +378,10 @@ class Tile:
             # The items that shared the depth now share the tile's sums.
             with (
                 kernel.block(""),
-                kernel.loop(
-                    "share", chunk, self._part, self._split, int(os.environ.get("X_SH", 0))
-                ) as number,
+                kernel.loop("share", chunk, self._part, self._split, 1) as number,
             ):
                 kernel.line("float4 total = (float4)(0);")
-                with kernel.loop(
-                    "other", self._split, unroll=int(os.environ.get("X_OT", 0))
-                ) as other:
+                with kernel.loop("other", self._split, unroll=8) as other:
                     kernel.line(f"total += {cell(other, number)};")
                 if self.sums.in_half:
                     # As `Sums.redo_overflows`, but the item must still reach the barriers.
