@@ -46,6 +46,7 @@ class Needs:
     """Vectors of four floats."""
     local_bytes: Count = 0
     local_accesses: Count = 0
+    """A read that neighbouring items share counts as half."""
     barriers: Count = 0
     winograd_side: int = 0
     """Of the output tile, if the launch is a part of Winograd's algorithm."""

@@ -13,8 +13,6 @@ from clmlc.expr.core import linear, make, terms_of
 from clmlc.expr.traversal import Visit, traverse
 
 _WRITTEN_IN_PLACE = {"const", "var", "sum", "splat", "lane"}
-_UNROLLED_TURNS = 4
-"""Of a reduction. Left alone, a driver may write out hundreds, which is slow to build."""
 
 
 @frozen
@@ -46,6 +44,8 @@ class Emitter(Statements):
         self.loaded: set[Memory] = set()
         self.written: set[Memory] = set()
         self.team: Team | None = None
+        self.unrolled_turns = 1
+        """Of a reduction. Left alone, a driver may write out hundreds, and spill."""
         self.watched: list[Memory] = []
         """Where a finite value must not overflow as it is stored, or another must not be read."""
 
@@ -287,7 +287,7 @@ class Emitter(Statements):
                 # NVIDIA's driver 580 miscompiles a nest of texture reads that it unrolls whole.
                 rolled = any(inner.high for inner in variables[place + 1 :])
                 loops.enter_context(
-                    self.loop_over(variable, team, unroll=int(rolled) or _UNROLLED_TURNS)
+                    self.loop_over(variable, team, unroll=int(rolled) or self.unrolled_turns)
                 )
                 self.hoist([element])
             step = spelling.combined(value, total, self.code(element))

@@ -68,6 +68,7 @@ class Kernel(Emitter):
     def __init__(self, spec: KernelSpec, label: str = "", writes_root: bool = True) -> None:
         super().__init__()
         self.spec = spec
+        self.unrolled_turns = 4 if spec.target.profile.hardware.unrolled_sums else 1
         self.in_constant_memory: set[Node] = set()
         self._label = label or "_".join(dict.fromkeys(_layer_names(spec.group)))[:48]
         self._memories: dict[Node, Memory] = {}
@@ -191,9 +192,17 @@ class Kernel(Emitter):
         return [Store(memory, (address,), value, valid & real) for address, value, real in elements]
 
     @contextmanager
+    def rarely_if(self, condition: str) -> Iterator[None]:
+        """A path whose size counts for more than its speed."""
+        usual, self.unrolled_turns = self.unrolled_turns, 1
+        with self.block(f"if ({condition})"):
+            yield
+        self.unrolled_turns = usual
+
+    @contextmanager
     def instead_if(self, condition: str) -> Iterator[None]:
         """A rare path, which ends the item."""
-        with self.block(f"if ({condition})"):
+        with self.rarely_if(condition):
             yield
             self.line("return;")
 

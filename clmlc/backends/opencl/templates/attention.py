@@ -1,13 +1,13 @@
 """Attention in one kernel, with a running softmax in float32.
 
 A team of items shares a few queries, and walks the keys a block at a time. Each member scores its
-own keys, and hands the weights on through local memory. Then it adds up its own columns of the
+own four keys, and hands the weights on through local memory. Then it adds up its own columns of the
 values. Members that the columns leave over split the block between them.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from attrs import frozen
@@ -35,8 +35,7 @@ from clmlc.ops.attention import Attention, Band, key_axis, product_behind
 from clmlc.ops.movement import any_index
 from clmlc.ops.reduction import LOWEST_PEAK
 
-_MOST_SUMS = 40
-_LARGEST_TEAM = 128
+_LARGEST_TEAM, _SLICES_A_LINE = 128, 8
 _OPERATIONS_OF_A_WEIGHT, _OPERATIONS_OF_A_TURN = 12, 4
 
 
@@ -97,13 +96,13 @@ class _Sizes:
         (rows, columns), team = spec.anchor.shape[-2:], config["team"]
         wanted = ceil_div(ceil_div(columns, 4), config["tile_c"])
         across = np.minimum(2 ** np.ceil(np.log2(wanted)), team)
-        widest = np.maximum(config["quads"], (across < team) * config["tile_c"])
+        widest = np.where(across < team, config["tile_c"], 1)
         sizes = (
             ceil_div(rows, config["tile_x"]),
             across,
             team // across,
             np.ceil(wanted / across),
-            4 * config["quads"] * team,
+            4 * team,
             config["tile_x"] * widest * team + 1,
         )
         return cls(*(size if np.ndim(size) else int(size) for size in sizes))
@@ -121,78 +120,53 @@ class RunningSoftmax(Template):
         teams = base.powers_to(min(base.power_above(max(widest, 4)), threads, _LARGEST_TEAM))
         return {
             "tile_x": list(range(1, min(rows, 8) + 1)),
-            "quads": [1, 2][: ceil_div(keys, 4)],
             "tile_c": list(range(1, min(ceil_div(columns, 4), 4) + 1)),
             "team": [team for team in teams if team != 2],
             "group_rows": base.powers_to(min(base.power_above(rows), threads)),
-            "unroll": [1, 2, 4],
+            "unroll": [1, 2],
         }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
         knobs, largest = self.knobs(spec), base.largest_usual_group(spec)
-        unrolled = spec.target.profile.hardware.unrolled_sums
-        tiles = tuple(
-            (rows, quads, slices, min(base.power_below(unrolled / rows / max(quads, slices)), 4))
-            for rows, quads, slices in itertools.product(*list(knobs.values())[:3])
-        )
+        unroll = 2 if spec.target.profile.hardware.unrolled_sums else 1
         pairs = itertools.product(knobs["team"], knobs["group_rows"])
         groups = tuple(pair for pair in pairs if math.prod(pair) <= largest)
-        return [
-            (("tile_x", "quads", "tile_c", "unroll"), tiles),
-            (("team", "group_rows"), groups),
-        ]
+        tiles = {"tile_x": knobs["tile_x"], "tile_c": knobs["tile_c"], "unroll": [unroll]}
+        return [*base.each_of(tiles), (("team", "group_rows"), groups)]
 
     def allows(self, spec: KernelSpec, config: Config) -> Count:
-        sums = config["tile_x"] * (config["quads"] + config["tile_c"])
         fits = _local_bytes(spec, config) <= spec.target.local_bytes
-        fits = fits & (config["team"] * config["group_rows"] <= spec.target.max_threads)
-        return fits & (sums <= _MOST_SUMS) & ((config["team"] > 1) | (config["quads"] == 1))
+        return fits & (config["team"] * config["group_rows"] <= spec.target.max_threads)
 
     def without_cooperation(self, config: Config) -> Config:
-        return {**base.with_small_tile(config), "team": 1, "quads": 1}
+        return {**base.with_small_tile(config), "team": 1}
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
-        (scores, value), sizes, product = (
-            spec.anchor.args,
-            _Sizes.of(spec, config),
-            _Product.of(spec),
-        )
-        rows, quads, slices, team = (config[k] for k in ("tile_x", "quads", "tile_c", "team"))
+        sizes, product = _Sizes.of(spec, config), _Product.of(spec)
+        rows, slices, team = config["tile_x"], config["tile_c"], config["team"]
         blocks = ceil_div(_keys_walked(spec, rows * config["group_rows"]), sizes.block)
-        last, turns = scores.type.rank - 1, blocks * quads * sizes.across
-        weights, is_shared = blocks * rows * quads, team > 1
-        steps = ((last, 4), (last - 1, rows))
-        traffic = reading(
-            spec, scores, last, weights, steps, given=product.node if product else None
-        )
-        depth = ceil_div(product.depth, 4) if product else 0
-        traffic += _scoring(spec, product, config, blocks * depth) if product else Traffic((), 0)
-        column = value.type.rank - 1
-        traffic += reading(spec, value, column, turns * 4 * slices, ((column, 4), None))
-        last = spec.anchor.type.rank - 1
-        traffic += writing(spec, last, rows * slices / sizes.parts, ((last, 4), (last - 1, rows)))
-        waits = (blocks * depth + turns) / config["unroll"]
-        softmax = 4 * weights * _OPERATIONS_OF_A_WEIGHT
-        softmax = softmax + blocks * rows * (team + 4 * slices + _OPERATIONS_OF_A_WEIGHT)
-        exchanged = (blocks + 1) * rows * (1 + team / 4) + (sizes.parts > 1) * 2 * rows * slices
-        matrices = math.prod(spec.anchor.shape[:-2]) * sizes.column_tiles
+        scored = blocks * ceil_div(product.depth, 4) if product else 0
+        mixed, is_split = blocks * sizes.across, sizes.parts > 1
+        traffic = _outside_the_product(spec, config, blocks, product)
+        traffic += _scoring(spec, product, config, scored) if product else Traffic((), 0)
+        shares = is_split * ceil_div(rows * slices, sizes.parts)
+        waits = (scored + mixed) / config["unroll"]
+        softmax = blocks * rows * (5 * _OPERATIONS_OF_A_WEIGHT + team + 4 * slices)
+        pooling = (blocks + 1) * rows * (1 + team / 4) + is_split * 2 * rows * slices
         return [
             Needs(
-                (team, sizes.row_tiles, matrices),
+                (team, sizes.row_tiles, math.prod(spec.anchor.shape[:-2]) * sizes.column_tiles),
                 (team, config["group_rows"], 1),
                 traffic.accesses,
-                multiply_adds=16 * (weights * depth + turns * rows * slices),
+                multiply_adds=16 * rows * (scored + mixed * slices),
                 operations=traffic.operations + softmax + waits * _OPERATIONS_OF_A_TURN,
-                waits=1 + blocks + waits,
+                waits=1 + blocks + waits + shares,
                 registers=registers_for(
-                    rows * (1.5 * quads + slices + 0.5),
-                    rows + 4,
-                    np.maximum(2 * quads, slices),
-                    False,
+                    rows * (slices + 2), rows + 4, np.maximum(2, slices), False
                 ),
                 local_bytes=_local_bytes(spec, config),
-                local_accesses=is_shared * (weights + turns * rows + exchanged),
-                barriers=is_shared * (2 * blocks + 2),
+                local_accesses=(team > 1) * ((blocks + mixed / 2) * rows + pooling / 2),
+                barriers=(team > 1) * (2 * blocks + 2 + shares * sizes.parts / 8),
             )
         ]
 
@@ -217,15 +191,31 @@ def _keys_walked(spec: KernelSpec, rows: Count) -> Count:
     return keys if is_open else np.minimum(max(keys - queries / 2, keys / 2) + rows / 2, keys)
 
 
+def _outside_the_product(
+    spec: KernelSpec, config: Config, blocks: Count, product: _Product | None
+) -> Traffic:
+    """The masks, the values and the result."""
+    (scores, value), sizes = spec.anchor.args, _Sizes.of(spec, config)
+    key, column, last = (node.type.rank - 1 for node in (scores, value, spec.anchor))
+    rows, slices, given = config["tile_x"], config["tile_c"], product.node if product else None
+    masks = reading(spec, scores, key, blocks * rows, ((key, 4), (key - 1, rows)), given=given)
+    # Where few members have different columns, the next ones are at other keys.
+    apart = 4 * np.maximum(_SLICES_A_LINE / sizes.across, 1)
+    values = reading(
+        spec, value, column, blocks * sizes.across * 4 * slices, ((column, apart), None)
+    )
+    steps = ((last, 4), (last - 1, rows))
+    return masks + values + writing(spec, last, rows * slices / sizes.parts, steps)
+
+
 def _scoring(spec: KernelSpec, product: _Product, config: Config, turns: Count) -> Traffic:
     queries, keys, rows = product.queries, product.keys, config["tile_x"]
     is_staggered = product.is_staggered(spec)
     apart = ((queries.depth_axis, 4) if is_staggered else None, (queries.token_axis, rows))
     traffic = reading(spec, queries.node, queries.depth_axis, turns * rows, apart)
     axis = keys.token_axis if has_lanes_along(spec, keys.node, keys.token_axis) else keys.depth_axis
-    count = turns * 4 * config["quads"]
     step = (keys.depth_axis, 8) if is_staggered else (keys.token_axis, 4)
-    return traffic + reading(spec, keys.node, axis, count, (step, None))
+    return traffic + reading(spec, keys.node, axis, 4 * turns, (step, None))
 
 
 def _scalar(code: str) -> Expr:
@@ -313,61 +303,60 @@ class _Writer:
 
     def _score(self, first_quad: Expr) -> None:
         kernel, scores, count = self._kernel, self._scores, self._scores.shape[-1]
-        quads = [first_quad + n * self._team + self._member for n in range(self._config["quads"])]
+        quad = first_quad + self._member
         if count % 4:
-            keys = [[expr.clamp(quad * 4 + lane, count) for lane in range(4)] for quad in quads]
+            keys = [expr.clamp(quad * 4 + lane, count) for lane in range(4)]
         else:
-            keys = [
-                [expr.clamp(quad, count // 4) * 4 + lane for lane in range(4)] for quad in quads
-            ]
+            keys = [expr.clamp(quad, count // 4) * 4 + lane for lane in range(4)]
         rows = [self._row(self._tile, row) for row in self._rows]
-        names = {(row, n): f"score{row}_{n}" for row in self._rows for n in range(len(quads))}
-        for name in names.values():
-            kernel.line(f"float4 {name} = (float4)(0);")
+        for row in self._rows:
+            kernel.line(f"float4 score{row} = (float4)(0);")
         if product := _Product.of(kernel.spec):
             self._multiply(product, rows, keys)
-        for (row, n), name in names.items():
+        for row, query in enumerate(rows):
             values = [
-                kernel.read_given(scores, (*rows[row], key), product.node, given)
+                kernel.read_given(scores, (*query, key), product.node, given)
                 if product
-                else kernel.read(scores, (*rows[row], key))
-                for key, given in zip(keys[n], _lanes(name), strict=True)
+                else kernel.read(scores, (*query, key))
+                for key, given in zip(keys, _lanes(f"score{row}"), strict=True)
             ]
-            # The lanes of the vector, so that a bias is read whole.
+            # Merged first, so that a bias is read whole.
             whole = vectorize(values)
             real = [
-                expr.select(quads[n] * 4 + lane < count, expr.lane(whole, lane), -math.inf)
-                for lane in range(4)
+                expr.select(quad * 4 + n < count, expr.lane(whole, n), -math.inf) for n in range(4)
             ]
-            kernel.line(f"{name} = {kernel.code(vectorize(real))};")
+            kernel.line(f"score{row} = {kernel.code(vectorize(real))};")
 
-    def _multiply(self, product: _Product, rows: list[Index], keys: list[list[Expr]]) -> None:
+    def _multiply(self, product: _Product, rows: list[Index], keys: list[Expr]) -> None:
         kernel, (whole, rest) = self._kernel, divmod(product.depth, 4)
 
-        def place(factor: _Factor, row: Index, key: Expr, depth: Expr) -> Index:
+        def element(row: Index, key: Expr) -> Index:
             found = product_behind(self._scores, (*row, key))
             assert found
-            return factor.index(found[1], depth)
+            return found[1]
+
+        of_rows, of_keys = [element(r, keys[0]) for r in rows], [element(rows[0], k) for k in keys]
 
         def accumulate(depth: Expr, lanes: int) -> None:
-            factor = product.queries
-            starts = (place(factor, row, keys[0][0], depth) for row in rows)
-            lefts = [kernel.code(kernel.read4(factor.node, at, factor.depth_axis)) for at in starts]
-            for n, quad in enumerate(keys):
+            queries = product.queries
+            starts = (queries.index(index, depth) for index in of_rows)
+            lefts = [
+                kernel.code(kernel.read4(queries.node, at, queries.depth_axis)) for at in starts
+            ]
 
-                def read(step: int, lane: int, quad: Sequence[Expr] = quad) -> Expr:
-                    index = place(product.keys, rows[0], quad[lane], depth + step)
-                    return kernel.read(product.keys.node, index)
+            def read(step: int, lane: int) -> Expr:
+                return kernel.read(
+                    product.keys.node, product.keys.index(of_keys[lane], depth + step)
+                )
 
-                for step, right in enumerate(map(kernel.code, _read_square(read, lanes))):
-                    for row, left in enumerate(lefts):
-                        kernel.line(f"score{row}_{n} += ({left}).{'xyzw'[step]} * {right};")
+            for step, right in enumerate(map(kernel.code, _read_square(read, lanes))):
+                for row, left in enumerate(lefts):
+                    kernel.line(f"score{row} += ({left}).{'xyzw'[step]} * {right};")
 
         if whole:
+            start = self._member if product.is_staggered(kernel.spec) else 0
             with kernel.block(""), kernel.loop("slice", whole, unroll=self._config["unroll"]) as n:
-                accumulate(
-                    ((n + self._member) % whole if product.is_staggered(kernel.spec) else n) * 4, 4
-                )
+                accumulate((n + start) % whole * 4, 4)
         if rest:
             accumulate(expr.const(whole * 4), rest)
 
@@ -403,24 +392,19 @@ class _Writer:
         return pooled
 
     def _weigh(self) -> None:
-        kernel, quads, offers = self._kernel, range(self._config["quads"]), []
-        for row in self._rows:
-            # `fmax` skips a NaN, which its own weight then passes on.
-            peaks = [_across_lanes(f"score{row}_{n}", _LARGER) for n in quads]
-            offers.append(_LARGER.format(*peaks) if peaks[1:] else peaks[0])
+        kernel = self._kernel
+        # `fmax` skips a NaN, which its own weight then passes on.
+        offers = [_across_lanes(f"score{row}", _LARGER) for row in self._rows]
         for row, peak in enumerate(self._pooled(offers, _LARGER)):
             with kernel.block(""):
                 kernel.line(f"const float peak = fmax(peak{row}, {peak});")
                 kernel.line(f"const float fading = exp(peak{row} - peak);")
+                kernel.line(f"const float4 own = exp(score{row} - peak);")
                 kernel.line(f"peak{row} = peak;")
-                kernel.line(f"total{row} *= fading;")
+                kernel.line(f"total{row} = total{row} * fading + {_across_lanes('own', _SUM)};")
                 for column in self._slices:
                     kernel.line(f"mixed{row}_{column} *= fading;")
-                for n in quads:
-                    name = f"score{row}_{n}"
-                    kernel.line(f"{name} = exp({name} - peak);")
-                    kernel.line(f"total{row} += {_across_lanes(name, _SUM)};")
-                    kernel.line(f"{self._weight(row, n * self._team + self._member)} = {name};")
+                kernel.line(f"{self._weight(row, self._member)} = own;")
         self._barrier()
 
     def _column(self, number: Expr | int) -> tuple[Expr, Expr]:

@@ -22,7 +22,7 @@ from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
-from clmlc.backends.opencl.templates.staging import Stage, StagedOperand
+from clmlc.backends.opencl.templates.staging import Stage, StagedOperand, in_squares
 from clmlc.backends.opencl.templates.sums import Sums, registers_for, vector_named
 from clmlc.backends.opencl.templates.traffic import Traffic
 from clmlc.expr import Expr
@@ -166,7 +166,7 @@ class ProductTemplate(Template):
             traffic = turns.lefts.shared(blocks * left.reads / (turns.inputs * turns.waits))
             traffic += turns.rights.shared(right.reads / math.prod(right.shape))
             inputs = problem.rows_per_item + 2 * (left.reads + right.reads)
-            staged_accesses = blocks * sum(s.reads + math.prod(s.shape) for s in (left, right))
+            staged_accesses = blocks * sum(s.reads + math.prod(s.shape) / 2 for s in (left, right))
             staged_bytes = _stage_bytes(problem, config)
         traffic += self.writes(spec, config, sums / split)
         index_work = waits * _OPERATIONS_OF_A_TURN
@@ -242,6 +242,12 @@ class Tile:
         cooperative = self._split > 1 or self._staged > 0
         row, column, self._part = kernel.grid(extents, self._group, cooperative)
         self._down, self._across = row % self._group[0], column % self._group[1]
+        if self._staged:
+            self._down, self._across = in_squares(self._down, self._across, self._group[0])
+            row, column = (
+                row // self._group[0] * self._group[0] + self._down,
+                column // self._group[1] * self._group[1] + self._across,
+            )
         self._position = self._across * self._group[0] + self._down
         self._exists = (row < problem.row_tiles) & (column < columns)
         self.row = expr.clamp(row, problem.row_tiles)
@@ -385,7 +391,7 @@ class Tile:
                     kernel.line(f"total += {cell(other, number)};")
                 if self.sums.in_half:
                     # As `Sums.redo_overflows`, but the item must still reach the barriers.
-                    with kernel.block("if (overflowed(total))"):
+                    with kernel.rarely_if("overflowed(total)"):
                         write(number + first, None)
                 with kernel.block("else") if self.sums.in_half else nullcontext():
                     write(number + first, vector_named("total"))

@@ -19,6 +19,15 @@ from clmlc.expr.vectors import vectorize
 from clmlc.graph import Shape
 
 
+def in_squares(down: Expr, across: Expr, height: int) -> tuple[Expr, Expr]:
+    """Places four neighbouring items two by two, so that pairs share each of both operands.
+
+    A read of local memory serves twice as many items at once where such pairs read the same.
+    """
+    square = across % 2 * (height // 4) + down // 4
+    return square * 2 + down % 2, across // 2 * 2 + down // 2 % 2
+
+
 @frozen
 class Stage:
     """One operand of a block. `kinds` items need different values, and `sharers` the same."""

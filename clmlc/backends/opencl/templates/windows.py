@@ -76,6 +76,8 @@ class _WindowTemplate(Template):
         traffic = inputs + weights + writing(spec, axis, pixels, [(last, stored)])
         # Mesa spills as if half the reads of a short loop were under way at once.
         batches = np.where(window.turns <= _SHORT_LOOP, np.minimum(window.turns, 2), window.turns)
+        # It also reads halves as floats, and keeps both.
+        held = (inputs + weights).count / batches * (1.25 if in_half else 1)
         return Needs(
             (math.prod(base.tile_counts(shape, op.join(1, 4, tile))),),
             (config["group"],),
@@ -84,7 +86,7 @@ class _WindowTemplate(Template):
             in_half=in_half,
             operations=traffic.operations,
             waits=window.turns + 1 + copies_per_slice(spec.group) * pixels,
-            registers=registers_for(pixels, (inputs + weights).count / batches, 1, in_half),
+            registers=registers_for(pixels, held, 1, in_half),
         )
 
 
