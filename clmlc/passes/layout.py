@@ -12,6 +12,7 @@ from clmlc.graph.regions import RegionResult
 from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.matmul import MatMul
+from clmlc.ops.normalization import Normalize
 from clmlc.ops.sparse import SparseDense
 
 Layouts = dict[Node, int | None]
@@ -24,7 +25,7 @@ def assign_layouts(function: Function) -> tuple[Function, Layouts]:
     """Adds a `pack` before ops that need blocks, and an `output` that makes each output flat."""
     layouts: Layouts = dict.fromkeys(function.params)
     rebuilt: dict[Node, Node] = {}
-    of_products: set[Node] = set()
+    of_rows: set[Node] = set()
     packed_results: dict[Node, Node] = {}
 
     def copy(source: Node, purpose: str, axis: int | None, name: str) -> Node:
@@ -52,10 +53,10 @@ def assign_layouts(function: Function) -> tuple[Function, Layouts]:
             args = [packed_results.get(arg, arg) for arg in args]
         node = rebuilt[original] = original.with_args(*args)
         layouts[node] = _inherited_axis(node, layouts) if axis is None else axis
-        follows = node.op.kind is not Kind.ANCHOR and not of_products.isdisjoint(args)
-        if layouts[node] is None and (follows or isinstance(node.op, MatMul)):
-            of_products.add(node)
-            # Where a residual reads the blocks too, the product's kernel writes nothing else.
+        follows = node.op.kind is not Kind.ANCHOR and not of_rows.isdisjoint(args)
+        if layouts[node] is None and (follows or isinstance(node.op, MatMul | Normalize)):
+            of_rows.add(node)
+            # Where a residual reads the blocks too, its kernel writes nothing else.
             wanted = {_wanted_axis(user) for user in users if user.args[0] is original} - {None}
             if len(wanted) == 1:
                 packed_results[node] = packed(node, *wanted)

@@ -247,7 +247,11 @@ def _write(kernel: Kernel, stores: Iterable[Store], element: Expr) -> None:
     # Items make unequal numbers of turns here, so they must meet at no barrier.
     team, kernel.team = kernel.team, None
     is_first = team.member.equals(0) if team else ALWAYS
-    with kernel.only_if(is_first) if element.is_const else kernel.loop_over(element, team):
+    with (
+        kernel.only_if(is_first)
+        if element.is_const
+        else kernel.loop_over(element, team, kernel.unrolled_turns)
+    ):
         for store in stores:
             kernel.store(store)
 

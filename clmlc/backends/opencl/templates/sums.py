@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from clmlc import expr
 from clmlc.backends.cost.needs import Count
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.expr import Expr
@@ -52,8 +53,10 @@ class Sums:
             return
         kernel, count = self._kernel, len(self.names)
         total = " + ".join(kernel.code(self.result(number)) for number in range(count))
-        with kernel.instead_if(f"overflowed({total})"), kernel.loop("redo", count, unroll=1) as n:
-            write(n)
+        # Mesa writes out a short loop whatever the pragma says, and spills, if it knows the end.
+        header = f"for (int redo = 0; redo < {count} - (get_work_dim() == 0); redo += 1)"
+        with kernel.instead_if(f"overflowed({total})"), kernel.loop_block("redo", header, 1):
+            write(expr.variable("redo", count))
 
 
 def registers_for(sums: Count, inputs: Count, slices: Count, in_half: bool) -> Count:
