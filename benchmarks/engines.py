@@ -103,13 +103,11 @@ def cudnn_rows(name: str) -> Iterator[Row]:
     torch.set_grad_enabled(False)
     network, arrays = torch_network(name), list(inputs_of(name).values())
     fold_batch_norms(network.cuda(), [torch.from_numpy(array).cuda() for array in arrays])
-    # In half, cuDNN is faster on some networks with the channels last.
-    half = copy.deepcopy(network).half()
-    halves = (half, copy.deepcopy(half).to(memory_format=torch.channels_last))
-    for engine, networks in ((CUDNN, [network]), (CUDNN_HALF, halves)):
-        runs = [_graphed(own, arrays, nullcontext()) for own in networks]
-        if name in _SPELL_OUT_ATTENTION:
-            runs += [_graphed(own, arrays, FusedAttention()) for own in networks]
+    # Tensor cores want the channels last.
+    half = copy.deepcopy(network).half().to(memory_format=torch.channels_last)
+    modes = (nullcontext, FusedAttention)[: 1 + (name in _SPELL_OUT_ATTENTION)]
+    for engine, own in ((CUDNN, network), (CUDNN_HALF, half)):
+        runs = [_graphed(own, arrays, mode()) for mode in modes]
         yield Row(engine, runs[-1], timer=partial(_fastest, runs))
 
 

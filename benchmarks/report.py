@@ -90,10 +90,12 @@ def _ratios(networks: dict[str, Any], engines: list[str]) -> str:
 def _draw(results: dict[str, Any], path: Path) -> None:
     names = [name for name in CNNS if name in results["networks"]]
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    axes, width = figure.subplots(), 0.88 / len(_COLOURS)
-    for slot, (engine, colour) in enumerate(_COLOURS.items()):
+    ran = {engine for name in names for engine in results["networks"][name]["rows"]}
+    colours = {engine: colour for engine, colour in _COLOURS.items() if engine in ran}
+    axes, width = figure.subplots(), 0.88 / max(len(colours), 1)
+    for slot, (engine, colour) in enumerate(colours.items()):
         times = [results["networks"][name]["rows"].get(engine, {}).get("ms") or 0 for name in names]
-        places = [n + (slot - (len(_COLOURS) - 1) / 2) * width for n in range(len(names))]
+        places = [n + (slot - (len(colours) - 1) / 2) * width for n in range(len(names))]
         bars = axes.bar(places, times, width, label=engine, color=colour)
         axes.bar_label(
             bars, [f"{ms:.2g}" if ms < 10 else f"{ms:.0f}" for ms in times], fontsize=6.5

@@ -21,6 +21,8 @@ from clmlc.target import Target
 
 INPUT_SCOPE = "input_scope"
 """A knob of every template: the scope of the kernel's first input."""
+_UNLESS_NAMED = {"stage": 0, "parts": 1}
+"""A record from before these knobs was timed with these values."""
 
 
 def workload_of(spec: KernelSpec) -> str:
@@ -73,13 +75,15 @@ def schedule_from(
 ) -> Schedule | None:
     """None if the record names the default, or no longer fits the template or the target.
 
-    The cost model chooses the knobs that the record leaves out.
+    The cost model chooses the other knobs that the record leaves out.
     """
     template = next((t for t in candidates(spec, disabled) if t.name == record.template), None)
     if template is None:
         return None
     knobs = knobs_of(spec, template)
-    given = {name: value for name, value in record.config.items() if name in knobs}
+    given = {
+        name: value for name, value in (_UNLESS_NAMED | record.config).items() if name in knobs
+    }
     for name, value in given.items():
         if not any(type(value) is type(v) and value == v for v in knobs[name]):
             message = (
