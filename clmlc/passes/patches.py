@@ -35,8 +35,9 @@ def patches_as_product(node: Node, uses: UseCount) -> Node | None:
         return None
     sides = [side for pair in zip(grid, window, strict=True) for side in pair]
     cells = movement.reshape(image, op.join(batch, channels, sides))
-    _, channel, axes = op.split(range(cells.type.rank))
-    inner = (*axes[1::2], channel) if op.channels_last else (channel, *axes[1::2])
+    first = 1 if op.channels_last else 2
+    axes = range(first, first + len(sides))
+    inner = (*axes[1::2], axes.stop) if op.channels_last else (1, *axes[1::2])
     rows = movement.reshape(movement.transpose(cells, (0, *axes[::2], *inner)), (batch, *grid, -1))
     taps = (
         weight.value.transpose(0, *range(2, weight.type.rank), 1)
