@@ -33,7 +33,7 @@ _ADRENO_660 = Rates(
     read_wait=0.02, miss_wait=0.02, barrier=0.1, lone_wave=2, roomy_registers=24, crowding=0.05,
     winograd_2=1.3, winograd_4=1.3, overlap=2,
 )  # fmt: skip
-_H100 = Rates(
+_NVIDIA = Rates(
     launch=7.5, group=0.05, multiply_add=1.5e-4, half_multiply_add=1.5e-4, operation=1.5e-4,
     half_read=1e-3, texture_read=4e-3, texture_byte=2e-5, texture_line=1e-4, buffer_read=2e-4,
     buffer_byte=3e-5, buffer_line=1.2e-3, written_line=2e-3, local_access=1.5e-3, cache_byte=5e-6,
@@ -152,7 +152,7 @@ def main() -> None:
     for model in ("660", "740", "730"):
         fits[model] = fit_adreno(model, layers, start)
         start = fits[model].rates
-    fits |= {"gpu": fit_calibrated("gpu", _H100), "cpu": fit_calibrated("cpu", _CPU)}
+    fits |= {"gpu": fit_calibrated("gpu", _NVIDIA), "cpu": fit_calibrated("cpu", _CPU)}
     profiles = {}
     for name, found in fits.items():
         score = found.score

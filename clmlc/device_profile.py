@@ -141,7 +141,7 @@ HARDWARE = {
 }
 _SOURCES = {
     **{model: f"public timings of TVM's kernels on an Adreno {model}" for model in HARDWARE},
-    "gpu": "timings of these kernels on an NVIDIA H100",
+    "gpu": "timings of these kernels on an NVIDIA H200",
     "cpu": "timings of these kernels in Intel's CPU runtime on an AMD EPYC",
 }
 
@@ -153,7 +153,7 @@ def built_in_profile(kind: str, model: str) -> DeviceProfile:
     if kind == "adreno":
         number = int(model) if model.isdecimal() else 740
         name = "660" if number < 700 else "730" if number < 740 else "740"
-    is_fitted = model == name or (name == "gpu" and "H100" in model)
+    is_fitted = model == name or (name == "gpu" and "H200" in model)
     fitted = json.loads(FITTED_FILE.read_bytes())[name]
     basis = f"{'fitted to' if is_fitted else 'extrapolated from'} {_SOURCES[name]}"
     return DeviceProfile(HARDWARE[name], Rates(**fitted["rates"]), basis, fitted["error"])

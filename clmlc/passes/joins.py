@@ -16,6 +16,8 @@ from clmlc.storage.tensors import ScopedGroup
 
 MOST_COPIES = 4
 """For each element that a kernel computes. Beyond that, it has too few items for the copying."""
+_MOST_COPIED = 2**19
+"""Elements. A larger copy takes longer than the launch that it would save."""
 
 
 def absorb_concatenations(
@@ -39,7 +41,7 @@ def absorb_concatenations(
 
 
 def may_carry(part: Node, whole: Node) -> bool:
-    return whole.type.size <= (1 + MOST_COPIES) * part.type.size
+    return whole.type.size - part.type.size <= min(MOST_COPIES * part.type.size, _MOST_COPIED)
 
 
 def _whole_slices(group: Group, layouts: Layouts) -> Iterator[tuple[Node, int]]:

@@ -384,10 +384,10 @@ class Tile:
             # The items that shared the depth now share the tile's sums.
             with (
                 kernel.block(""),
-                kernel.loop("share", chunk, self._part, self._split, 1) as number,
+                kernel.loop("share", chunk, self._part, self._split) as number,
             ):
                 kernel.line("float4 total = (float4)(0);")
-                with kernel.loop("other", self._split, unroll=8) as other:
+                with kernel.loop("other", self._split) as other:
                     kernel.line(f"total += {cell(other, number)};")
                 if self.sums.in_half:
                     # As `Sums.redo_overflows`, but the item must still reach the barriers.
