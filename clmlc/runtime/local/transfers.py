@@ -125,7 +125,13 @@ def _copy_on_host(destination: Array, source: Array) -> None:
     own, *others = zip(
         *(np.array_split(a.reshape(-1), count) for a in (destination, source)), strict=True
     )
-    copies = [_copiers.submit(np.copyto, *pair) for pair in others]
+    copies = []
+    for pair in others:
+        try:
+            copies.append(_copiers.submit(np.copyto, *pair))
+        except RuntimeError:
+            # A pool takes no work once the main thread has ended.
+            np.copyto(*pair)
     np.copyto(*own)
     for copy in copies:
         copy.result()
