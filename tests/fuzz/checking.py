@@ -137,7 +137,10 @@ def _random_record(spec, chooser):
     (template,) = chooser.choices(templates, odds)
     knobs = scheduling.knobs_of(spec, template)
     configs = ({name: chooser.choice(knobs[name]) for name in knobs} for _ in range(100))
-    config = next((config for config in configs if template.allows(spec, config)), {})
+    allowed = [config for config in configs if template.allows(spec, config)]
+    # Few configs may stage, so by chance alone hardly any would.
+    staged = [config for config in allowed if config.get("stage")]
+    config = next(iter(staged if staged and chooser.random() < 0.7 else allowed), {})
     return TuningRecord(
         workload=scheduling.workload_of(spec),
         precision=spec.precision,

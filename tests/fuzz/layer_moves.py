@@ -233,7 +233,45 @@ def long_rows(g, d, x):
     return _conv(g, d, d.join([x, d.tanh(x)], d.channel_axis) if g.chance(0.4) else x)
 
 
+def _filtered(g, d, x, outputs, size, strides=(1, 1), is_padded=True, is_depthwise=False):
+    inputs = g.shape(x)[d.channel_axis]
+    outputs, group = (inputs, inputs) if is_depthwise else (outputs, 1)
+    if d.channel_axis == 1:
+        pads = [n // 2 * is_padded for n in size] * 2
+        return moves.convolve(g, x, outputs, size, group, strides=list(strides), pads=pads)
+    fields = {"padding": int(not is_padded), "strideH": strides[0], "strideW": strides[1]}
+    op, shape, fields["options"] = "CONV_2D", (outputs, *size, inputs), "Conv2D"
+    if is_depthwise:
+        op, shape = "DEPTHWISE_CONV_2D", (1, *size, inputs)
+        fields |= {"options": "DepthwiseConv2D", "depthMultiplier": 1}
+    return tflite_moves.filtered(g, op, x, shape, outputs, math.prod(shape) // outputs, **fields)
+
+
+def long_window(g, d, x):
+    size = [g.pick(8, 9, 11, 13, 31), g.pick(1, 1, 3, 9)][:: g.pick(1, -1)]
+    x, strides = _with_rank(g, d, x, 4), [g.pick(1, 1, 2), g.pick(1, 1, 3)]
+    return _filtered(g, d, x, g.pick(3, 4, 7), size, strides, is_depthwise=g.chance(0.5))
+
+
+def wide_products(g, d, x):
+    """Deep and wide enough to stage, and at times for a tail that is written once."""
+    depth, width = g.pick(16, 35, 70, 260), g.pick(16, 30, 37, 64)
+    if g.chance(0.4):
+        return d.tanh(_dense(g, d, d.tanh(_dense(g, d, _as_tokens(g, d, x), depth)), width))
+    x = _filtered(g, d, _with_rank(g, d, x, 4), min(depth, 70), [1, 1])
+    return d.tanh(_filtered(g, d, d.tanh(x), width, [g.pick(1, 3)] * 2))
+
+
+def patches(g, d, x):
+    size = [g.pick(1, 2, 4), g.pick(4, 4, 8)]
+    sides = [n * g.between(1, 4) + g.chance(0.1) for n in size]
+    sides.insert(d.channel_axis - 1, g.pick(1, 3, 4))
+    image = d.add(g.input(g.pick(1, 2), *sides), d.reduce("max", d.reshape(x, [-1]), [0]))
+    return _as_tokens(g, d, _filtered(g, d, image, g.pick(*moves.CHANNELS), size, size, False))
+
+
 LAYERS = (
     *(attention, attention, attention, group_norm, group_norm, long_reduction, long_reduction),
     *(residual_and_norm, roll, shifted_windows, products_between_convolutions, long_rows),
+    *(long_window, wide_products, wide_products, patches),
 )

@@ -16,10 +16,13 @@ from tests.support.targets import TEXTURES
 
 
 def random_schedule(spec, template, chooser, **wanted):
-    """The `wanted` knobs take the nearest value that the kernel offers."""
+    """The `wanted` knobs take the nearest number that the kernel offers, or the very word."""
     knobs = dict(template.knobs(spec))
     for name, value in wanted.items():
-        knobs[name] = [min(knobs[name], key=lambda offer, value=value: abs(offer - value))]
+        if not isinstance(value, str):
+            value = min(knobs[name], key=lambda offer, value=value: abs(offer - value))
+        assert value in knobs[name]
+        knobs[name] = [value]
     for _ in range(10_000):
         config = {name: chooser.choice(values) for name, values in knobs.items()}
         if template.allows(spec, config):

@@ -13,6 +13,7 @@ from tests.fuzz.generator import draw_case, layer_case
 from tests.support.hybrid_layers import hybrid
 from tests.support.knobs import check_knobs
 from tests.support.onnx_builder import Model
+from tests.support.product_layers import check_staged
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.template_layers import check_random_knobs
 
@@ -62,7 +63,7 @@ def faulty(fault):
 if __name__ == "__main__":
     assert_clean = oclgrind.instrument()
     try:
-        works = {work.__name__: work for work in (template, graphs, layers, teams, faulty)}
+        works = {w.__name__: w for w in (template, graphs, layers, teams, check_staged, faulty)}
         works[sys.argv[1]](*sys.argv[2:])
     finally:
         assert_clean()

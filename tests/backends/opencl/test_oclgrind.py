@@ -8,6 +8,7 @@ from tests.fuzz import oclgrind
 from tests.support.oclgrind_cases import FAULTS
 from tests.support.paths import ROOT
 from tests.support.processes import run_forked
+from tests.support.product_layers import STAGED
 from tests.support.sweeps import HEAVY, covering, mostly_slow
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.template_layers import LAYERS, SETTINGS
@@ -54,6 +55,16 @@ def test_random_layers(tmp_path):
 )
 def test_teams_and_parts(tmp_path, name, target, team):
     result = grind(tmp_path, "teams", name, target, team)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@mostly_slow(
+    "layer, settings",
+    itertools.product(STAGED, [(BUFFERS, "float32", 2, 2), (TEXTURES, "float16", 4, 1)]),
+    quick=[2],
+)
+def test_staged_products(tmp_path, layer, settings):
+    result = grind(tmp_path, "check_staged", layer, *settings)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
