@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from ctypes import CDLL, c_size_t, c_void_p
+from itertools import compress, repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -44,16 +45,26 @@ class BoundKernel:
         if numbers := self.launch.numbers:
             self._kernel.set_arg(len(self.launch.arguments), np.array(numbers, np.uint32))
 
-    def enqueue(self, queue: c_void_p) -> None:
-        """Launches with no event. pyopencl always makes one, which costs a fifth of a launch."""
-        # After a failure, pyopencl's attempt raises the error.
-        if _enqueue_kernel is None or _enqueue_kernel(queue, *self.raw_call):
-            self.enqueue_with_event()
-
     def enqueue_with_event(self) -> cl.Event:
         return cl.enqueue_nd_range_kernel(
             self._workspace.queue, self._kernel, self.launch.global_size, self.local_size
         )
+
+
+class KernelRun:
+    """Kernels in a row, launched with no Python between them."""
+
+    def __init__(self, kernels: Sequence[BoundKernel]) -> None:
+        self._kernels, self._queue = kernels, c_void_p()
+        self._calls = [(self._queue, *kernel.raw_call) for kernel in kernels]
+
+    def enqueue(self, queue: c_void_p) -> None:
+        """Launches with no events. pyopencl always makes one, which costs a fifth of a launch."""
+        self._queue.value = queue.value
+        codes = starmap(_enqueue_kernel, self._calls) if _enqueue_kernel else repeat(True)
+        # After a failure, pyopencl's attempt raises the error.
+        for kernel in compress(self._kernels, codes):
+            kernel.enqueue_with_event()
 
 
 def fit_work_group(local_size: Sequence[int], limit: int, sides: Sequence[int]) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """One plan on a workspace. All allocation, building and binding happens once, at load."""
 
 import contextlib
+import functools
 import itertools
 import os
 import time
@@ -13,7 +14,7 @@ from clmlc.arrays import Array
 from clmlc.plan import KernelStep, Plan
 from clmlc.plan.clml import ClmlStep
 from clmlc.runtime.local.clml import BoundRegion, load_or_fall_back
-from clmlc.runtime.local.kernels import BoundKernel
+from clmlc.runtime.local.kernels import BoundKernel, KernelRun
 from clmlc.runtime.local.memory import DeviceMemory
 from clmlc.runtime.local.transfers import Transfers
 from clmlc.runtime.local.workspace import Workspace, device_errors
@@ -40,6 +41,7 @@ class LoadedPlan:
             objects, refused = self.memory.objects, set[str]()
             self.kernels = [BoundKernel(step, workspace, objects, refused) for step in steps]
         self._bound = self._in_launch_order()
+        self._batches = functools.cache(functools.partial(_in_batches, self._bound))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         with self.workspace.lock, device_errors("run the model"):
@@ -87,9 +89,10 @@ class LoadedPlan:
             workspace.events += filter(None, events)
             return events
         queue, interval = c_void_p(workspace.queue.int_ptr), self.flush_interval
-        for count, step in enumerate(self._bound, 1):
-            step.enqueue(queue)
-            if interval and count % interval == 0:
+        for runs, is_full in self._batches(interval):
+            for run in runs:
+                run.enqueue(queue)
+            if is_full:
                 workspace.queue.flush()
         return []
 
@@ -134,3 +137,20 @@ class LoadedPlan:
         if events:
             self.workspace.count_events()
         return outputs, events
+
+
+def _in_batches(
+    steps: Sequence[BoundKernel | BoundRegion], interval: int
+) -> list[tuple[list[KernelRun | BoundRegion], bool]]:
+    """What lies between flushes, and whether one follows."""
+    size, batches = interval or len(steps) + 1, []
+    for start in range(0, len(steps), size):
+        runs: list[KernelRun | BoundRegion] = []
+        for _, alike in itertools.groupby(batch := steps[start : start + size], type):
+            own = list(alike)
+            kernels = [step for step in own if isinstance(step, BoundKernel)]
+            runs += (
+                [KernelRun(kernels)] if kernels else [s for s in own if isinstance(s, BoundRegion)]
+            )
+        batches.append((runs, len(batch) == size))
+    return batches
