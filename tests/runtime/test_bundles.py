@@ -57,7 +57,7 @@ def test_a_refused_bundle_is_not_tried_for_each_kernel(bundled, where, tmp_path)
 
 
 @in_both_runtimes
-@pytest.mark.parametrize("source", ["#error"])
+@pytest.mark.parametrize("source", ["#error", "__kernel void other() {}"])
 def test_kernels_fall_back_to_their_own_programs(bundled, device, source):
     m, _, module = bundled
     refused = with_first_launches(module, lambda launch: evolve(launch, source=source))

@@ -93,7 +93,7 @@ def _first_that_fits(
             continue
         try:
             kernel = cl.Kernel(workspace.programs.get(launch.source), launch.kernel)
-        except DeviceError:
+        except (DeviceError, cl.Error):
             # Some drivers refuse a required work-group size, or a large program.
             if launch is step.launches[-1]:
                 raise
