@@ -13,6 +13,8 @@ from clmlc.expr.core import linear, make, terms_of
 from clmlc.expr.traversal import Visit, traverse
 
 _WRITTEN_IN_PLACE = {"const", "var", "sum", "splat", "lane"}
+ROLLED = -1
+"""As an `unroll`: 1, and enforced."""
 
 
 @frozen
@@ -44,7 +46,7 @@ class Emitter(Statements):
         self.loaded: set[Memory] = set()
         self.written: set[Memory] = set()
         self.team: Team | None = None
-        self.unrolled_turns = 1
+        self.unrolled_turns = ROLLED
         """Of a reduction. Left alone, a driver may write out hundreds, and spill."""
         self.watched: list[Memory] = []
         """Where a finite value must not overflow as it is stored, or another must not be read."""
@@ -80,8 +82,10 @@ class Emitter(Statements):
             if extent == step:
                 yield counter
                 return
-        text = f"for (int {name} = {{}}; {name} < {{}}; {name} += {{}})".format(*header)
-        with self.loop_block(name, text, unroll):
+        # Mesa writes out a short loop whatever the pragma says, and spills, if it knows the end.
+        end = "{} - (get_work_dim() == 0)" if unroll == ROLLED else "{}"
+        text = f"for (int {name} = {{}}; {name} < {end}; {name} += {{}})".format(*header)
+        with self.loop_block(name, text, abs(unroll)):
             yield counter
 
     @contextmanager

@@ -10,7 +10,7 @@ from attrs import evolve, frozen
 from clmlc import expr
 from clmlc.backends.assembly import Numbering
 from clmlc.backends.opencl import spelling
-from clmlc.backends.opencl.emitter import Emitter, Store
+from clmlc.backends.opencl.emitter import ROLLED, Emitter, Store
 from clmlc.backends.opencl.joined_parts import JoinedParts, joined_parts
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.overflow import may_have_overflowed
@@ -68,7 +68,7 @@ class Kernel(Emitter):
     def __init__(self, spec: KernelSpec, label: str = "", writes_root: bool = True) -> None:
         super().__init__()
         self.spec = spec
-        self.unrolled_turns = 4 if spec.target.profile.hardware.unrolled_sums else 1
+        self.unrolled_turns = 4 if spec.target.profile.hardware.unrolled_sums else ROLLED
         self.in_constant_memory: set[Node] = set()
         self._label = label or "_".join(dict.fromkeys(_layer_names(spec.group)))[:48]
         self._memories: dict[Node, Memory] = {}
@@ -194,7 +194,7 @@ class Kernel(Emitter):
     @contextmanager
     def rarely_if(self, condition: str) -> Iterator[None]:
         """A path whose size counts for more than its speed."""
-        usual, self.unrolled_turns = self.unrolled_turns, 1
+        usual, self.unrolled_turns = self.unrolled_turns, ROLLED
         with self.block(f"if ({condition})"):
             yield
         self.unrolled_turns = usual

@@ -51,7 +51,7 @@ def test_a_generic_nest_of_loops_is_not_unrolled_whole():
     y = m.conv(m.HardSigmoid(y), 3, 12, size=1)
     step = m.check(y, precision="float16_acc32", disabled_templates=["depthwise", "conv"]).steps[1]
     assert step.template == "generic"
-    assert step.source.count("for (") == 2 * step.source.count("#pragma unroll 1") > 0
+    assert step.source.count("for (") == step.source.count("#pragma unroll 1") > 0
 
 
 @pytest.mark.parametrize("op", ["Softmax", "InstanceNormalization"])

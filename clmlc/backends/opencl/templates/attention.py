@@ -1,111 +1,28 @@
-"""Attention in one kernel, with a running softmax in float32.
-
-A team of items shares a few queries, and walks the keys a block at a time. Each member scores its
-own four keys, and hands the weights on through local memory. Then it adds up its own columns of the
-values. Members that the columns leave over split the block between them.
-"""
+"""Attention in one kernel: its knobs, and what they ask of a device."""
 
 import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
-from attrs import frozen
 
-from clmlc import expr
 from clmlc.backends.cost.needs import Count, Needs
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.attention_parts import ScoreProduct, TeamSizes
+from clmlc.backends.opencl.templates.attention_writer import AttentionWriter
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
-from clmlc.backends.opencl.templates.sums import registers_for, vector_named
+from clmlc.backends.opencl.templates.sums import registers_for
 from clmlc.backends.opencl.templates.traffic import (
     Traffic,
     has_lanes_along,
-    pitch,
     reading,
     writing,
 )
-from clmlc.expr import Expr
-from clmlc.expr.core import make
-from clmlc.expr.vectors import vectorize
-from clmlc.graph import Index, Node
-from clmlc.graph.types import broadcast_index, replace_at
-from clmlc.ops.attention import Attention, Band, key_axis, product_behind
-from clmlc.ops.movement import any_index
-from clmlc.ops.reduction import LOWEST_PEAK
+from clmlc.ops.attention import Attention, Band
 
 _LARGEST_TEAM, _SLICES_A_LINE = 128, 8
 _OPERATIONS_OF_A_WEIGHT, _OPERATIONS_OF_A_TURN = 12, 4
-
-
-@frozen
-class _Factor:
-    """The queries or the keys, as an operand of their product."""
-
-    node: Node
-    token_axis: int
-    depth_axis: int
-
-    def index(self, of_product: Index, depth: Expr) -> Index:
-        batch = broadcast_index(of_product[:-2], self.node.shape[:-2])
-        return replace_at((*batch, *of_product[-2:]), [self.depth_axis], (depth,))
-
-
-@frozen
-class _Product:
-    node: Node
-    queries: _Factor
-    keys: _Factor
-
-    @classmethod
-    def of(cls, spec: KernelSpec) -> "_Product | None":
-        """None if another kernel stores it."""
-        scores = spec.anchor.args[0]
-        found = product_behind(scores, any_index(scores.shape))
-        if not found or found[0] not in spec.group.nodes:
-            return None
-        left, right = found[0].args
-        rows = _Factor(left, left.type.rank - 2, left.type.rank - 1)
-        columns = _Factor(right, right.type.rank - 1, right.type.rank - 2)
-        return cls(found[0], *((rows, columns) if key_axis(scores) == -1 else (columns, rows)))
-
-    def is_staggered(self, spec: KernelSpec) -> bool:
-        """Rows of keys start in the same bank of a cache, so members start at different depths."""
-        return pitch(spec, self.keys.node, self.keys.depth_axis) == 1
-
-    @property
-    def depth(self) -> int:
-        return self.node.args[0].shape[-1]
-
-
-@frozen
-class _Sizes:
-    row_tiles: Count
-    across: Count
-    """The members that have different columns."""
-    parts: Count
-    column_tiles: Count
-    block: Count
-    """Keys."""
-    shared: Count
-    """The vectors of local memory for a team's weights. An odd number spreads teams over banks."""
-
-    @classmethod
-    def of(cls, spec: KernelSpec, config: Config) -> "_Sizes":
-        (rows, columns), team = spec.anchor.shape[-2:], config["team"]
-        wanted = ceil_div(ceil_div(columns, 4), config["tile_c"])
-        across = np.minimum(2 ** np.ceil(np.log2(wanted)), team)
-        widest = np.where(across < team, config["tile_c"], 1)
-        sizes = (
-            ceil_div(rows, config["tile_x"]),
-            across,
-            team // across,
-            np.ceil(wanted / across),
-            4 * team,
-            config["tile_x"] * widest * team + 1,
-        )
-        return cls(*(size if np.ndim(size) else int(size) for size in sizes))
 
 
 class RunningSoftmax(Template):
@@ -142,7 +59,7 @@ class RunningSoftmax(Template):
         return {**base.with_small_tile(config), "team": 1}
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
-        sizes, product = _Sizes.of(spec, config), _Product.of(spec)
+        sizes, product = TeamSizes.of(spec, config), ScoreProduct.of(spec)
         rows, slices, team = config["tile_x"], config["tile_c"], config["team"]
         blocks = ceil_div(_keys_walked(spec, rows * config["group_rows"]), sizes.block)
         scored = blocks * ceil_div(product.depth, 4) if product else 0
@@ -171,11 +88,11 @@ class RunningSoftmax(Template):
         ]
 
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
-        return [_Writer(Kernel(spec), config).write()]
+        return [AttentionWriter(Kernel(spec), config).write()]
 
 
 def _local_bytes(spec: KernelSpec, config: Config) -> Count:
-    of_team = 16 * _Sizes.of(spec, config).shared + 4 * config["tile_x"] * config["team"]
+    of_team = 16 * TeamSizes.of(spec, config).shared + 4 * config["tile_x"] * config["team"]
     return (config["team"] > 1) * config["group_rows"] * of_team
 
 
@@ -192,10 +109,10 @@ def _keys_walked(spec: KernelSpec, rows: Count) -> Count:
 
 
 def _outside_the_product(
-    spec: KernelSpec, config: Config, blocks: Count, product: _Product | None
+    spec: KernelSpec, config: Config, blocks: Count, product: ScoreProduct | None
 ) -> Traffic:
     """The masks, the values and the result."""
-    (scores, value), sizes = spec.anchor.args, _Sizes.of(spec, config)
+    (scores, value), sizes = spec.anchor.args, TeamSizes.of(spec, config)
     key, column, last = (node.type.rank - 1 for node in (scores, value, spec.anchor))
     rows, slices, given = config["tile_x"], config["tile_c"], product.node if product else None
     masks = reading(spec, scores, key, blocks * rows, ((key, 4), (key - 1, rows)), given=given)
@@ -208,7 +125,7 @@ def _outside_the_product(
     return masks + values + writing(spec, last, rows * slices / sizes.parts, steps)
 
 
-def _scoring(spec: KernelSpec, product: _Product, config: Config, turns: Count) -> Traffic:
+def _scoring(spec: KernelSpec, product: ScoreProduct, config: Config, turns: Count) -> Traffic:
     queries, keys, rows = product.queries, product.keys, config["tile_x"]
     is_staggered = product.is_staggered(spec)
     apart = ((queries.depth_axis, 4) if is_staggered else None, (queries.token_axis, rows))
@@ -216,274 +133,3 @@ def _scoring(spec: KernelSpec, product: _Product, config: Config, turns: Count) 
     axis = keys.token_axis if has_lanes_along(spec, keys.node, keys.token_axis) else keys.depth_axis
     step = (keys.depth_axis, 8) if is_staggered else (keys.token_axis, 4)
     return traffic + reading(spec, keys.node, axis, 4 * turns, (step, None))
-
-
-def _scalar(code: str) -> Expr:
-    return make("var", "float32", (), code)
-
-
-def _lanes(code: str) -> list[Expr]:
-    return [expr.lane(vector_named(code), lane) for lane in range(4)]
-
-
-def _read_square(read: Callable[[int, int], Expr], rows: int) -> list[Expr]:
-    """Up to four vectors of `read(row, lane)`, from whole reads along whichever way has them."""
-    across = [vectorize([read(row, lane) for lane in range(4)]) for row in range(rows)]
-    if rows < 4 or across[0].op != "vector":
-        return across
-    down = [vectorize([read(row, lane) for row in range(4)]) for lane in range(4)]
-    if any(vector.op == "vector" for vector in down):
-        return across
-    return [vectorize([expr.lane(vector, row) for vector in down]) for row in range(4)]
-
-
-class _Writer:
-    def __init__(self, kernel: Kernel, config: Config) -> None:
-        spec = kernel.spec
-        self._kernel, self._config, self._sizes = kernel, config, _Sizes.of(spec, config)
-        self._scores, self._value = spec.anchor.args
-        self._team, self._rows = config["team"], range(config["tile_x"])
-        *batches, self._queries, self._columns = spec.anchor.shape
-        sizes, teams = self._sizes, config["group_rows"]
-        extents = {"member": self._team, "tile": sizes.row_tiles}
-        extents["matrix"] = math.prod(batches) * sizes.column_tiles
-        self._member, self._tile, matrix = kernel.grid(
-            extents, (self._team, teams, 1), cooperative=self._team > 1
-        )
-        self._place = self._tile % teams if self._team > 1 else expr.const(0)
-        *self._batch, column_tile = expr.unravel(matrix, (*batches, sizes.column_tiles))
-        self._part, own = expr.unravel(self._member, (sizes.parts, sizes.across))
-        self._first_slice = column_tile * sizes.across * config["tile_c"] + own
-        self._slices = range(config["tile_c"])
-
-    def write(self) -> Kernel:
-        kernel, teams = self._kernel, self._config["group_rows"]
-        if self._team > 1:
-            kernel.local_arrays += [
-                f"__local float4 weights[{teams * self._sizes.shared}];",
-                f"__local float4 offers[{teams * len(self._rows) * self._team // 4}];",
-            ]
-        else:
-            kernel.line(f"float4 weights[{len(self._rows)}];")
-        for row in self._rows:
-            kernel.line(f"float peak{row} = {LOWEST_PEAK!r}f, total{row} = 0.0f;")
-            for column in self._slices:
-                kernel.line(f"float4 mixed{row}_{column} = (float4)(0);")
-        start, end = self._keys_seen()
-        block, keys = self._sizes.block, self._scores.shape[-1]
-        bounds = start // block, (end + block - 1) // block
-        with kernel.loop_between("block", ceil_div(keys, block), *bounds, 1, 1) as number:
-            first_quad = number * (block // 4)
-            self._score(first_quad)
-            self._weigh()
-            self._mix(first_quad, end)
-        self._finish()
-        return kernel
-
-    def _row(self, tile: Expr, row: Expr | int) -> Index:
-        """Of the scores."""
-        query = expr.clamp(tile * len(self._rows) + row, self._queries)
-        return broadcast_index((*self._batch, query), self._scores.shape[:-1])
-
-    def _keys_seen(self) -> tuple[Expr, Expr]:
-        """The first and the end for the whole work-group, which meets at barriers."""
-        scores, keys = self._scores, self._scores.shape[-1]
-        if not isinstance(scores.op, Band) or scores not in self._kernel.spec.group.nodes:
-            return expr.const(0), expr.const(keys)
-        operands = list(map(self._kernel.operand, scores.args))
-        tiles = self._config["group_rows"] if self._team > 1 else 1
-        top, bottom = (
-            self._row(self._tile // tiles * tiles, r) for r in (0, tiles * len(self._rows) - 1)
-        )
-        start, end = (
-            scores.op.keys_seen(top, *operands)[0],
-            scores.op.keys_seen(bottom, *operands)[1],
-        )
-        return expr.clamp(start, keys + 1), expr.clamp(end, keys + 1)
-
-    def _score(self, first_quad: Expr) -> None:
-        kernel, scores, count = self._kernel, self._scores, self._scores.shape[-1]
-        quad = first_quad + self._member
-        if count % 4:
-            keys = [expr.clamp(quad * 4 + lane, count) for lane in range(4)]
-        else:
-            keys = [expr.clamp(quad, count // 4) * 4 + lane for lane in range(4)]
-        rows = [self._row(self._tile, row) for row in self._rows]
-        for row in self._rows:
-            kernel.line(f"float4 score{row} = (float4)(0);")
-        if product := _Product.of(kernel.spec):
-            self._multiply(product, rows, keys)
-        for row, query in enumerate(rows):
-            values = [
-                kernel.read_given(scores, (*query, key), product.node, given)
-                if product
-                else kernel.read(scores, (*query, key))
-                for key, given in zip(keys, _lanes(f"score{row}"), strict=True)
-            ]
-            # Merged first, so that a bias is read whole.
-            whole = vectorize(values)
-            real = [
-                expr.select(quad * 4 + n < count, expr.lane(whole, n), -math.inf) for n in range(4)
-            ]
-            kernel.line(f"score{row} = {kernel.code(vectorize(real))};")
-
-    def _multiply(self, product: _Product, rows: list[Index], keys: list[Expr]) -> None:
-        kernel, (whole, rest) = self._kernel, divmod(product.depth, 4)
-
-        def element(row: Index, key: Expr) -> Index:
-            found = product_behind(self._scores, (*row, key))
-            assert found
-            return found[1]
-
-        of_rows, of_keys = [element(r, keys[0]) for r in rows], [element(rows[0], k) for k in keys]
-
-        def accumulate(depth: Expr, lanes: int) -> None:
-            queries = product.queries
-            starts = (queries.index(index, depth) for index in of_rows)
-            lefts = [
-                kernel.code(kernel.read4(queries.node, at, queries.depth_axis)) for at in starts
-            ]
-
-            def read(step: int, lane: int) -> Expr:
-                return kernel.read(
-                    product.keys.node, product.keys.index(of_keys[lane], depth + step)
-                )
-
-            for step, right in enumerate(map(kernel.code, _read_square(read, lanes))):
-                for row, left in enumerate(lefts):
-                    kernel.line(f"score{row} += ({left}).{'xyzw'[step]} * {right};")
-
-        if whole:
-            start = self._member if product.is_staggered(kernel.spec) else 0
-            with kernel.block(""), kernel.loop("slice", whole, unroll=self._config["unroll"]) as n:
-                accumulate((n + start) % whole * 4, 4)
-        if rest:
-            accumulate(expr.const(whole * 4), rest)
-
-    def _weight(self, row: Expr | int, number: Expr | int) -> str:
-        """The cell of a quad of weights, or at the end of a member's slice of sums."""
-        per_row = (self._sizes.shared - 1) // len(self._rows)
-        cell = self._place * self._sizes.shared + row * per_row + number
-        return f"weights[{self._kernel.code(cell)}]"
-
-    def _barrier(self) -> None:
-        if self._team > 1:
-            self._kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
-
-    def _pooled(self, offers: list[str], combine: str) -> list[str]:
-        """For each row, the members' numbers combined."""
-        if self._team == 1:
-            return offers
-        kernel, pooled = self._kernel, []
-        firsts = [(self._place * len(self._rows) + row) * self._team for row in self._rows]
-        for first, offer in zip(firsts, offers, strict=True):
-            kernel.line(
-                f"((__local float *)offers)[{kernel.code(first + self._member)}] = {offer};"
-            )
-        self._barrier()
-        for first in firsts:
-            name = kernel.fresh("pooled")
-            kernel.line(f"float4 {name} = offers[{kernel.code(first // 4)}];")
-            if self._team > 4:
-                with kernel.loop(kernel.fresh("other"), self._team // 4 - 1) as other:
-                    offer = f"offers[{kernel.code(first // 4 + other + 1)}]"
-                    kernel.line(f"{name} = {combine.format(name, offer)};")
-            pooled.append(_across_lanes(name, combine))
-        return pooled
-
-    def _weigh(self) -> None:
-        kernel = self._kernel
-        # `fmax` skips a NaN, which its own weight then passes on.
-        offers = [_across_lanes(f"score{row}", _LARGER) for row in self._rows]
-        for row, peak in enumerate(self._pooled(offers, _LARGER)):
-            with kernel.block(""):
-                kernel.line(f"const float peak = fmax(peak{row}, {peak});")
-                kernel.line(f"const float fading = exp(peak{row} - peak);")
-                kernel.line(f"const float4 own = exp(score{row} - peak);")
-                kernel.line(f"peak{row} = peak;")
-                kernel.line(f"total{row} = total{row} * fading + {_across_lanes('own', _SUM)};")
-                for column in self._slices:
-                    kernel.line(f"mixed{row}_{column} *= fading;")
-                kernel.line(f"{self._weight(row, self._member)} = own;")
-        self._barrier()
-
-    def _column(self, number: Expr | int) -> tuple[Expr, Expr]:
-        """The first of one of the item's slices, and whether it exists."""
-        position, count = (
-            self._first_slice + number * self._sizes.across,
-            ceil_div(self._columns, 4),
-        )
-        return expr.clamp(position, count) * 4, position < count
-
-    def _mix(self, first_quad: Expr, end: Expr) -> None:
-        """It stops at the end, since a weight of zero would not silence a NaN beyond it."""
-        kernel, sizes, keys = self._kernel, self._sizes, self._scores.shape[-1]
-        batch = broadcast_index(tuple(self._batch), self._value.shape[:-2])
-
-        def add(key: Expr, weights: list[str]) -> None:
-            for column in self._slices:
-                index = (*batch, key, self._column(column)[0])
-                values = kernel.code(kernel.read4(self._value, index, len(index) - 1))
-                for row, weight in enumerate(weights):
-                    kernel.line(f"mixed{row}_{column} += {weight} * {values};")
-
-        next_block, whole = first_quad + sizes.block // 4, end // 4
-        if keys >= 4:
-            bounds = first_quad + self._part, expr.minimum(next_block, whole), sizes.parts
-            with kernel.loop_between("quad", keys // 4, *bounds, self._config["unroll"]) as quad:
-                for row in self._rows:
-                    kernel.line(
-                        f"const float4 weight{row} = {self._weight(row, quad - first_quad)};"
-                    )
-                for lane in range(4):
-                    add(quad * 4 + lane, [f"weight{row}.{'xyzw'[lane]}" for row in self._rows])
-        if (end % 4).high:
-            has_rest = self._part.equals(0) & (whole < next_block)
-            with (
-                kernel.only_if(has_rest),
-                kernel.loop_between("key", keys, whole * 4, end, 1, 1) as key,
-            ):
-                quads = (vector_named(self._weight(row, whole - first_quad)) for row in self._rows)
-                add(key, [kernel.code(expr.lane(weights, key % 4)) for weights in quads])
-
-    def _finish(self) -> None:
-        kernel, sizes, op = self._kernel, self._sizes, self._kernel.spec.anchor.op
-        assert isinstance(op, Attention)
-        for row, total in enumerate(self._pooled([f"total{row}" for row in self._rows], _SUM)):
-            kernel.line(f"total{row} = {total};")
-        for row, column in itertools.product(self._rows, self._slices):
-            name = f"mixed{row}_{column}"
-            shares = [op.normalised(lane, _scalar(f"total{row}")) for lane in _lanes(name)]
-            target = (
-                self._weight(row, column * self._team + self._member) if sizes.parts > 1 else name
-            )
-            kernel.line(f"{target} = {kernel.code(vectorize(shares))};")
-
-        def write(row: Expr, number: Expr, name: str) -> None:
-            query, (column, exists) = self._tile * len(self._rows) + row, self._column(number)
-            index = (*self._batch, expr.clamp(query, self._queries), column)
-            kernel.write(
-                index, len(index) - 1, vector_named(name), exists & (query < self._queries)
-            )
-
-        if sizes.parts == 1:
-            for row, column in itertools.product(self._rows, self._slices):
-                write(expr.const(row), expr.const(column), f"mixed{row}_{column}")
-            return
-        self._barrier()
-        tile = (len(self._rows), len(self._slices))
-        with kernel.loop("share", math.prod(tile), self._part, sizes.parts, 1) as number:
-            own_row, own_slice = expr.unravel(number, tile)
-            kernel.line("float4 sum = (float4)(0);")
-            with kernel.loop("part", sizes.parts) as part:
-                member = part * sizes.across + self._member % sizes.across
-                kernel.line(f"sum += {self._weight(own_row, own_slice * self._team + member)};")
-            write(own_row, own_slice, "sum")
-
-
-_LARGER, _SUM = "fmax({}, {})", "({} + {})"
-
-
-def _across_lanes(vector: str, combine: str) -> str:
-    x, y, z, w = (f"{vector}.{lane}" for lane in "xyzw")
-    return combine.format(combine.format(x, y), combine.format(z, w))

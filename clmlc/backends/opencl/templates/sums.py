@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from clmlc import expr
 from clmlc.backends.cost.needs import Count
+from clmlc.backends.opencl.emitter import ROLLED
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.expr import Expr
 from clmlc.expr.core import make
@@ -53,10 +53,11 @@ class Sums:
             return
         kernel, count = self._kernel, len(self.names)
         total = " + ".join(kernel.code(self.result(number)) for number in range(count))
-        # Mesa writes out a short loop whatever the pragma says, and spills, if it knows the end.
-        header = f"for (int redo = 0; redo < {count} - (get_work_dim() == 0); redo += 1)"
-        with kernel.instead_if(f"overflowed({total})"), kernel.loop_block("redo", header, 1):
-            write(expr.variable("redo", count))
+        with (
+            kernel.instead_if(f"overflowed({total})"),
+            kernel.loop("redo", count, unroll=ROLLED) as n,
+        ):
+            write(n)
 
 
 def registers_for(sums: Count, inputs: Count, slices: Count, in_half: bool) -> Count:
