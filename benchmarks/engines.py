@@ -68,8 +68,9 @@ def clmlc_rows(name: str) -> Iterator[Row]:
     variants = {DEVICE_DEFAULTS: {"target": "opencl"}}
     if on_gpu:
         variants[ADRENO_DEFAULTS] = {"target": "opencl -device=adreno"}
-        variants[DEVICE_HALF] = {**variants[DEVICE_DEFAULTS], "precision": "float16"}
-        variants[ADRENO_HALF] = {**variants[ADRENO_DEFAULTS], "precision": "float16"}
+        # NVIDIA's driver has no half arithmetic, for which `float16` sizes its tiles.
+        variants[DEVICE_HALF] = {**variants[DEVICE_DEFAULTS], "precision": "float16_acc32"}
+        variants[ADRENO_HALF] = {**variants[ADRENO_DEFAULTS], "precision": "float16_acc32"}
     if on_gpu and records.exists():
         variants[TUNED] = {"target": "opencl", "tuning": records}
         variants[NATIVE] = {**variants[TUNED], "device": "native"}
@@ -105,6 +106,9 @@ def cudnn_rows(name: str) -> Iterator[Row]:
     fold_batch_norms(network.cuda(), [torch.from_numpy(array).cuda() for array in arrays])
     # Tensor cores want the channels last.
     half = copy.deepcopy(network).half().to(memory_format=torch.channels_last)
+    for layer in half.modules():
+        # LeViT would go on using the biases that it gathered in float32.
+        getattr(layer, "attention_bias_cache", {}).clear()
     modes = (nullcontext, FusedAttention)[: 1 + (name in _SPELL_OUT_ATTENTION)]
     for engine, own in ((CUDNN, network), (CUDNN_HALF, half)):
         runs = [_graphed(own, arrays, mode()) for mode in modes]

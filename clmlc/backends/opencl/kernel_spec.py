@@ -72,9 +72,9 @@ class KernelSpec:
 
     @property
     def has_long_tail(self) -> bool:
-        """Whether an op after the anchor is so long that each copy of it slows the build."""
+        """Whether a copy of the tail for each sum would slow the build, or spill."""
         tail = self.group.nodes[self.group.nodes.index(self.anchor) :]
-        return any(node.op.name in _LONG_FUNCTIONS for node in tail)
+        return bool(self.group.also_stored) or any(n.op.name in _LONG_FUNCTIONS for n in tail)
 
     @property
     def computes_in_half(self) -> bool:

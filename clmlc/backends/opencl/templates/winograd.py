@@ -14,6 +14,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count, Needs
+from clmlc.backends.opencl.emitter import ROLLED
 from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
@@ -29,6 +30,7 @@ from clmlc.graph import Array, Group, Index, Input, Node, Shape, TensorType, con
 from clmlc.ops.convolution import Conv
 from clmlc.ops.matmul import MatMul
 from clmlc.storage.placement import Placement
+from clmlc.storage.tensors import DeviceTensor
 
 # Interpolation points by the side of an output tile. Those near 1 keep the factors small.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))}
@@ -149,11 +151,18 @@ def _product_of(spec: KernelSpec, side: int, weights: Array | None = None) -> Ke
     )
     right = evolve(constant(values), name=f"{name}_weights")
     result = evolve(MatMul()(left, right), name=f"{name}_product")
-    tensors = {
-        node: spec.place(node, Placement(node.shape, "float32", 2), spec.uses_textures)
-        for node in (left, right, result)
-    }
+    tensors = {node: _placed(spec, node) for node in (left, right, result)}
     return evolve(spec, group=Group((result,), (left, right)), tensors=tensors)
+
+
+def _placed(spec: KernelSpec, node: Node) -> DeviceTensor:
+    """Wrapped if no folding fits, for Mesa spills on the addresses of 36 reads of a buffer."""
+    wanted = Placement(node.shape, "float32", 2)
+    tensor = spec.place(node, wanted, spec.uses_textures)
+    if tensor.placement.is_image or not spec.uses_textures:
+        return tensor
+    wrapped = wanted.folded(1, spec.target.texture_spatial_limit)
+    return DeviceTensor(node, wrapped, "its rows wrap") if wrapped else tensor
 
 
 def _locate(kernel: Kernel, side: int, channels: int) -> tuple[Expr, Expr, Expr, Index]:
@@ -221,7 +230,7 @@ def _transform_output(kernel: Kernel, side: int, product: Node) -> Kernel:
     total = _mix(np.ones(4), [expr.lane(cells[y][x], 0) for y in (0, -1) for x in (0, -1)])
     with (
         kernel.instead_if(f"!isfinite({kernel.code(total)})"),
-        kernel.loop("cell", side * side, unroll=1) as cell,
+        kernel.loop("cell", side * side, unroll=ROLLED) as cell,
     ):
         write(*expr.unravel(cell, (side, side)))
     for y, x, values in _transformed(_transforms(side).output, cells):
