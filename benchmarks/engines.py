@@ -68,9 +68,8 @@ def clmlc_rows(name: str) -> Iterator[Row]:
     variants = {DEVICE_DEFAULTS: {"target": "opencl"}}
     if on_gpu:
         variants[ADRENO_DEFAULTS] = {"target": "opencl -device=adreno"}
-        # NVIDIA's driver has no half arithmetic, for which `float16` sizes its tiles.
-        variants[DEVICE_HALF] = {**variants[DEVICE_DEFAULTS], "precision": "float16_acc32"}
-        variants[ADRENO_HALF] = {**variants[ADRENO_DEFAULTS], "precision": "float16_acc32"}
+        variants[DEVICE_HALF] = {**variants[DEVICE_DEFAULTS], "precision": "float16"}
+        variants[ADRENO_HALF] = {**variants[ADRENO_DEFAULTS], "precision": "float16"}
     if on_gpu and records.exists():
         variants[TUNED] = {"target": "opencl", "tuning": records}
         variants[NATIVE] = {**variants[TUNED], "device": "native"}
