@@ -27,8 +27,12 @@ def bundles_of(module):
 
 
 def with_first_launches(module, change):
+    """Changes the bundles. A kernel that is left over has none."""
     plan = internals(module).plan
-    steps = (evolve(s, launches=(change(s.launches[0]), *s.launches[1:])) for s in plan.steps)
+    steps = (
+        s if s.launches == s.variants else evolve(s, launches=(change(s.launches[0]), *s.variants))
+        for s in plan.steps
+    )
     return clmlc.Module(evolve(plan, steps=tuple(steps)))
 
 
