@@ -20,6 +20,7 @@ _OF_DIFFERENCES = (
     "greater_equal",
 )
 _LAST = (-2, -1)
+_MOST_TOKENS = 2**22
 
 
 @frozen(eq=False)
@@ -83,7 +84,7 @@ class Distances:
 
 
 def _is_matrix(node: Node) -> bool:
-    return node.type.rank > 1 and node.type.size > 0
+    return node.type.rank > 1 and node.type.size > 0 and max(node.shape[-2:]) <= _MOST_TOKENS
 
 
 def _operands(node: Node) -> tuple[Node, ...]:

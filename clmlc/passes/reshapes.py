@@ -13,7 +13,7 @@ from clmlc.ops.movement import Concatenate, Reshape, Roll, Slice, any_index, dep
 from clmlc.ops.normalization import GroupNormalize, Normalize
 from clmlc.passes.matching import in_place_of
 
-_LONGEST_CHAIN = 4
+_LONGEST_CHAIN, _MOST_CHANNELS = 4, 2**14
 _NEUTRAL = {"add": 0, "multiply": 1}
 
 
@@ -65,7 +65,7 @@ def _in_shape_of(table: Node, closing: Node) -> Node | None:
     values = np.broadcast_to(table.value, inner := closing.args[0].shape)
     own = (1,) * (len(inner) - table.type.rank) + table.shape
     axes = _varying_axes(closing, [axis for axis, extent in enumerate(own) if extent > 1])
-    if len(axes) > 1:
+    if len(axes) > 1 or any(closing.shape[a] > max(table.type.size, _MOST_CHANNELS) for a in axes):
         return None
     grid = np.indices([n if a in axes else 1 for a, n in enumerate(closing.shape)], sparse=True)
     places = np.unravel_index(np.ravel_multi_index(grid, closing.shape), inner)

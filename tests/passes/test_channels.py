@@ -7,6 +7,7 @@ import pytest
 from attrs import evolve
 
 import clmlc
+from clmlc import ir
 from clmlc.compiler.pipeline import build_plan
 from clmlc.compiler.preparation import prepare
 from clmlc.runtime.module import Module
@@ -250,3 +251,11 @@ def test_every_step_is_verified():
     m = Model()
     report = clmlc.verify(m.proto(shuffle_stage(m, 6, 1)), m.feeds, target=TEXTURES)
     assert report.ok and max(step.error for step in report.steps) < 1e-5
+
+
+def test_a_tensor_too_large_to_number_is_refused_for_its_size():
+    x = ir.nn.max_pool2d(ir.var("x", (1, 8, 2**22, 2**22)), 2)
+    pairs = ir.transpose(ir.reshape(x, (1, 2, 4, *x.shape[2:])), (0, 2, 1, 3, 4))
+    shuffled = ir.nn.max_pool2d(ir.reshape(pairs, x.shape), 2)
+    with pytest.raises(clmlc.ModelError, match="cannot run on a GPU"):
+        clmlc.compile(ir.Function(ir.free_vars(shuffled), shuffled))

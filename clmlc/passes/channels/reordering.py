@@ -20,6 +20,8 @@ from clmlc.passes.joins import MOST_COPIES
 
 _MOST_GATHERS = 4
 """Each has a table and code of its own in the kernel that joins them."""
+_MOST_ELEMENTS = 2**25
+"""Selections are found by moving a number for each element, which takes memory."""
 
 
 def reorder_channels(function: Function) -> Function:
@@ -54,7 +56,12 @@ class _Reorderer:
                 return
             self.rebuilt[node] = layers.reading(node, self._reordered[node.args[0]], order)
         is_moved = _joins(node, axis) or any(map(is_move, self.users[node]))
-        if is_moved and node.type.is_float and not is_move(node):
+        if (
+            is_moved
+            and node.type.is_float
+            and not is_move(node)
+            and node.type.size <= _MOST_ELEMENTS
+        ):
             selections = selections_of(node, axis, self.users, self._roots)
             if selections:
                 self._reorder(node, axis, selections)
