@@ -173,7 +173,9 @@ def _is_full(node: Node, scores: Node) -> bool:
 def _sides(seen: Array, scores: Node) -> Sides | None:
     """How far before and after itself a query must look to find these diagonals."""
     rows, columns = scores.shape[-2:]
-    (ahead,) = np.nonzero(np.broadcast_to(seen, rows + columns - 1))
+    if seen.all():
+        return None, None
+    ahead = np.flatnonzero(seen)
     if not ahead.size:
         return None
     before, after = rows - 1 - int(ahead[0]), int(ahead[-1]) - rows + 1
