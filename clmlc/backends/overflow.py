@@ -73,7 +73,7 @@ def _ceiling(node: Node, of: Callable[[Node], float]) -> float:
     if isinstance(op, Elementwise) and name == "clip":
         return max(map(abs, op.parameters))
     if isinstance(op, Normalize):
-        return _ROUNDING * math.sqrt(op.row_length(node.shape) * op.pooled_rows(node.shape))
+        return _ROUNDING * math.sqrt(op.pooled_length(node.shape))
     if isinstance(op, Attention):
         return _ROUNDING * of(node.args[1])
     if isinstance(op, Filter | MatMul):
@@ -124,7 +124,7 @@ def overflow_messages(groups: Iterable[Group]) -> dict[Node, str]:
             )
         else:
             messages[root] = _message(root, pin)
-        for result in group.results[:-1]:
+        for result in group.also_stored:
             messages[result] = _message(result, (pin, *merged_origins(*group.behind(result)))[-1])
     return messages
 

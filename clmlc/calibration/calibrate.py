@@ -11,8 +11,9 @@ from clmlc.debug.self_test import Check, check_templates
 from clmlc.errors import DeviceError
 from clmlc.files import PathLike, as_path
 from clmlc.output_files import FileKind, check_writable, write_text
+from clmlc.progress import budget_bar
 from clmlc.tuning.bench import LocalBench
-from clmlc.tuning.trials import Trials, budget_bar, check_budget
+from clmlc.tuning.trials import Trials, check_budget
 
 _FEWEST_LAYERS = 12
 """One of each kind. Timing goes on past the budget until so many are done."""

@@ -124,6 +124,11 @@ def product_behind(scores: Node, index: Index) -> tuple[Node, Index] | None:
     return None
 
 
+def score_product(scores: Node) -> Node | None:
+    found = product_behind(scores, movement.any_index(scores.shape))
+    return found[0] if found else None
+
+
 def key_axis(scores: Node) -> int | None:
     """Of `product_behind`: -1, or -2 where the keys are its left side. None if it mixes them up."""
     *_, query, key = index = movement.any_index(scores.shape)

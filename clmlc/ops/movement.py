@@ -127,7 +127,7 @@ class Slice(KeepsAxes):
 
 
 @frozen
-class Roll(Op):
+class Roll(KeepsAxes):
     """Elements that are shifted past the end of the axis come in at its start."""
 
     name = "roll"
@@ -146,9 +146,6 @@ class Roll(Op):
 
     def forward(self, index: Index, source: TensorType) -> Index:
         return self._shifted(index, self.shift, source.shape)
-
-    def carries_axis(self, axis: int, source: TensorType, result: TensorType) -> int | None:
-        return axis
 
     def _shifted(self, index: Index, shift: int, shape: Shape) -> Index:
         extent = shape[self.axis]

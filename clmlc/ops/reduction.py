@@ -67,6 +67,10 @@ class RowOp(Op):
     def row_length(self, shape: Shape) -> int:
         return math.prod(shape[axis] for axis in self.axes)
 
+    def pooled_length(self, shape: Shape) -> int:
+        """How many elements share one summary."""
+        return self.row_length(shape) * self.pooled_rows(shape)
+
     def element_of(self, index: Index, position: Expr, shape: Shape) -> Index:
         """In the operand, of the row of the result's `index`."""
         return replace_at(index, self.axes, expr.unravel(position, [shape[a] for a in self.axes]))

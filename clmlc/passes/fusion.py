@@ -12,9 +12,8 @@ from attrs import define, field
 
 from clmlc.graph import Function, Group, Kind, Node, Prologue, post_order
 from clmlc.graph.lanes import rearranges
-from clmlc.ops.attention import Attention, key_axis, product_behind
+from clmlc.ops.attention import Attention, key_axis, score_product
 from clmlc.ops.cast_and_select import Copy
-from clmlc.ops.movement import any_index
 from clmlc.passes.layout import Layouts, reads_other_layout, writes_slices
 
 MOST_FUSED_OPS = 48
@@ -113,10 +112,10 @@ class _Fuser:
         self._post_dominators = _post_dominators(self.users)
         self._evaluations: dict[Node, frozenset[Hashable]] = {}
         self.attention_of = {
-            found[0]: node
+            product: node
             for node in self.users
             if isinstance(node.op, Attention) and key_axis(scores := node.args[0])
-            if (found := product_behind(scores, any_index(scores.shape)))
+            if (product := score_product(scores)) is not None
         }
         """By the product of its queries and keys, which waits to join it."""
 

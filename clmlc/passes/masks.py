@@ -7,9 +7,9 @@ from attrs import evolve
 
 from clmlc.graph import Array, Function, Kind, Node, constant, post_order
 from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
-from clmlc.ops.attention import Attention, Band, band, key_axis, product_behind
+from clmlc.ops.attention import Attention, Band, band, key_axis, score_product
 from clmlc.ops.cast_and_select import Cast, Where
-from clmlc.ops.movement import BroadcastTo, Diagonals, Reshape, any_index
+from clmlc.ops.movement import BroadcastTo, Diagonals, Reshape
 from clmlc.passes.distances import Distances
 from clmlc.passes.matching import scalar, split_scale
 
@@ -153,9 +153,9 @@ class _Masks:
 
 def _chain(scores: Node) -> dict[Node, None]:
     """The product of queries and keys, and the ops that lead from it to the scores."""
-    found = product_behind(scores, any_index(scores.shape))
-    assert found
-    chain = {found[0]: None}
+    product = score_product(scores)
+    assert product is not None
+    chain = {product: None}
     for node in post_order([scores], lambda n: not _is_cheap(n) or n.type.size != scores.type.size):
         if any(arg in chain for arg in node.args):
             chain[node] = None

@@ -155,7 +155,7 @@ class Ranges:
                 return Range(x.low - x.high, 0, max(x.typical, 1))
             return Range(0, 1, 1 / max(node.shape[op.axis], 1))
         if isinstance(op, Normalize):
-            count = op.row_length(node.shape) * op.pooled_rows(node.shape)
+            count = op.pooled_length(node.shape)
             return _around_zero(min(math.sqrt(count), _FEATURES.peak), 1)
         if isinstance(op, Reduce | Cumulative) and op.function == "prod":
             return _around_zero(_UNBOUNDED, x.typical)

@@ -14,7 +14,6 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.pricing import Schedule
 from clmlc.backends.opencl.scheduling import INPUT_SCOPE, knobs_of
 from clmlc.errors import OptionError
-from clmlc.progress import budget_bar as budget_bar
 from clmlc.tuning.cluster import ClusterWorker
 from clmlc.tuning.layer import Layer
 from clmlc.tuning.worker import Worker

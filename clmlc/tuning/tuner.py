@@ -22,12 +22,13 @@ from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
 from clmlc.output_files import FileKind, protect
+from clmlc.progress import budget_bar
 from clmlc.runtime.device import Device
 from clmlc.tuning.bench import LocalBench
 from clmlc.tuning.cluster import ClusterBench, rent
 from clmlc.tuning.search import Search
 from clmlc.tuning.trial_log import append_trial, log_beside
-from clmlc.tuning.trials import Trial, Trials, budget_bar, check_budget
+from clmlc.tuning.trials import Trial, Trials, check_budget
 from clmlc.tuning.verdict import Verdict
 
 _SAVE_INTERVAL_SECONDS = 5

@@ -12,8 +12,7 @@ from clmlc.backends.opencl.templates.traffic import (
 from clmlc.expr import Expr
 from clmlc.graph import Index, Node
 from clmlc.graph.types import broadcast_index, replace_at
-from clmlc.ops.attention import key_axis, product_behind
-from clmlc.ops.movement import any_index
+from clmlc.ops.attention import key_axis, score_product
 
 
 @frozen
@@ -39,13 +38,13 @@ class ScoreProduct:
     def of(cls, spec: KernelSpec) -> "ScoreProduct | None":
         """None if another kernel stores it."""
         scores = spec.anchor.args[0]
-        found = product_behind(scores, any_index(scores.shape))
-        if not found or found[0] not in spec.group.nodes:
+        product = score_product(scores)
+        if product is None or product not in spec.group.nodes:
             return None
-        left, right = found[0].args
+        left, right = product.args
         rows = Factor(left, left.type.rank - 2, left.type.rank - 1)
         columns = Factor(right, right.type.rank - 1, right.type.rank - 2)
-        return cls(found[0], *((rows, columns) if key_axis(scores) == -1 else (columns, rows)))
+        return cls(product, *((rows, columns) if key_axis(scores) == -1 else (columns, rows)))
 
     def is_staggered(self, spec: KernelSpec) -> bool:
         """Rows of keys start in the same bank of a cache, so members start at different depths."""

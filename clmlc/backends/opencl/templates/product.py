@@ -327,10 +327,10 @@ class Tile:
     @contextmanager
     def over_entries(self, start: Expr, end: Expr) -> Iterator[Expr]:
         """Like `over_depth`, for a range that is known only at run time."""
-        first, last = self._kernel.code(start + self._part), self._kernel.code(end)
-        header = f"for (int entry = {first}; entry < {last}; entry += {self._split})"
-        with self._kernel.loop_block("entry", header, self._config["unroll"]):
-            yield expr.variable("entry", end.high + 1)
+        with self._kernel.loop_between(
+            "entry", end.high + 1, start + self._part, end, self._split, self._config["unroll"]
+        ) as entry:
+            yield entry
 
     def accumulate(
         self, rows: Sequence[Expr], lanes: int, right: Callable[[int, Expr], Expr]

@@ -6,7 +6,7 @@ merges their summaries.
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from attrs import evolve, frozen
@@ -102,7 +102,7 @@ class Rows(Template):
         geometry = _geometry(spec)
         longest = min(
             _largest_group(spec),
-            base.power_above(geometry.op.row_length(geometry.operand.shape) * geometry.pooled),
+            base.power_above(geometry.op.pooled_length(geometry.operand.shape)),
         )
         needed = len(spec.group.inputs) + len(spec.group.results) + len(geometry.op.summary_types)
         may_split = geometry.operand.type.is_float and needed <= most_tensors(
@@ -183,7 +183,7 @@ class Rows(Template):
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         geometry, kernel = _geometry(spec), Kernel(spec)
         op, x, parts = geometry.op, kernel.operand(geometry.operand), geometry.part_sizes(config)[0]
-        count, kernels = op.row_length(x.shape) * geometry.pooled, [kernel]
+        count, kernels = op.pooled_length(x.shape), [kernel]
         if spec.own:
             kernels.insert(0, _summing_up(Kernel(spec, f"{op.name}_parts"), geometry, config))
             config = {**config, "team": int(_merging_team(geometry, config))}
@@ -241,7 +241,7 @@ def _rows_of(geometry: _Geometry, start: Index) -> list[Index]:
     return four_lanes(start, axis)
 
 
-def _write(kernel: Kernel, stores: Iterable[Store], element: Expr) -> None:
+def _write(kernel: Kernel, stores: Sequence[Store], element: Expr) -> None:
     # Every item must reach the barriers of the reductions, so they come first.
     kernel.hoist(store.value for store in stores)
     # Items make unequal numbers of turns here, so they must meet at no barrier.
@@ -256,6 +256,12 @@ def _write(kernel: Kernel, stores: Iterable[Store], element: Expr) -> None:
             kernel.store(store)
 
 
+def _through_vector(values: Sequence[Expr]) -> list[Expr]:
+    """The same values, computed together."""
+    vector = vectorize(values)
+    return [expr.lane(vector, lane) for lane in range(len(values))]
+
+
 def _size_of(geometry: _Geometry, part: Expr, reads: int) -> Expr:
     return expr.minimum(geometry.reads - part * reads, reads) * geometry.width
 
@@ -268,7 +274,7 @@ def _summary(kernel: Kernel, geometry: _Geometry, row: Index, part: Expr, reads:
             first = expr.clamp(number := part * reads + turn[0], geometry.reads) * width
             values = [kernel.read(x, op.element_of(row, first + n, x.shape)) for n in range(width)]
             if width > 1:
-                values = [expr.lane(vectorize(values), n) for n in range(width)]
+                values = _through_vector(values)
             terms = (term(value, first + n) for n, value in enumerate(values))
             total = functools.reduce(functools.partial(expr.combine, kind), terms)
             return expr.select(number < geometry.reads, total, expr.identity(kind, total.dtype))
@@ -284,9 +290,8 @@ def _summing_up(kernel: Kernel, geometry: _Geometry, config: Config) -> Kernel:
     rows, axis = _rows_of(geometry, start), geometry.vector_axis or 0
     exists = [row[axis] < geometry.rows[axis] if rows[1:] else ALWAYS for row in rows]
     summaries = (_summary(kernel, geometry, row, part, reads) for row in rows)
-    for node, values in zip(kernel.spec.own, zip(*summaries, strict=True), strict=True):
-        if rows[1:] and node.type.is_float:
-            values = tuple(expr.lane(vectorize(values), lane) for lane in range(4))
+    for node, scalars in zip(kernel.spec.own, zip(*summaries, strict=True), strict=True):
+        values = _through_vector(scalars) if rows[1:] and node.type.is_float else scalars
         stores += kernel.raw_stores(node, [(*row, part) for row in rows], values, exists, writes)
     _write(kernel, stores, expr.const(0))
     return kernel
@@ -304,7 +309,7 @@ def _merged(kernel: Kernel, geometry: _Geometry, row: Index) -> Summary:
 
         return expr.reduce(kind, label, [geometry.pooled * parts], body)
 
-    return op.merge(combine, op.row_length(shape) * geometry.pooled)
+    return op.merge(combine, op.pooled_length(shape))
 
 
 def _merging_team(geometry: _Geometry, config: Config) -> Count:
