@@ -16,6 +16,7 @@ from clmlc.errors import (
     ModelError,
     OptionError,
     RunError,
+    StateError,
     UnreachableError,
 )
 from clmlc.version import VERSION
@@ -43,6 +44,7 @@ __all__ = [
     "Module",
     "OptionError",
     "RunError",
+    "StateError",
     "UnreachableError",
     "calibrate",
     "compile",

@@ -29,6 +29,10 @@ class RunError(Error):
     """A node met values that its framework refuses, such as a bad index, or overflowed a half."""
 
 
+class StateError(Error):
+    """A module's state was lost, and has to be reset or set before it is used again."""
+
+
 class DeviceError(Error):
     """There is no usable OpenCL device, or it refused the work."""
 

@@ -15,7 +15,7 @@ from clmlc.graph.core import (
     elementwise,
     post_order,
 )
-from clmlc.graph.function import Function, Status
+from clmlc.graph.function import Function, State, Status
 from clmlc.graph.groups import Group
 from clmlc.graph.types import Index, Operand, Shape, TensorType
 
@@ -34,6 +34,7 @@ __all__ = [
     "Pointwise",
     "Prologue",
     "Shape",
+    "State",
     "Status",
     "TensorType",
     "as_nodes",

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import evolve, field, frozen
 
+from clmlc.arrays import Array
 from clmlc.errors import ModelError
 from clmlc.graph.core import Node, post_order
 from clmlc.graph.printer import Printer, definitions
+from clmlc.graph.types import TensorType
 
 
 @frozen(eq=False)
@@ -23,6 +25,20 @@ class Status:
     """By output: the axes of which only the start is real."""
 
 
+@frozen(eq=False)
+class State:
+    """A tensor that stays on the device between runs. The passes see a parameter and an output.
+
+    The parameter has the state's name. A function that only writes the state needs none.
+    """
+
+    type: TensorType
+    update: str | None
+    """The output that gives its next value, and serves nothing else. None if it is only read."""
+    initial: Array | None = None
+    """None for zeros."""
+
+
 class Function:
     """Parameters and named outputs. `body` is a value, a sequence of values or a dict of them."""
 
@@ -34,6 +50,7 @@ class Function:
         """None until the function's checks have been worked out."""
         self.aliases: Mapping[str, Mapping[str, tuple[str, ...]]] = {"input": {}, "output": {}}
         """For each side, the other names of its tensors, by their own. A tensor can be on both."""
+        self.state: Mapping[str, State] = {}
         if isinstance(body, Mapping):
             self.outputs = dict(body)
         elif isinstance(body, list | tuple):
@@ -56,7 +73,7 @@ class Function:
 
     def reporting(self, status: Status | None) -> Function:
         function = Function(self.params, self.outputs)
-        function.status, function.aliases = status, self.aliases
+        function.status, function.aliases, function.state = status, self.aliases, self.state
         return function
 
     def with_roots(self, roots: Iterable[Node], params: Iterable[Node] | None = None) -> Function:
@@ -64,7 +81,7 @@ class Function:
         given = iter(roots)
         outputs = {name: next(given) for name in self.outputs}
         function = Function(self.params if params is None else params, outputs)
-        function.aliases = self.aliases
+        function.aliases, function.state = self.aliases, self.state
         return function.reporting(self.status and evolve(self.status, words=next(given, None)))
 
     def rebuilt(self, new: Mapping[Node, Node], params: Iterable[Node] | None = None) -> Function:
