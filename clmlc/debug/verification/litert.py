@@ -11,14 +11,16 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from clmlc.compiler.inputs import Arrays
 from clmlc.frontends.tflite.mediapipe import CUSTOM_OPS
 from clmlc.frontends.tflite.model import Subgraph
-from clmlc.frontends.tflite.reading import main_subgraph, read_tflite
+from clmlc.frontends.tflite.reading import read_tflite
 from clmlc.frontends.tflite.schema import schema
 from clmlc.frontends.tflite.tensors import Tensors
 from clmlc.plan.names import by_own_names
 
 
-def open_in_litert(path: Path) -> Callable[[Arrays], Arrays]:
-    main = main_subgraph(subgraphs := read_tflite(path))
+def open_in_litert(path: Path, entry: str | None = None) -> Callable[[Arrays], Arrays]:
+    model = read_tflite(path)
+    signature, subgraphs = model.signature(entry), model.subgraphs
+    main = signature.subgraph
     # Only XNNPACK, the default delegate, knows these.
     custom = (*CUSTOM_OPS, "odml.scaled_dot_product_attention")
     needs_delegate = any(op.op_type in custom for graph in subgraphs for op in graph.operators)
@@ -27,10 +29,10 @@ def open_in_litert(path: Path) -> Callable[[Arrays], Arrays]:
     content = _with_weights_inside(path)
 
     def run(feeds: Arrays) -> Arrays:
-        feeds = by_own_names(feeds, main.aliases["input"])
+        feeds = by_own_names(feeds, signature.aliases["input"])
         # Each run gets a new interpreter, since one keeps the state of its LSTMs.
         interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
-        if main is subgraphs[0] or not (signature := main.signature):
+        if main is subgraphs[0]:
             return _invoke(interpreter, main, feeds)
         # Only a signature reaches another subgraph.
         named = interpreter.get_signature_runner(signature.key)(

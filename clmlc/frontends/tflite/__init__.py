@@ -14,7 +14,7 @@ from clmlc.frontends.tflite import (  # noqa: F401
     stablehlo,
     suppression,
 )
-from clmlc.frontends.tflite.importer import from_tflite
+from clmlc.frontends.tflite.importer import Signatures, from_tflite, signatures_of
 from clmlc.frontends.tflite.registry import CONVERTERS
 
-__all__ = ["CONVERTERS", "from_tflite"]
+__all__ = ["CONVERTERS", "Signatures", "from_tflite", "signatures_of"]

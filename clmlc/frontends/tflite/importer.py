@@ -2,17 +2,17 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from attrs import evolve
+from attrs import evolve, frozen
 from numpy.typing import ArrayLike
 
 from clmlc.errors import ClmlcWarning, ModelError
 from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
 from clmlc.frontends.shapes import UNNAMED, Declared, Shapes
 from clmlc.frontends.tflite.arithmetic import fused_activation
-from clmlc.frontends.tflite.model import COMPLEX, Operator, Subgraph, Tensor
+from clmlc.frontends.tflite.model import COMPLEX, Model, Operator, Quantization, Subgraph, Tensor
 from clmlc.frontends.tflite.quantization import (
     gives_ties,
     snap,
@@ -50,12 +50,38 @@ _Values = dict[Tensor, Node | None]
 """None for the result of a blocked operator whose shape is unknown."""
 
 
-def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
-    from clmlc.frontends.tflite.reading import main_subgraph, read_tflite
+@frozen
+class Signatures:
+    names: tuple[str, ...]
+    """The default one comes first. A file without signatures has `main`."""
+    has_default: bool
+    inputs: Mapping[str, Collection[str]]
+    """By signature: the names and the aliases of its inputs."""
 
-    subgraphs = read_tflite(path)
-    main = main_subgraph(subgraphs)
-    aliases = main.aliases["input"]
+
+def signatures_of(path: Path) -> Signatures:
+    model = _read(path)
+    inputs = {
+        name: {*signature.inputs, *(tensor.name for tensor in signature.subgraph.inputs)}
+        for name, signature in model.signatures.items()
+    }
+    return Signatures(tuple(inputs), model.has_default, inputs)
+
+
+def _read(path: Path) -> Model:
+    """The converters can be listed without LiteRT's package, which the reader needs."""
+    from clmlc.frontends.tflite.reading import read_tflite
+
+    return read_tflite(path)
+
+
+def from_tflite(
+    path: Path, shapes: Shapes, params: Mapping[str, ArrayLike], signature: str | None = None
+) -> Function:
+    """What there is to say of the whole file comes as a warning with its first signature."""
+    model = _read(path)
+    chosen = model.signature(signature)
+    main, subgraphs, aliases = chosen.subgraph, model.subgraphs, chosen.aliases["input"]
     shapes, params = by_own_names(shapes, aliases), by_own_names(params, aliases)
     given = {*shapes, *params}
     declared = {t.name: _declared(t, t.name in given or UNNAMED in given) for t in main.inputs}
@@ -79,12 +105,10 @@ def from_tflite(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> 
             stored = to_stored(importer.value(tensor, values), tensor.quantization)
             outputs[tensor.name] = tracker.define(stored, tensor.name, (tensor.name,))
     importer.blockers.raise_any("Convert the model again without these ops, or export it to ONNX.")
-    if importer.computed_in_float:
-        warnings.warn(
-            _float_statement(path, importer.computed_in_float), ClmlcWarning, stacklevel=2
-        )
+    if signature in (None, next(iter(model.signatures))):
+        _warn_of_floats(path, model)
     function = Function(inputs, outputs).reporting(tracker.guards.status({}))
-    function.aliases = main.aliases
+    function.aliases = chosen.aliases
     return function
 
 
@@ -94,20 +118,30 @@ def _declared(tensor: Tensor, is_given: bool) -> Declared:
     return ["?" if axis in open_axes else extent for axis, extent in enumerate(tensor.shape)]
 
 
-def _float_statement(path: Path, counts: Counter[str]) -> str:
-    listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
-    return (
-        f"{path.name} is quantised, and these ops are computed in float: {listed}. Weights are "
-        "expanded to float, and each quantised result is rounded to its own step and range. "
-        "It runs no faster than the float model."
+def _warn_of_floats(path: Path, model: Model) -> None:
+    counts = Counter(
+        operator.op_type
+        for subgraph in model.subgraphs
+        for operator in _needed(subgraph)
+        if _grids(operator)
+        and not _only_picks(operator)
+        and operator.op_type not in _CONVERTING_OPS
     )
+    if counts:
+        listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
+        warnings.warn(
+            f"{path.name} is quantised, and these ops are computed in float: {listed}. Weights are "
+            "expanded to float, and each quantised result is rounded to its own step and range. "
+            "It runs no faster than the float model.",
+            ClmlcWarning,
+            stacklevel=3,
+        )
 
 
 class _Importer:
     def __init__(self, subgraphs: Sequence[Subgraph], resized: bool) -> None:
         self.tracker = Tracker()
         self.blockers = Blockers()
-        self.computed_in_float: Counter[str] = Counter()
         self._sums = Sums(self.tracker.evaluate)
         self._subgraphs = subgraphs
         self._resized = resized
@@ -168,11 +202,8 @@ class _Importer:
         with node.guards.at(operator.name, operator.op_type):
             converted = _converter(operator)(node)
         results = [converted] if isinstance(converted, Node) else converted
-        grids = {t.quantization for t in operator.inputs if t and t.quantization}
+        grids, only_picks = _grids(operator), _only_picks(operator)
         activation = node.option("FusedActivationFunction")
-        only_picks = CONVERTERS.trait(operator.op_type, "picks") and not activation
-        if grids and not only_picks and operator.op_type not in _CONVERTING_OPS:
-            self.computed_in_float[operator.op_type] += 1
         ties_up = operator.op_type in _OPS_WITH_TIES_UP
         finished = []
         for tensor, result in zip(operator.outputs, results, strict=True):
@@ -188,6 +219,15 @@ class _Importer:
                 result = to_bfloat16(result)
             finished.append(self.tracker.define(result, tensor.name, (operator.name,)))
         return finished
+
+
+def _grids(operator: Operator) -> set[Quantization]:
+    return {tensor.quantization for tensor in operator.inputs if tensor and tensor.quantization}
+
+
+def _only_picks(operator: Operator) -> bool:
+    activation = operator.options.get("FusedActivationFunction")
+    return CONVERTERS.trait(operator.op_type, "picks") and not activation
 
 
 def _converter(operator: Operator) -> Converter:

@@ -10,7 +10,7 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from clmlc.frontends.tflite.model import Tensor
-from clmlc.frontends.tflite.reading import main_subgraph, read_tflite
+from clmlc.frontends.tflite.reading import read_tflite
 from clmlc.frontends.tflite.schema import schema
 
 # Places of fields in their tables, in metadata_schema.fbs. LiteRT's reader lacks it.
@@ -37,8 +37,9 @@ def _inputs(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     if content[4:8] != _IDENTIFIER:
         return
     root = Table(content, int.from_bytes(content[:4], "little"))
-    main = main_subgraph(subgraphs := read_tflite(path))
-    described = _tables(root, _SUBGRAPHS)[subgraphs.index(main)]
+    file = read_tflite(path)
+    main = next(iter(file.signatures.values())).subgraph
+    described = _tables(root, _SUBGRAPHS)[file.subgraphs.index(main)]
     for tensor, about in zip(main.inputs, _tables(described, _INPUTS), strict=True):
         units = [unit for unit in _tables(about, _PROCESS_UNITS) if _normalizes(unit)]
         if len(units) == 1 and (fields := _fields(units[0], tensor)):

@@ -6,11 +6,13 @@ from typing import Any
 import ml_dtypes
 from attrs import frozen
 
+from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.graph import Array, Shape
 
 KEEPS_STATE = "It keeps state between runs. Make the state an input and an output."
 COMPLEX = "complex64"
 DEFAULT_SIGNATURE = "serving_default"
+_UNSIGNED = "main"
 
 
 def limits_of(stored_type: str) -> tuple[int, int]:
@@ -62,33 +64,27 @@ class Operator:
 
 
 @frozen(eq=False)
-class Signature:
-    """A subgraph's inputs and outputs, under the names that LiteRT's signature runner uses."""
-
-    key: str
-    inputs: Mapping[str, Tensor]
-    outputs: Mapping[str, Tensor]
-
-
-@frozen(eq=False)
 class Subgraph:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     operators: tuple[Operator, ...]
-    signatures: tuple[Signature, ...]
 
-    @property
-    def signature(self) -> Signature | None:
-        """The default one, or else the first."""
-        return min(self.signatures, key=lambda s: s.key != DEFAULT_SIGNATURE, default=None)
+
+@frozen(eq=False)
+class Signature:
+    """A subgraph's inputs and outputs, under the names that LiteRT's signature runner uses."""
+
+    key: str
+    subgraph: Subgraph
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
 
     @property
     def aliases(self) -> dict[str, dict[str, tuple[str, ...]]]:
-        """For each side, the other names that the signature has for its tensors."""
-        signature = self.signature or Signature("", {}, {})
+        """For each side, the other names that it has for the subgraph's tensors."""
         sides = {
-            "input": (self.inputs, signature.inputs),
-            "output": (self.outputs, signature.outputs),
+            "input": (self.subgraph.inputs, self.inputs),
+            "output": (self.subgraph.outputs, self.outputs),
         }
         return {
             side: {
@@ -96,3 +92,37 @@ class Subgraph:
             }
             for side, (tensors, named) in sides.items()
         }
+
+
+@frozen(eq=False)
+class Model:
+    subgraphs: tuple[Subgraph, ...]
+    """In the file's order, by which control flow calls them."""
+    declared: tuple[Signature, ...]
+
+    @property
+    def signatures(self) -> dict[str, Signature]:
+        """The default comes first, or else that of the subgraph that LiteRT's `invoke()` runs."""
+        first, named = self.subgraphs[0], dict[str, Signature]()
+        for signature in sorted(
+            self.declared, key=lambda s: (s.key != DEFAULT_SIGNATURE, s.subgraph is not first)
+        ):
+            named.setdefault(signature.key or _UNSIGNED, signature)
+        return named or {_UNSIGNED: Signature("", first, {}, {})}
+
+    @property
+    def has_default(self) -> bool:
+        main, *others = self.signatures.values()
+        is_marked = main.key == DEFAULT_SIGNATURE or main.subgraph is self.subgraphs[0]
+        return is_marked or all(other.subgraph is main.subgraph for other in others)
+
+    def signature(self, name: str | None = None) -> Signature:
+        signatures = self.signatures
+        if name is None and not self.has_default:
+            raise ModelError(
+                f"The model has the signatures {', '.join(map(repr, signatures))}, and no default. "
+                f"Choose one as the entry, or name that one {DEFAULT_SIGNATURE!r}."
+            )
+        if name is not None and name not in signatures:
+            raise OptionError(unknown("signature", name, signatures))
+        return signatures[name or next(iter(signatures))]

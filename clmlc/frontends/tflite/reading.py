@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.model import DEFAULT_SIGNATURE, Operator, Signature, Subgraph, Tensor
+from clmlc.frontends.tflite.model import Model, Operator, Signature, Subgraph, Tensor
 from clmlc.frontends.tflite.schema import (
     has_unknown_options,
     names,
@@ -23,8 +23,7 @@ _SCHEMA_VERSION = 3
 _OP_TYPES = names(schema.BuiltinOperator)
 
 
-def read_tflite(path: Path) -> list[Subgraph]:
-    """In the file's order, by which control flow calls them. See `main_subgraph`."""
+def read_tflite(path: Path) -> Model:
     content = path.read_bytes()
     try:
         model = schema.Model.GetRootAs(content, 0)
@@ -34,34 +33,16 @@ def read_tflite(path: Path) -> list[Subgraph]:
         tensors, graphs = Tensors(model, content, path), tables(model, "Subgraphs")
         if not graphs:
             raise ValueError("it holds no graph")
-        signatures: list[list[Any]] = [[] for _ in graphs]
-        for signature in tables(model, "SignatureDefs"):
-            pick(signatures, signature.SubgraphIndex(), "subgraph").append(signature)
-        subgraphs = [
-            _subgraph(table, own, op_types, tensors, content)
-            for table, own in zip(graphs, signatures, strict=True)
+        read = [_subgraph(table, op_types, tensors, content) for table in graphs]
+        signatures = [
+            _signature(table, *pick(read, table.SubgraphIndex(), "subgraph"))
+            for table in tables(model, "SignatureDefs")
         ]
     except (struct.error, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ModelError(
             f"{path} is a damaged or truncated TFLite file ({error}). Download or convert it again."
         ) from error
-    return subgraphs
-
-
-def main_subgraph(subgraphs: Sequence[Subgraph]) -> Subgraph:
-    """That of the default signature or the only one. Or else the first, as LiteRT's `invoke()`."""
-    by_key = {s.key: subgraph for subgraph in subgraphs for s in subgraph.signatures}
-    if DEFAULT_SIGNATURE in by_key:
-        return by_key[DEFAULT_SIGNATURE]
-    if not by_key or subgraphs[0].signatures:
-        return subgraphs[0]
-    main, *rivals = set(by_key.values())
-    if rivals:
-        raise ModelError(
-            f"The model has the signatures {', '.join(map(repr, by_key))}, and no default. "
-            f"Convert it with only the one to run, or name that one {DEFAULT_SIGNATURE!r}."
-        )
-    return main
+    return Model(tuple(subgraph for subgraph, _ in read), tuple(signatures))
 
 
 def _op_type(code: Any) -> str:
@@ -72,8 +53,8 @@ def _op_type(code: Any) -> str:
 
 
 def _subgraph(
-    table: Any, signatures: Sequence[Any], op_types: Sequence[str], reader: Tensors, content: bytes
-) -> Subgraph:
+    table: Any, op_types: Sequence[str], reader: Tensors, content: bytes
+) -> tuple[Subgraph, list[Tensor]]:
     entries = tables(table, "Tensors")
     inputs, outputs = numbers(table, "Inputs"), numbers(table, "Outputs")
     named: dict[int, str] = {}
@@ -97,20 +78,16 @@ def _subgraph(
         )
         for op in tables(table, "Operators")
     )
+    taken_in, given_out = (tuple(tensors[n] for n in side) for side in (inputs, outputs))
+    return Subgraph(taken_in, given_out, operators), tensors
 
-    def aliases(signature: Any, side: str) -> dict[str, Tensor]:
-        pairs = tables(signature, side)
-        return {text(p.Name()): pick(tensors, p.TensorIndex(), "tensor") for p in pairs}
 
-    return Subgraph(
-        tuple(tensors[n] for n in inputs),
-        tuple(tensors[n] for n in outputs),
-        operators,
-        tuple(
-            Signature(text(s.SignatureKey()), aliases(s, "Inputs"), aliases(s, "Outputs"))
-            for s in signatures
-        ),
+def _signature(table: Any, subgraph: Subgraph, tensors: Sequence[Tensor]) -> Signature:
+    inputs, outputs = (
+        {text(p.Name()): pick(tensors, p.TensorIndex(), "tensor") for p in tables(table, side)}
+        for side in ("Inputs", "Outputs")
     )
+    return Signature(text(table.SignatureKey()), subgraph, inputs, outputs)
 
 
 def _custom_options(op: Any, content: bytes) -> bytes:
