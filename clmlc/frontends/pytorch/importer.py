@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -43,7 +43,10 @@ _NO_COMPLEX_EDGE = (
 
 
 def from_torch(
-    program: programs.Program, shapes: Shapes, params: Mapping[str, ArrayLike]
+    program: programs.Program,
+    shapes: Shapes,
+    params: Mapping[str, ArrayLike],
+    state: Collection[str] = (),
 ) -> Function:
     declared = {
         name: [extent if isinstance(extent, int) else str(extent) for extent in value.shape]

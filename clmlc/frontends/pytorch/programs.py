@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,9 @@ def load(path: Path) -> Program:
     return program
 
 
-def export(module: Any, example_inputs: object) -> Program:
+def export(
+    module: Any, example_inputs: object, shapes: Shapes = {}, state: Collection[str] = ()
+) -> Program:
     """`example_inputs` is one tensor, the positional arguments, or a dict of keyword arguments."""
     if isinstance(example_inputs, torch.Tensor | np.ndarray):
         example_inputs = (example_inputs,)
