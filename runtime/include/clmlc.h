@@ -14,9 +14,12 @@
  *     clmlc_model_release(model);
  *     clmlc_workspace_release(workspace);
  *
- * Threads may share workspaces and models. A module serves one thread at a time. Release each
- * once, in any order and on any thread: a module keeps what it needs of its model and its
- * workspace. Releasing NULL does nothing.
+ * Threads may share workspaces and models. A module, with all its entries, serves one thread at a
+ * time. Threads that take turns at it continue one stream, since it has one copy of the state:
+ * load a module for each stream, or swap the state with clmlc_get_state and clmlc_set_state.
+ *
+ * Release each once, in any order and on any thread: a module keeps what it needs of its model and
+ * its workspace. Releasing NULL does nothing.
  */
 #ifndef CLMLC_H
 #define CLMLC_H
@@ -48,7 +51,8 @@ typedef enum clmlc_status {
     CLMLC_ERROR_ARTIFACT = 2, /* The file is unreadable, damaged or too new. */
     CLMLC_ERROR_DEVICE = 3,   /* There is no usable device, or it refused the work. */
     CLMLC_ERROR_MEMORY = 4,   /* The host is out of memory. */
-    CLMLC_ERROR_RUN = 5       /* A node met an index out of range, say, or overflowed a half. */
+    CLMLC_ERROR_RUN = 5,      /* A node met an index out of range, say, or overflowed a half. */
+    CLMLC_ERROR_STATE = 6     /* A failed run has lost a state. Set it or reset it. */
 } clmlc_status;
 
 /* The cause and the remedy of this thread's last failure. */
@@ -108,32 +112,54 @@ typedef struct clmlc_tensor {
     bool varies; /* The data sets this output's shape. `shape` and `bytes` are the most it takes. */
 } clmlc_tensor;
 
-/* Maps the file, whose weights only this call and clmlc_module_load read. Overwriting it between
- * calls does not affect modules, and a later load from this model fails if the file then differs.
- * To replace it at any moment, rename the new file over it. */
+/* One of the model's functions, or one of its shapes. A plain model has one, "main". */
+typedef struct clmlc_entry {
+    const char *name;
+    const clmlc_tensor *inputs;
+    size_t input_count;
+    const clmlc_tensor *outputs;
+    size_t output_count;
+} clmlc_entry;
+
+/* Maps the file, which only this call, clmlc_module_load and clmlc_model_attachment read.
+ * Overwriting it between calls does not affect modules, and a later load from this model fails if
+ * the file then differs. To replace it at any moment, rename the new file over it. */
 CLMLC_API clmlc_status clmlc_model_open(const char *path, clmlc_model **out);
-/* Copies no weights: `data` must stay as it is until the last clmlc_module_load of this model has
- * returned. You may free it then. */
+/* Copies no weights: `data` must stay as it is until the last clmlc_module_load or
+ * clmlc_model_attachment of this model has returned. You may free it then. */
 CLMLC_API clmlc_status clmlc_model_from_memory(const void *data, size_t bytes, clmlc_model **out);
 CLMLC_API void clmlc_model_release(clmlc_model *model);
 
-/* Each gives NULL past the last one. The model owns the result. */
+/* Each gives NULL past the last one. The model owns the result. Inputs and outputs are those of the
+ * first entry. */
 CLMLC_API const clmlc_tensor *clmlc_model_input(const clmlc_model *model, size_t index);
 CLMLC_API const clmlc_tensor *clmlc_model_output(const clmlc_model *model, size_t index);
+CLMLC_API const clmlc_entry *clmlc_model_entry(const clmlc_model *model, size_t index);
+CLMLC_API const clmlc_tensor *clmlc_model_state(const clmlc_model *model, size_t index);
+
+/* Bytes that came with the model, such as a tokenizer. The first call for a name copies them, and
+ * fails if they have changed in the file. The model owns the copy, which a zero byte follows. */
+CLMLC_API clmlc_status clmlc_model_attachment(const clmlc_model *model, const char *name,
+                                              const void **data, size_t *bytes);
 
 /* The bytes of tensors that a module will hold on this workspace, or with NULL, the most on any.
- * It changes if a load finds that the driver refuses the arena. An estimate where the model uses
- * CLML, whose layouts are the driver's. */
+ * What entries share counts once. It changes if a load finds that the driver refuses the arena. An
+ * estimate where the model uses CLML, whose layouts are the driver's. */
 CLMLC_API uint64_t clmlc_model_peak_memory(const clmlc_model *model,
                                            const clmlc_workspace *workspace);
 
 /* A module is a model on a device. Loading allocates, builds and binds; running only enqueues.
- * Loads on several threads take turns at building. */
+ * Loads on several threads take turns at building. It holds every entry, and acts as the first. */
 typedef struct clmlc_module clmlc_module;
 
 CLMLC_API clmlc_status clmlc_module_load(clmlc_workspace *workspace, const clmlc_model *model,
                                          clmlc_module **out);
 CLMLC_API void clmlc_module_release(clmlc_module *module);
+/* Gives an entry, which takes every call that a module takes. It has its own inputs, outputs, flush
+ * interval and recording, and shares weights, working memory and state. It is valid until the
+ * module is released; releasing the entry itself does nothing, even if it is the first. */
+CLMLC_API clmlc_status clmlc_module_entry(clmlc_module *module, const char *name,
+                                          clmlc_module **out);
 /* Such as "CLML V4", or NULL if the module runs on OpenCL kernels alone. */
 CLMLC_API const char *clmlc_module_clml(const clmlc_module *module);
 /* Why the module does not run as it was compiled, or NULL. Loading logs it too. */
@@ -153,10 +179,24 @@ CLMLC_API clmlc_status clmlc_get_output_shape(clmlc_module *module, size_t index
 CLMLC_API clmlc_status clmlc_get_output(clmlc_module *module, size_t index, void *data,
                                         size_t bytes);
 
-/* Enqueues one run and returns. The next call that waits for it reports its failure. */
+/* Enqueues one run and returns. The next call on this entry that waits for it reports its failure.
+ * Runs of all entries take place in the order of their calls, and 64 may be in flight. */
 CLMLC_API clmlc_status clmlc_start(clmlc_module *module);
 CLMLC_API clmlc_status clmlc_poll(clmlc_module *module, bool *done);
 CLMLC_API clmlc_status clmlc_wait(clmlc_module *module);
+
+/* State stays on the device from run to run, and starts at its initial value. `index` is that of
+ * clmlc_model_state, on any entry. These calls first wait for the runs of all entries.
+ *
+ * If a run fails once it has begun, each state that its entry writes is lost. Getting that state,
+ * or running an entry that has it, gives CLMLC_ERROR_STATE until it is set or reset. So does a run
+ * that was already started, which loses what it writes in turn. A refused call loses nothing. */
+CLMLC_API clmlc_status clmlc_get_state(clmlc_module *module, size_t index, void *data,
+                                       size_t bytes);
+CLMLC_API clmlc_status clmlc_set_state(clmlc_module *module, size_t index, const void *data,
+                                       size_t bytes);
+/* Returns all of it to the initial values. */
+CLMLC_API clmlc_status clmlc_reset_state(clmlc_module *module);
 
 typedef struct clmlc_step_time {
     const char *name;
@@ -164,7 +204,8 @@ typedef struct clmlc_step_time {
     double milliseconds;
 } clmlc_step_time;
 
-/* Runs once, and gives the device time of each kernel and CLML call. The module owns the rows. */
+/* Runs once, and gives the device time of each kernel and CLML call. The module owns the rows.
+ * State advances, as in any run. */
 CLMLC_API clmlc_status clmlc_profile(clmlc_module *module, const clmlc_step_time **rows,
                                      size_t *count);
 

@@ -2,23 +2,40 @@
 
 #include <string.h>
 
-uint32_t clm_crc32(clm_bytes bytes) {
-    /* Eight bytes a step: table[k][b] is the remainder of b followed by k zero bytes. */
-    uint32_t table[8][256];
-    for (uint32_t byte = 0; byte < 256; byte++) {
+/* Sixteen bytes a step: table[k][b] is the remainder of b followed by k zero bytes. */
+static uint32_t table[16][256];
+
+static void fill_table(void) {
+    static clm_mutex lock = CLM_MUTEX_INITIALIZER;
+    static bool is_filled;
+    clm_lock(&lock);
+    for (uint32_t byte = 0; !is_filled && byte < 256; byte++) {
         uint32_t remainder = byte;
-        for (int bit = 0; bit < 64; bit++) {
+        for (int bit = 0; bit < 128; bit++) {
             remainder = (remainder >> 1) ^ (remainder & 1 ? 0xEDB88320u : 0);
             table[bit / 8][byte] = remainder;
         }
     }
-    uint32_t crc = UINT32_MAX;
+    is_filled = true;
+    clm_unlock(&lock);
+}
+
+/* Of four bytes that `zeros` zero bytes follow. */
+static inline uint32_t remainder_of(const unsigned char *at, uint32_t crc, int zeros) {
+    uint32_t word = crc ^ (at[0] | (uint32_t)at[1] << 8 | (uint32_t)at[2] << 16 |
+                           (uint32_t)at[3] << 24);
+    return (table[zeros + 3][word & 255] ^ table[zeros + 2][word >> 8 & 255]) ^
+           (table[zeros + 1][word >> 16 & 255] ^ table[zeros][word >> 24]);
+}
+
+uint32_t clm_extend_crc32(uint32_t crc, clm_bytes bytes) {
+    fill_table();
+    crc = ~crc;
     const unsigned char *at = bytes.data;
     size_t left = bytes.size;
-    for (; left >= 8; at += 8, left -= 8)
-        crc = table[7][(crc ^ at[0]) & 255] ^ table[6][(crc >> 8 ^ at[1]) & 255] ^
-              table[5][(crc >> 16 ^ at[2]) & 255] ^ table[4][crc >> 24 ^ at[3]] ^ table[3][at[4]] ^
-              table[2][at[5]] ^ table[1][at[6]] ^ table[0][at[7]];
+    for (; left >= 16; at += 16, left -= 16)
+        crc = remainder_of(at + 12, 0, 0) ^ remainder_of(at + 8, 0, 4) ^
+              remainder_of(at + 4, 0, 8) ^ remainder_of(at, crc, 12);
     for (; left; at++, left--) crc = table[0][(crc ^ *at) & 255] ^ crc >> 8;
     return ~crc;
 }

@@ -4,6 +4,13 @@
 
 #include "module.h"
 
+/* What a load knows of a source, in whichever entries it stands. */
+typedef struct source {
+    cl_program program;
+    bool is_listed;
+    bool was_refused; /* As a step's first choice. */
+} source;
+
 static size_t largest_proper_divisor(size_t number) {
     for (size_t factor = 2; factor <= number / factor; factor++)
         if (number % factor == 0) return number / factor;
@@ -27,14 +34,13 @@ static bool fit_work_group(size_t *sizes, size_t axes, size_t limit, const size_
 }
 
 static clmlc_status try_launch(clmlc_workspace *workspace, const clm_step *step,
-                               const clm_launch *launch, clm_kernel *kernel) {
+                               const clm_launch *launch, source *sources, clm_kernel *kernel) {
     const clm_device *device = &workspace->device;
-    cl_program program;
+    cl_program *program = &sources[launch->source_number].program;
     cl_int code;
-    TRY(clm_get_program(workspace, launch->source, &program));
+    if (!*program) TRY(clm_get_program(workspace, launch->source, program));
     kernel->launch = launch;
-    kernel->handle = cl.CreateKernel(program, launch->kernel, &code);
-    cl.ReleaseProgram(program);
+    kernel->handle = cl.CreateKernel(*program, launch->kernel, &code);
     TRY(clm_check(code, "make a kernel"));
 
     size_t limit = 0, axes = launch->global_size.count;
@@ -57,26 +63,17 @@ static clmlc_status try_launch(clmlc_workspace *workspace, const clm_step *step,
     return CLMLC_OK;
 }
 
-/* Whether an earlier step found that the program which both start with does not build. */
-static bool was_refused(const clmlc_module *module, size_t index) {
-    const clm_step *steps = module->plan->steps;
-    for (size_t i = 0; i < index; i++)
-        if (module->kernels[i].was_refused &&
-            steps[i].launches->source.data == steps[index].launches->source.data)
-            return true;
-    return false;
-}
-
 /* Some drivers refuse a required work-group size or a large program, so any failure moves on. */
-static clmlc_status first_that_fits(clmlc_module *module, size_t index) {
+static clmlc_status first_that_fits(clmlc_module *module, size_t index, source *sources) {
     const clm_step *step = &module->plan->steps[index];
     clm_kernel *kernel = &module->kernels[index];
     clmlc_status status = CLMLC_OK;
-    size_t first = step->launch_count > 1 && was_refused(module, index);
-    for (size_t i = first; i < step->launch_count; i++) {
-        if (!(status = try_launch(module->workspace, step, &step->launches[i], kernel))) break;
+    bool *was_refused = &sources[step->launches->source_number].was_refused;
+    for (size_t i = step->launch_count > 1 && *was_refused; i < step->launch_count; i++) {
+        status = try_launch(module->workspace, step, &step->launches[i], sources, kernel);
+        if (!status) break;
         if (kernel->handle) cl.ReleaseKernel(kernel->handle);
-        else if (!i) kernel->was_refused = true;
+        else if (!i) *was_refused = true;
         kernel->handle = NULL;
     }
     return status;
@@ -96,34 +93,47 @@ static clmlc_status bind_arguments(const clmlc_module *module, const clm_kernel 
     return CLMLC_OK;
 }
 
-static clmlc_status prebuild(clmlc_module *module) {
-    const clm_plan *plan = module->plan;
-    clm_bytes *sources = calloc(plan->step_count + 1, sizeof *sources);
-    if (!sources) return clm_out_of_memory();
+static clmlc_status prebuild(clm_shared *shared, source *sources) {
+    clm_bytes *texts = calloc(shared->model->source_count + 1, sizeof *texts);
+    if (!texts) return clm_out_of_memory();
     size_t count = 0;
-    for (const clm_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        if (step->is_clml) continue;
-        /* A file holds equal sources once. */
-        size_t known = 0;
-        while (known < count && sources[known].data != step->launches->source.data) known++;
-        if (known == count) sources[count++] = step->launches->source;
+    for (size_t entry = 0; entry < shared->model->entry_count; entry++) {
+        const clm_plan *plan = shared->entries[entry].plan;
+        for (size_t i = 0; i < plan->step_count; i++) {
+            const clm_launch *first = plan->steps[i].launches;
+            if (!first || sources[first->source_number].is_listed) continue;
+            sources[first->source_number].is_listed = true;
+            texts[count++] = first->source;
+        }
     }
-    clmlc_status status = clm_prebuild(module->workspace, sources, count);
-    free(sources);
+    clmlc_status status = clm_prebuild(shared->workspace, texts, count);
+    free(texts);
     return status;
 }
 
-clmlc_status clm_build_kernels(clmlc_module *module) {
+static clmlc_status build_entry(clmlc_module *module, source *sources) {
     const clm_plan *plan = module->plan;
     if (!(module->kernels = calloc(plan->step_count + 1, sizeof *module->kernels)))
         return clm_out_of_memory();
-    TRY(prebuild(module));
     for (size_t i = 0; i < plan->step_count; i++) {
         if (plan->steps[i].is_clml) continue;
-        TRY(first_that_fits(module, i));
+        TRY(first_that_fits(module, i, sources));
         TRY(bind_arguments(module, &module->kernels[i]));
     }
     return CLMLC_OK;
+}
+
+clmlc_status clm_build_kernels(clm_shared *shared) {
+    const clmlc_model *model = shared->model;
+    source *sources = calloc(model->source_count + 1, sizeof *sources);
+    if (!sources) return clm_out_of_memory();
+    clmlc_status status = prebuild(shared, sources);
+    for (size_t i = 0; i < model->entry_count && !status; i++)
+        status = build_entry(&shared->entries[i], sources);
+    for (size_t i = 0; i < model->source_count; i++)
+        if (sources[i].program) cl.ReleaseProgram(sources[i].program);
+    free(sources);
+    return status;
 }
 
 void clm_release_kernels(clmlc_module *module) {

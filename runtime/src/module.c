@@ -7,16 +7,69 @@
 /* Lets the GPU start while the host still enqueues. MNN uses this interval on Adreno. */
 enum { ADRENO_FLUSH_INTERVAL = 10 };
 
-static clmlc_status load(clmlc_module *module) {
-    TRY(clm_check_file(module->model, false));
-    clmlc_status status = clm_load_clml(module);
-    if (!status) status = clm_allocate_tensors(module);
-    /* Checked last, so that it vouches for the weights that the device got. */
-    TRY(clm_check_file(module->model, true));
-    if (*module->warning) clm_log(module->warning);
-    TRY(status);
-    TRY(clm_build_kernels(module));
-    return clm_create_ports(module);
+/* All that reads the file. */
+static clmlc_status load_weights(clm_shared *shared) {
+    const clmlc_model *model = shared->model;
+    TRY(clm_check_length(model));
+    bool *was_read = calloc(model->section_count, sizeof *was_read);
+    if (!was_read) return clm_out_of_memory();
+    clmlc_status status = clm_load_clml(shared);
+    for (size_t i = 0; i < model->entry_count; i++)
+        shared->entries[i].plan = clm_plan_of(model, i, shared->variant);
+    if (!status) status = clm_allocate_tensors(shared, was_read);
+    if (!status) status = clm_load_state(shared, was_read);
+    /* Checked last, so that it vouches for what the shim got, and for an old file's weights. */
+    clmlc_status unchanged = clm_check_file(model, was_read);
+    free(was_read);
+    TRY(unchanged);
+    if (*shared->warning) clm_log(shared->warning);
+    return status;
+}
+
+static clmlc_status load(clm_shared *shared) {
+    const clmlc_model *model = shared->model;
+    shared->state = calloc(model->state_count + 1, sizeof *shared->state);
+    shared->lives = calloc(model->entry_count, sizeof *shared->lives);
+    if (!shared->state || !shared->lives ||
+        !(shared->entries = calloc(model->entry_count, sizeof *shared->entries)))
+        return clm_out_of_memory();
+    for (size_t i = 0; i < model->entry_count; i++) {
+        shared->entries[i] = (clmlc_module){
+            .workspace = shared->workspace, .shared = shared, .live = &shared->lives[i]};
+        if (!strcmp(shared->workspace->device.facts.kind, "adreno"))
+            shared->lives[i].flush_interval = ADRENO_FLUSH_INTERVAL;
+    }
+    TRY(load_weights(shared));
+    TRY(clm_build_kernels(shared));
+    for (clmlc_module *entry = shared->entries; entry < shared->entries + model->entry_count;
+         entry++) {
+        TRY(clm_create_ports(entry));
+        const clm_step *steps = entry->plan->steps;
+        for (size_t i = 0; i < entry->plan->step_count; i++)
+            entry->row_count += steps[i].is_clml ? steps[i].label_count : 1;
+    }
+    shared->owner = shared->entries[0];
+    return CLMLC_OK;
+}
+
+static void release(clm_shared *shared) {
+    cl.Finish(shared->workspace->queue);
+    for (size_t i = 0; shared->entries && i < shared->model->entry_count; i++) {
+        clmlc_module *entry = &shared->entries[i];
+        if (entry->live->started) cl.ReleaseEvent(entry->live->started);
+        clm_stop_recording(entry);
+        clm_release_kernels(entry);
+        clm_release_ports(entry);
+        free(entry->live->rows);
+    }
+    clm_release_clml(shared);
+    clm_release_tensors(shared);
+    clm_release_state(shared);
+    clm_drop_model(shared->model);
+    clmlc_workspace_release(shared->workspace);
+    free(shared->entries);
+    free(shared->lives);
+    free(shared);
 }
 
 clmlc_status clmlc_module_load(clmlc_workspace *workspace, const clmlc_model *model,
@@ -26,43 +79,40 @@ clmlc_status clmlc_module_load(clmlc_workspace *workspace, const clmlc_model *mo
     NEED(workspace);
     NEED(model);
     TRY(clm_check_process());
-    clmlc_module *module = calloc(1, sizeof *module);
-    if (!module) return clm_out_of_memory();
-    module->workspace = workspace;
-    module->model = (clmlc_model *)model;
+    clm_shared *shared = calloc(1, sizeof *shared);
+    if (!shared) return clm_out_of_memory();
+    shared->workspace = workspace;
+    shared->model = (clmlc_model *)model;
     clm_add(&workspace->references, 1);
-    clm_add(&module->model->references, 1);
-    module->plan = &model->plan;
-    module->poisons = !strcmp(clm_environment("CLMLC_POISON"), "1");
-    if (!strcmp(workspace->device.facts.kind, "adreno"))
-        module->flush_interval = ADRENO_FLUSH_INTERVAL;
-    clmlc_status status = load(module);
-    /* The device has the weights now. */
-    clm_drop_pages(&model->mapping);
+    clm_add(&shared->model->references, 1);
+    shared->poisons = !strcmp(clm_environment("CLMLC_POISON"), "1");
+    clmlc_status status = load(shared);
     if (status)
-        clmlc_module_release(module);
+        release(shared);
     else
-        *out = module;
+        *out = &shared->owner;
     return status;
 }
 
 void clmlc_module_release(clmlc_module *module) {
-    if (!module || clm_has_inherited_driver()) return;
-    cl.Finish(module->workspace->queue);
-    if (module->started) cl.ReleaseEvent(module->started);
-    clm_stop_recording(module);
-    clm_release_clml(module);
-    clm_release_kernels(module);
-    clm_release_ports(module);
-    clm_release_tensors(module);
-    clm_drop_model(module->model);
-    clmlc_workspace_release(module->workspace);
-    free(module->rows);
-    free(module);
+    if (module && module == &module->shared->owner && !clm_has_inherited_driver())
+        release(module->shared);
+}
+
+clmlc_status clmlc_module_entry(clmlc_module *module, const char *name, clmlc_module **out) {
+    NEED(out);
+    *out = NULL;
+    NEED(module);
+    NEED(name);
+    const clmlc_model *model = module->shared->model;
+    size_t index;
+    TRY(clm_find("entry", name, model->entries, model->entry_count, sizeof(clm_entry), &index));
+    *out = &module->shared->entries[index];
+    return CLMLC_OK;
 }
 
 const char *clmlc_module_warning(const clmlc_module *module) {
-    return module && *module->warning ? module->warning : NULL;
+    return module && *module->shared->warning ? module->shared->warning : NULL;
 }
 
 clmlc_status clmlc_run(clmlc_module *module) {
@@ -83,11 +133,12 @@ clmlc_status clmlc_start(clmlc_module *module) {
     if (clm_profiling_requested()) return clmlc_run(module);
     cl_command_queue queue = module->workspace->queue;
     TRY(clm_enqueue_run(module, queue, NULL));
-    if (module->started) cl.ReleaseEvent(module->started);
-    module->started = NULL;
     /* Without an event to wait for later, wait now. */
-    if (clm_fence(module, &module->started)) return clm_conclude(module, cl.Finish(queue));
-    return clm_check(cl.Flush(queue), "start the model");
+    if (clm_fence(module, &module->live->started)) return clm_conclude(module, cl.Finish(queue));
+    cl_int code = cl.Flush(queue);
+    if (!code) return CLMLC_OK;
+    cl.Finish(queue);
+    return clm_conclude(module, code);
 }
 
 clmlc_status clmlc_poll(clmlc_module *module, bool *done) {
@@ -95,8 +146,8 @@ clmlc_status clmlc_poll(clmlc_module *module, bool *done) {
     NEED(done);
     TRY(clm_check_process());
     cl_int state = CL_COMPLETE;
-    if (module->started)
-        TRY(clm_check(cl.GetEventInfo(module->started, CL_EVENT_COMMAND_EXECUTION_STATUS,
+    if (module->live->started)
+        TRY(clm_check(cl.GetEventInfo(module->live->started, CL_EVENT_COMMAND_EXECUTION_STATUS,
                                       sizeof state, &state, NULL),
                       "look at the run"));
     /* A negative state is an error, which waiting reports. */
@@ -106,7 +157,7 @@ clmlc_status clmlc_poll(clmlc_module *module, bool *done) {
 
 clmlc_status clmlc_set_flush_interval(clmlc_module *module, uint32_t steps) {
     NEED(module);
-    module->recorder.is_stale |= steps != module->flush_interval;
-    module->flush_interval = steps;
+    module->live->recorder.is_stale |= steps != module->live->flush_interval;
+    module->live->flush_interval = steps;
     return CLMLC_OK;
 }

@@ -1,4 +1,4 @@
-/* A plan on a device. Each release function accepts what a failed load left behind. */
+/* A model on a device. Each release function accepts what a failed load left behind. */
 #ifndef CLM_MODULE_H
 #define CLM_MODULE_H
 
@@ -14,7 +14,6 @@ enum { CLM_SHIM_MESSAGE = CLMLC_CLML_MESSAGE + CLM_REASON_BYTES };
 typedef struct clm_kernel {
     const clm_launch *launch;
     cl_kernel handle;
-    bool was_refused;
     size_t global_size[3], local_size[3];
     struct _cl_recording_qcom *recording; /* Of `recorded_steps` steps, from this one on. */
     size_t recorded_steps;
@@ -52,36 +51,74 @@ typedef struct clm_recorder {
                             CL_EVENTS);
 } clm_recorder;
 
-struct clmlc_module {
-    clmlc_workspace *workspace;
-    clmlc_model *model;
-    const clm_plan *plan; /* The model's plan, or its fallback. */
-    cl_mem arena, *regions, *objects;
-    clm_kernel *kernels; /* One for each step; unused for a CLML step. */
-    clm_port *inputs, *outputs;
-    cl_mem pinned, fence;
-    unsigned char *staging;
-    cl_event started; /* Ends the run that is in flight. */
-    uint32_t *statuses; /* In pinned memory, for each of the runs in flight. */
+/* Why a run failed. All is zero if it did not. */
+typedef struct clm_failure {
+    cl_int code;
+    const clm_tensor *lost_state;
+    uint32_t fault;
+} clm_failure;
+
+/* All of an entry that changes after the load. */
+typedef struct clm_live {
+    cl_mem fence;
+    cl_event started; /* Ends the last of its runs in flight, if clmlc_start made that. */
     const uint32_t *last_status;
     size_t runs_in_flight;
+    clm_failure failure; /* The first that has not been reported. */
     uint32_t flush_interval;
-    bool poisons, has_run;
+    bool has_run;
     bool status_is_clear; /* The last run is known to have left no fault on the device. */
-    clm_shim shim;
     clm_recorder recorder;
     clmlc_step_time *rows;
-    size_t row_count;
-    char warning[CLM_SHIM_MESSAGE + 256];
+} clm_live;
+
+/* An entry. Its fields are fixed by the load, so a copy is the same entry. */
+struct clmlc_module {
+    clmlc_workspace *workspace;
+    struct clm_shared *shared;
+    clm_live *live;
+    const clm_plan *plan; /* The entry's plan, or its fallback. */
+    cl_mem arena, *regions, *objects;
+    clm_kernel *kernels;    /* One for each step; unused for a CLML step. */
+    uint32_t first_program; /* Among the CLML programs of all entries. */
+    clm_port *inputs, *outputs;
+    cl_mem pinned;
+    unsigned char *staging;
+    uint32_t *statuses; /* In pinned memory, for each place in `flights`. */
+    size_t row_count;   /* Of a profile. */
 };
 
-/* memory.c */
-clmlc_status clm_allocate_tensors(clmlc_module *module);
-void clm_release_tensors(clmlc_module *module);
+typedef struct clm_held_state {
+    cl_mem buffer;
+    unsigned char *initial; /* NULL for zeros. A reset must not depend on the file. */
+    bool is_lost;
+} clm_held_state;
+
+/* What the entries of one load have in common. */
+typedef struct clm_shared {
+    /* What the load gives: a copy of the first entry, so that no entry can release the rest. */
+    clmlc_module owner;
+    clmlc_workspace *workspace;
+    clmlc_model *model;
+    clm_variant variant;
+    clmlc_module *entries;
+    clm_live *lives;
+    clm_held_state *state;
+    /* A ring of the runs that nobody has waited for, in the order of the queue. */
+    const clmlc_module *flights[CLM_MOST_RUNS_IN_FLIGHT];
+    size_t first_flight, flight_count;
+    bool poisons;
+    clm_shim shim;
+    char warning[CLM_SHIM_MESSAGE + 256];
+} clm_shared;
+
+/* memory.c. Allocating uploads the constants, and marks the sections that it `was_read`. */
+clmlc_status clm_allocate_tensors(clm_shared *shared, bool *was_read);
+void clm_release_tensors(clm_shared *shared);
 clmlc_status clm_poison(clmlc_module *module, cl_command_queue queue);
 
 /* kernels.c */
-clmlc_status clm_build_kernels(clmlc_module *module);
+clmlc_status clm_build_kernels(clm_shared *shared);
 void clm_release_kernels(clmlc_module *module);
 clmlc_status clm_bind_tensor(clmlc_module *module, uint32_t tensor, cl_mem buffer);
 clmlc_status clm_launch_kernel(const clm_kernel *kernel, cl_command_queue queue, cl_event *event);
@@ -89,26 +126,45 @@ clmlc_status clm_launch_kernel(const clm_kernel *kernel, cl_command_queue queue,
 /* transfers.c */
 clmlc_status clm_create_ports(clmlc_module *module);
 void clm_release_ports(clmlc_module *module);
+clmlc_status clm_check_inputs(const clmlc_module *module);
 clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue);
 clmlc_status clm_download(clmlc_module *module, cl_command_queue queue);
 /* An event that completes after all that is on the queue. */
 clmlc_status clm_fence(clmlc_module *module, cl_event *event);
 
-/* status.c */
+/* status.c. Clearing and fetching are for the run that is being enqueued. */
 size_t clm_status_bytes(const clm_plan *plan);
 clmlc_status clm_clear_status(clmlc_module *module, cl_command_queue queue);
 clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue);
-/* Ends the runs in flight, given the result of waiting for them. Reports the first that failed. */
-clmlc_status clm_conclude(clmlc_module *module, cl_int code);
+/* Of the run that has ended at this place in `flights`: 0, or a fault counted from 1. */
+uint32_t clm_fault(const clmlc_module *module, size_t flight);
 /* These three are about the last run, which has succeeded. Copying is for an output that varies. */
 uint32_t clm_real_extent(const clmlc_module *module, const clm_tensor *output, size_t axis);
 size_t clm_real_bytes(const clmlc_module *module, const clm_tensor *output);
 void clm_copy_real(const clmlc_module *module, const clm_tensor *output, const unsigned char *whole,
                    unsigned char *real);
 
-/* shim.c. Loading turns `module->plan` to the fallback if CLML cannot be used. */
-clmlc_status clm_load_clml(clmlc_module *module);
-void clm_release_clml(clmlc_module *module);
+/* runs.c */
+/* Makes room for one more run. Fails, and changes no state, if the entry must not run. */
+clmlc_status clm_admit(clmlc_module *module);
+/* Counts a run as in flight, once all of it is on the queue. */
+void clm_take_off(const clmlc_module *module);
+/* Ends a run that `status` has cut short, and returns that. */
+clmlc_status clm_abandon(const clmlc_module *module, cl_command_queue queue, clmlc_status status);
+/* Ends the runs in flight up to this entry's last, given the result of waiting for that. Reports
+ * this entry's first failure. Other entries keep theirs. */
+clmlc_status clm_conclude(clmlc_module *module, cl_int code);
+/* Waits for the runs of all entries, and reports this entry's first failure. */
+clmlc_status clm_wait_for_all(clmlc_module *module);
+clmlc_status clm_state_is_lost(const char *name);
+
+/* state.c. Loading gives the buffers their initial values. */
+clmlc_status clm_load_state(clm_shared *shared, bool *was_read);
+void clm_release_state(clm_shared *shared);
+
+/* shim.c. Loading turns `shared->variant` to the fallbacks if CLML cannot be used. */
+clmlc_status clm_load_clml(clm_shared *shared);
+void clm_release_clml(clm_shared *shared);
 clmlc_status clm_enqueue_clml(clmlc_module *module, const clm_step *step, uint32_t program,
                               cl_command_queue queue, cl_event *events);
 

@@ -17,15 +17,11 @@ bool clm_profiling_requested(void) {
 /* The names of CLML calls follow the rows, in the same allocation. */
 static clmlc_status name_rows(clmlc_module *module) {
     const clm_step *steps = module->plan->steps;
-    size_t count = 0, calls = 0, step_count = module->plan->step_count;
-    for (size_t i = 0; i < step_count; i++) {
-        calls += steps[i].label_count;
-        count += steps[i].is_clml ? steps[i].label_count : 1;
-    }
-    clmlc_step_time *row = module->rows = calloc(count + 1, sizeof *row + (calls ? NAME_BYTES : 0));
+    size_t count = module->row_count, step_count = module->plan->step_count;
+    clmlc_step_time *row = module->live->rows =
+        calloc(count + 1, sizeof *row + (module->plan->clml_steps ? NAME_BYTES : 0));
     if (!row) return clm_out_of_memory();
     char *name = (char *)(row + count);
-    module->row_count = count;
     for (size_t i = 0; i < step_count; i++) {
         if (!steps[i].is_clml) *row++ = (clmlc_step_time){steps[i].name, "opencl", 0};
         for (size_t j = 0; j < steps[i].label_count; j++, name += NAME_BYTES) {
@@ -52,22 +48,23 @@ clmlc_status clmlc_profile(clmlc_module *module, const clmlc_step_time **rows, s
     NEED(count);
     TRY(clm_check_process());
     cl_command_queue queue;
-    if (!module->rows) TRY(name_rows(module));
+    if (!module->live->rows) TRY(name_rows(module));
     TRY(clm_profiling_queue(module->workspace, &queue));
-    /* The inputs may come from work on the main queue. */
+    /* No run may overlap this one, and the inputs may come from other work on the main queue. */
+    TRY(clm_wait_for_all(module));
     TRY(clm_check(cl.Finish(module->workspace->queue), "run the model"));
     cl_event *events = calloc(module->row_count + 1, sizeof *events);
     if (!events) return clm_out_of_memory();
     clmlc_status status = clm_enqueue_run(module, queue, events);
     if (!status) status = clm_conclude(module, cl.Finish(queue));
     for (size_t i = 0; i < module->row_count; i++) {
-        module->rows[i].milliseconds = 0;
+        module->live->rows[i].milliseconds = 0;
         if (!events[i]) continue;
-        if (!status) status = read_time(events[i], &module->rows[i].milliseconds);
+        if (!status) status = read_time(events[i], &module->live->rows[i].milliseconds);
         cl.ReleaseEvent(events[i]);
     }
     free(events);
-    *rows = module->rows;
+    *rows = module->live->rows;
     *count = module->row_count;
     return status;
 }
@@ -77,8 +74,8 @@ void clm_print_profile(const clmlc_module *module, void (*print_line)(const char
     double total = 0;
     int width = (int)strlen("total");
     for (size_t i = 0; i < module->row_count; i++) {
-        total += module->rows[i].milliseconds;
-        width = MAX(width, (int)MIN(strlen(module->rows[i].name), WIDEST_NAME));
+        total += module->live->rows[i].milliseconds;
+        width = MAX(width, (int)MIN(strlen(module->live->rows[i].name), WIDEST_NAME));
     }
     const char *clml = clmlc_module_clml(module);
     snprintf(line, sizeof line, "Device time on %s%s%s", module->workspace->device.label,
@@ -88,7 +85,7 @@ void clm_print_profile(const clmlc_module *module, void (*print_line)(const char
     print_line(line);
     for (size_t i = 0; i <= module->row_count; i++) {
         clmlc_step_time row =
-            i < module->row_count ? module->rows[i] : (clmlc_step_time){"total", "", total};
+            i < module->row_count ? module->live->rows[i] : (clmlc_step_time){"total", "", total};
         snprintf(line, sizeof line, "%-*.*s  %-7s  %9.3f  %5.1f%%", width, width, row.name,
                  row.backend, row.milliseconds, total > 0 ? 100 * row.milliseconds / total : 0);
         clm_make_printable(line);

@@ -5,22 +5,22 @@ static void drop_recordings(clmlc_module *module) {
     cl.Finish(module->workspace->queue);
     for (size_t i = 0; i < module->plan->step_count; i++) {
         clm_kernel *kernel = &module->kernels[i];
-        if (kernel->recording) module->recorder.release(kernel->recording);
+        if (kernel->recording) module->live->recorder.release(kernel->recording);
         kernel->recording = NULL;
     }
 }
 
 void clm_stop_recording(clmlc_module *module) {
-    if (!module->recorder.queue) return;
+    if (!module->live->recorder.queue) return;
     drop_recordings(module);
-    cl.ReleaseCommandQueue(module->recorder.queue);
-    module->recorder.queue = NULL;
+    cl.ReleaseCommandQueue(module->live->recorder.queue);
+    module->live->recorder.queue = NULL;
 }
 
 static bool record_from(clmlc_module *module, size_t start) {
-    const clm_recorder *recorder = &module->recorder;
+    const clm_recorder *recorder = &module->live->recorder;
     size_t most = MIN(recorder->most_launches, module->plan->step_count - start), count = 0;
-    if (module->flush_interval) most = MIN(most, module->flush_interval);
+    if (module->live->flush_interval) most = MIN(most, module->live->flush_interval);
     clm_kernel *first = &module->kernels[start];
     cl_int code;
     if (!(first->recording = recorder->begin(recorder->queue, &code))) return false;
@@ -34,7 +34,7 @@ static bool record_from(clmlc_module *module, size_t start) {
 /* If the driver refuses, the module goes back to ordinary launches. */
 void clm_record(clmlc_module *module) {
     drop_recordings(module);
-    module->recorder.is_stale = false;
+    module->live->recorder.is_stale = false;
     for (size_t i = 0; i < module->plan->step_count;) {
         if (module->kernels[i].handle && !record_from(module, i)) {
             clm_stop_recording(module);
@@ -66,14 +66,15 @@ clmlc_status clmlc_set_recording(clmlc_module *module, bool wanted, bool *active
     NEED(module);
     TRY(clm_check_process());
     clm_stop_recording(module);
-    if (wanted) open_recorder(&module->recorder, module->workspace);
-    if (module->recorder.queue) clm_record(module);
-    if (active) *active = module->recorder.queue != NULL;
+    if (wanted) open_recorder(&module->live->recorder, module->workspace);
+    if (module->live->recorder.queue) clm_record(module);
+    if (active) *active = module->live->recorder.queue != NULL;
     return CLMLC_OK;
 }
 
 clmlc_status clm_replay(const clmlc_module *module, const clm_kernel *first) {
-    return clm_check(module->recorder.replay(module->workspace->queue, first->recording, 0, NULL, 0,
-                                             NULL, 0, NULL, 0, NULL, 0, NULL, NULL),
+    const clm_recorder *recorder = &module->live->recorder;
+    return clm_check(recorder->replay(module->workspace->queue, first->recording, 0, NULL, 0, NULL,
+                                      0, NULL, 0, NULL, 0, NULL, NULL),
                      "replay a recording");
 }

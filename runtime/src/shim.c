@@ -38,19 +38,28 @@ static bool open_shim(clm_shim *shim, char message[CLM_SHIM_MESSAGE]) {
     return false;
 }
 
-clmlc_status clm_load_clml(clmlc_module *module) {
-    const clm_plan *plan = module->plan;
-    const clmlc_workspace *workspace = module->workspace;
-    clm_shim *shim = &module->shim;
-    if (!plan->clml_steps) return CLMLC_OK;
-    clmlc_clml_program *programs = calloc(plan->clml_steps, sizeof *programs);
+clmlc_status clm_load_clml(clm_shared *shared) {
+    const clmlc_model *model = shared->model;
+    const clmlc_workspace *workspace = shared->workspace;
+    clm_shim *shim = &shared->shim;
+    size_t clml_steps = 0;
+    for (size_t i = 0; i < model->entry_count; i++) clml_steps += model->entries[i].plan.clml_steps;
+    if (!clml_steps) return CLMLC_OK;
+    clmlc_clml_program *programs = calloc(clml_steps, sizeof *programs);
     if (!programs) return clm_out_of_memory();
     uint32_t count = 0;
     size_t most_borders = 1;
-    for (const clm_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        if (!step->is_clml) continue;
-        programs[count++] = (clmlc_clml_program){step->program.data, step->program.size};
-        most_borders = MAX(most_borders, step->reads.count + step->writes.count);
+    bool can_fall_back = true;
+    for (size_t i = 0; i < model->entry_count; i++) {
+        const clm_plan *plan = &model->entries[i].plan;
+        shared->entries[i].first_program = count;
+        can_fall_back &= plan->fallback || !plan->clml_steps;
+        for (size_t s = 0; s < plan->step_count; s++) {
+            const clm_step *step = &plan->steps[s];
+            if (!step->is_clml) continue;
+            programs[count++] = (clmlc_clml_program){step->program.data, step->program.size};
+            most_borders = MAX(most_borders, step->reads.count + step->writes.count);
+        }
     }
     char message[CLM_SHIM_MESSAGE] = "";
     if (open_shim(shim, message))
@@ -58,29 +67,29 @@ clmlc_status clm_load_clml(clmlc_module *module) {
                                  workspace->device.id, workspace->queue, programs, count, message);
     free(programs);
     clm_make_printable(message);
-    if (!shim->model && !plan->fallback)
+    if (!shim->model && !can_fall_back)
         return clm_fail(CLMLC_ERROR_DEVICE,
                         "CLML is not used, and the file has no fallback plan: %s.", message);
     if (shim->model) {
-        snprintf(module->warning, sizeof module->warning, "%s", message);
+        snprintf(shared->warning, sizeof shared->warning, "%s", message);
     } else {
-        snprintf(module->warning, sizeof module->warning,
+        snprintf(shared->warning, sizeof shared->warning,
                  "CLML is not used, and the model runs on OpenCL kernels: %s.", message);
-        module->plan = plan->fallback;
+        shared->variant = CLM_WITHOUT_CLML;
     }
     shim->borders = calloc(most_borders, sizeof *shim->borders);
     return shim->borders ? CLMLC_OK : clm_out_of_memory();
 }
 
-void clm_release_clml(clmlc_module *module) {
+void clm_release_clml(clm_shared *shared) {
     char message[CLMLC_CLML_MESSAGE] = "";
-    if (module->shim.model && module->shim.release(module->shim.model, message)) clm_log(message);
-    free(module->shim.borders);
+    if (shared->shim.model && shared->shim.release(shared->shim.model, message)) clm_log(message);
+    free(shared->shim.borders);
 }
 
 clmlc_status clm_enqueue_clml(clmlc_module *module, const clm_step *step, uint32_t program,
                               cl_command_queue queue, cl_event *events) {
-    const clm_shim *shim = &module->shim;
+    const clm_shim *shim = &module->shared->shim;
     uint32_t count = 0;
     for (size_t i = 0; i < step->reads.count; i++)
         shim->borders[count++] = module->objects[step->reads.at[i]];
@@ -96,5 +105,6 @@ clmlc_status clm_enqueue_clml(clmlc_module *module, const clm_step *step, uint32
 }
 
 const char *clmlc_module_clml(const clmlc_module *module) {
-    return module && module->shim.model ? module->shim.describe(module->shim.model) : NULL;
+    const clm_shim *shim = module ? &module->shared->shim : NULL;
+    return shim && shim->model ? shim->describe(shim->model) : NULL;
 }

@@ -8,17 +8,21 @@ size_t clm_status_bytes(const clm_plan *plan) {
     return plan->status ? plan->status->facts.bytes : 0;
 }
 
-static uint32_t *words_of(const clmlc_module *module, size_t run) {
-    return module->statuses + run * module->plan->status->elements;
+static uint32_t *words_of(const clmlc_module *module, size_t flight) {
+    return module->statuses + flight % CLM_MOST_RUNS_IN_FLIGHT * module->plan->status->elements;
 }
 
-/* Runs in flight end together, with the first fault, so only the first of them needs this. */
+static uint32_t *next_words(const clmlc_module *module) {
+    return words_of(module, module->shared->first_flight + module->shared->flight_count);
+}
+
+/* An entry's runs in flight all fail with the first fault, so only the first of them needs this. */
 clmlc_status clm_clear_status(clmlc_module *module, cl_command_queue queue) {
     const clm_plan *plan = module->plan;
-    bool is_needed = plan->reports && plan->status && !module->status_is_clear;
-    module->status_is_clear = false;
-    if (!is_needed || module->runs_in_flight) return CLMLC_OK;
-    uint32_t *zeros = memset(words_of(module, 0), 0, clm_status_bytes(plan));
+    bool is_needed = plan->reports && plan->status && !module->live->status_is_clear;
+    module->live->status_is_clear = false;
+    if (!is_needed || module->live->runs_in_flight) return CLMLC_OK;
+    uint32_t *zeros = memset(next_words(module), 0, clm_status_bytes(plan));
     return clm_check(cl.EnqueueWriteBuffer(queue, module->objects[plan->status - plan->tensors],
                                            false, 0, clm_status_bytes(plan), zeros, 0, NULL, NULL),
                      "clear the status");
@@ -27,52 +31,26 @@ clmlc_status clm_clear_status(clmlc_module *module, cl_command_queue queue) {
 clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue) {
     const clm_plan *plan = module->plan;
     if (!plan->status) return CLMLC_OK;
-    uint32_t *words = words_of(module, module->runs_in_flight);
-    TRY(clm_check(cl.EnqueueReadBuffer(queue, module->objects[plan->status - plan->tensors], false,
-                                       0, clm_status_bytes(plan), words, 0, NULL, NULL),
-                  "read the status"));
-    module->last_status = words;
-    module->runs_in_flight++;
-    return CLMLC_OK;
+    uint32_t *words = next_words(module);
+    module->live->last_status = words;
+    return clm_check(cl.EnqueueReadBuffer(queue, module->objects[plan->status - plan->tensors],
+                                          false, 0, clm_status_bytes(plan), words, 0, NULL, NULL),
+                     "read the status");
 }
 
-static clmlc_status first_fault(const clmlc_module *module, size_t runs) {
-    for (size_t run = 0; run < runs; run++) {
-        const uint32_t *words = words_of(module, run);
-        /* An overflow can make a check fail, so it comes first. */
-        uint32_t fault = module->plan->reports ? words[module->plan->status->elements - 1] : 0;
-        if (!fault) fault = *words;
-        if (fault > module->plan->fault_count)
-            return clm_fail(CLMLC_ERROR_DEVICE,
-                            "The device gave a run an impossible status. Try `clmlc verify`.");
-        if (fault) return clm_fail(CLMLC_ERROR_RUN, "%s", module->plan->faults[fault - 1]);
-    }
-    return CLMLC_OK;
-}
-
-clmlc_status clm_conclude(clmlc_module *module, cl_int code) {
-    size_t runs = module->runs_in_flight;
-    if (module->started) cl.ReleaseEvent(module->started);
-    module->started = NULL;
-    module->runs_in_flight = 0;
-    clmlc_status status = code ? clm_check(code, "run the model") : first_fault(module, runs);
-    if (status) module->has_run = false;
-    module->status_is_clear = !status;
-    return status;
-}
-
-clmlc_status clmlc_wait(clmlc_module *module) {
-    NEED(module);
-    TRY(clm_check_process());
-    if (!module->started) return CLMLC_OK;
-    return clm_conclude(module, cl.WaitForEvents(1, &module->started));
+uint32_t clm_fault(const clmlc_module *module, size_t flight) {
+    if (!module->plan->status) return 0;
+    const uint32_t *words = words_of(module, flight);
+    /* An overflow can make a check fail, so it comes first. */
+    uint32_t overflow = module->plan->reports ? words[module->plan->status->elements - 1] : 0;
+    return overflow ? overflow : *words;
 }
 
 uint32_t clm_real_extent(const clmlc_module *module, const clm_tensor *output, size_t axis) {
     uint32_t capacity = output->facts.shape[axis];
     for (size_t i = 0; i < output->varying_axes.count; i++)
         if (output->varying_axes.at[i] == axis)
-            return MIN(module->last_status[output->first_length + i], capacity);
+            return MIN(module->live->last_status[output->first_length + i], capacity);
     return capacity;
 }
 

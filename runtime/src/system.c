@@ -71,10 +71,8 @@ bool clm_has_shrunk(const clm_mapping *mapping) {
     return false;
 }
 
-void clm_drop_pages(const clm_mapping *mapping) {
-    /* Unlocking pages that are not locked takes them out of the working set. */
-    if (mapping->bytes.size) VirtualUnlock((void *)mapping->bytes.data, mapping->bytes.size);
-}
+/* Unlocking pages that are not locked takes them out of the working set. */
+static void drop_pages(void *start, size_t bytes) { VirtualUnlock(start, bytes); }
 
 static void make_directory(const char *path) { _mkdir(path); }
 
@@ -199,10 +197,7 @@ bool clm_has_shrunk(const clm_mapping *mapping) {
            (fstat(mapping->descriptor, &status) || status.st_size < (off_t)mapping->bytes.size);
 }
 
-void clm_drop_pages(const clm_mapping *mapping) {
-    clm_bytes bytes = mapping->bytes;
-    if (bytes.size) madvise((void *)bytes.data, bytes.size, MADV_DONTNEED);
-}
+static void drop_pages(void *start, size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
 
 static void make_directory(const char *path) { mkdir(path, 0700); }
 
@@ -216,6 +211,19 @@ static FILE *create_beside(const char *path, char temporary[CLM_PATH_BYTES]) {
 
 static bool rename_over(const char *from, const char *to) { return !rename(from, to); }
 #endif
+
+void clm_drop_pages(const clm_mapping *mapping, clm_bytes part) {
+    /* Touching one page may bring in its neighbours, as far as a huge page reaches. */
+    const size_t reach = 2 << 20;
+    clm_bytes whole = mapping->bytes;
+    if (!whole.size) return;
+    size_t start = (size_t)(part.data - whole.data), end = start + part.size;
+    size_t before = (uintptr_t)part.data % reach;
+    size_t after = (0 - (uintptr_t)(part.data + part.size)) % reach;
+    start = before < start ? start - before : 0;
+    end = after < whole.size - end ? end + after : whole.size;
+    drop_pages((void *)(whole.data + start), end - start);
+}
 
 bool clm_set_function(void *function_pointer, void *address) {
     memcpy(function_pointer, &address, sizeof address);

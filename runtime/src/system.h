@@ -55,8 +55,8 @@ void clm_unmap_file(clm_mapping *mapping);
 bool clm_has_shrunk(const clm_mapping *mapping);
 /* A copy that the caller frees, after a failure too. Sets errno on failure. */
 bool clm_read_file(const char *path, clm_bytes *content);
-/* Lets the pages of a mapping leave memory; they are read again if needed. */
-void clm_drop_pages(const clm_mapping *mapping);
+/* Lets the pages around a part of a mapping leave memory; they are read again if needed. */
+void clm_drop_pages(const clm_mapping *mapping, clm_bytes part);
 /* Makes the folders. A reader sees the old content or all of the new, never a part. */
 bool clm_replace_file(const char *path, const clm_bytes *pieces, size_t count);
 

@@ -58,7 +58,7 @@ void clm_release_ports(clmlc_module *module) {
         cl.Finish(queue);
     }
     if (module->pinned) cl.ReleaseMemObject(module->pinned);
-    if (module->fence) cl.ReleaseMemObject(module->fence);
+    if (module->live->fence) cl.ReleaseMemObject(module->live->fence);
     for (size_t i = 0; module->inputs && i < port_count(module); i++)
         cl.ReleaseMemObject(module->inputs[i].own);
     free(module->inputs);
@@ -68,12 +68,17 @@ static const char *name_of(const clmlc_module *module, const clm_port *port) {
     return module->plan->tensors[port->tensor].facts.name;
 }
 
-clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue) {
-    for (clm_port *port = module->inputs; port < module->outputs; port++) {
+clmlc_status clm_check_inputs(const clmlc_module *module) {
+    for (const clm_port *port = module->inputs; port < module->outputs; port++)
         if (!port->has_value && !port->bound)
             return clm_fail(CLMLC_ERROR_ARGUMENT,
                             "Input '%.200s' is missing. Call clmlc_set_input or clmlc_bind_input.",
                             name_of(module, port));
+    return CLMLC_OK;
+}
+
+clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue) {
+    for (clm_port *port = module->inputs; port < module->outputs; port++) {
         if (port->is_staged)
             TRY(clm_check(cl.EnqueueWriteBuffer(queue, port->own, false, 0, port->bytes,
                                                 port->staged, 0, NULL, NULL),
@@ -99,11 +104,12 @@ clmlc_status clm_download(clmlc_module *module, cl_command_queue queue) {
 /* A read, since LiteRT found the events of markers unreliable on Adreno. */
 clmlc_status clm_fence(clmlc_module *module, cl_event *event) {
     cl_int code = 0;
-    if (!module->fence)
-        module->fence = cl.CreateBuffer(module->workspace->context, CL_MEM_READ_WRITE, FENCE_BYTES,
-                                        NULL, &code);
+    cl_mem *fence = &module->live->fence;
+    if (!*fence)
+        *fence = cl.CreateBuffer(module->workspace->context, CL_MEM_READ_WRITE, FENCE_BYTES, NULL,
+                                 &code);
     if (!code)
-        code = cl.EnqueueReadBuffer(module->workspace->queue, module->fence, false, 0, FENCE_BYTES,
+        code = cl.EnqueueReadBuffer(module->workspace->queue, *fence, false, 0, FENCE_BYTES,
                                     module->staging, 0, NULL, event);
     return clm_check(code, "start the model");
 }
@@ -150,7 +156,7 @@ clmlc_status clmlc_set_input(clmlc_module *module, size_t index, const void *dat
 
 static clmlc_status await_output(clmlc_module *module, const clm_port *port) {
     TRY(clmlc_wait(module));
-    if (module->has_run && port->has_value) return CLMLC_OK;
+    if (module->live->has_run && port->has_value) return CLMLC_OK;
     return clm_fail(CLMLC_ERROR_ARGUMENT,
                     "Output '%.200s' has no value yet. Run the module, and check that it succeeds.",
                     name_of(module, port));
@@ -262,8 +268,8 @@ static clmlc_status bind_port(clmlc_module *module, bool is_input, size_t index,
                         "workspace's context, of %zu bytes or more.",
                         name_of(module, port), fault, port->bytes);
     /* A recording holds no reference to the buffers that it uses. */
-    if (module->recorder.queue) TRY(clmlc_wait(module));
-    module->recorder.is_stale = true;
+    if (module->live->recorder.queue) TRY(clmlc_wait(module));
+    module->live->recorder.is_stale = true;
     port->bound = buffer;
     if (!is_input) port->has_value = false;
     return clm_bind_tensor(module, port->tensor, buffer ? buffer : port->own);

@@ -1,4 +1,4 @@
-/* Checks that a plan is consistent, before the runtime acts on its numbers. */
+/* Checks that a model is consistent, before the runtime acts on its numbers. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -69,7 +69,7 @@ static clmlc_status check_tensor(clm_tensor *tensor) {
         tensor->row_pitch = clm_round_up(tensor->width, CLM_PITCH_ALIGNMENT) * 4 * item;
         tensor->arena_bytes = tensor->row_pitch * tensor->height;
     }
-    if (tensor->role == CLM_INPUT || tensor->role == CLM_OUTPUT || tensor->role == CLM_STATUS)
+    if (tensor->role != CLM_CONSTANT && !clm_is_temporary(tensor))
         TENSOR(!strcmp(tensor->storage, tensor->facts.dtype) && tensor->elements == logical &&
                    !tensor->is_image,
                "is not a dense buffer");
@@ -79,49 +79,25 @@ static clmlc_status check_tensor(clm_tensor *tensor) {
                    (!i || axes[i - 1] < axes[i]),
                "varies where it may not");
     if (tensor->role == CLM_CONSTANT)
-        TENSOR(tensor->data.size == tensor->bytes, "has the wrong amount of data");
+        TENSOR(tensor->data.bytes.size == tensor->bytes, "has the wrong amount of data");
     return CLMLC_OK;
 }
 
-/* Within a slot the largest tensor comes first, and of equals the last. */
-static int by_slot_and_size(const void *left, const void *right) {
-    const clm_tensor *a = *(clm_tensor *const *)left, *b = *(clm_tensor *const *)right;
-    if (a->slot != b->slot) return a->slot < b->slot ? -1 : 1;
-    if (a->bytes != b->bytes) return a->bytes > b->bytes ? -1 : 1;
-    return (a < b) - (a > b);
-}
+/* A name, and the place of its record in a list. */
+typedef struct named {
+    const char *name;
+    size_t index;
+    const clm_plan *used_by;
+} named;
 
-static clmlc_status check_memory(clm_plan *plan, clm_tensor **temporaries) {
-    size_t count = 0;
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        clm_tensor *tensor = &plan->tensors[i];
-        TRY(check_tensor(tensor));
-        if (clm_is_temporary(tensor))
-            temporaries[count++] = tensor;
-        else
-            plan->fixed_bytes += tensor->bytes;
-    }
-    qsort(temporaries, count, sizeof *temporaries, by_slot_and_size);
-    const clm_tensor *largest = NULL;
-    for (size_t i = 0; i < count; i++) {
-        clm_tensor *tensor = temporaries[i];
-        if (!largest || largest->slot != tensor->slot) {
-            largest = tensor;
-            plan->pool_bytes += tensor->bytes;
-        }
-        bool fits_image = !strcmp(tensor->storage, largest->storage) &&
-                          tensor->width <= largest->width && tensor->height <= largest->height;
-        TENSOR(tensor->is_image == largest->is_image && (!tensor->is_image || fits_image),
-               "does not fit its slot");
-        tensor->largest_of_slot = (size_t)(largest - plan->tensors);
-        plan->has_temporary_images |= tensor->is_image;
-        plan->arena_bytes = MAX(plan->arena_bytes, tensor->offset + tensor->arena_bytes);
-    }
-    return CLMLC_OK;
-}
+typedef struct checker {
+    clmlc_model *model;
+    named *state; /* In the order of the names. */
+    uint64_t clml_slots[TRACKED_SLOTS];
+} checker;
 
 typedef struct marks {
-    bool listed, written;
+    bool listed;
     const clm_step *declared_by;
 } marks;
 
@@ -141,9 +117,10 @@ static bool is_given(const clm_tensor *tensor) {
     return tensor->role == CLM_INPUT || tensor->role == CLM_CONSTANT;
 }
 
-static bool is_ready(const clm_plan *plan, const marks *seen, uint32_t index) {
+static bool is_ready(const clm_plan *plan, uint32_t index) {
     if (index >= plan->tensor_count) return false;
-    return seen[index].written || is_given(&plan->tensors[index]) || !plan->tensors[index].elements;
+    const clm_tensor *tensor = &plan->tensors[index];
+    return tensor->is_written || is_given(tensor) || tensor->role == CLM_STATE || !tensor->elements;
 }
 
 static clmlc_status check_launch(clm_plan *plan, const clm_step *step, const clm_launch *launch,
@@ -167,9 +144,9 @@ static clmlc_status check_launch(clm_plan *plan, const clm_step *step, const clm
 }
 
 /* The shim checks the calls. It cannot know the borders, or the labels, which size the events. */
-static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t *slots) {
+static clmlc_status check_program(checker *c, clm_plan *plan, const clm_step *step) {
     enum { SLOT, CONSTANT, BORDER, TENSOR_BYTES = 40 };
-    uint64_t borders = 0;
+    uint64_t borders = 0, *slots = c->clml_slots;
     clm_reader in = {step->program, NULL};
     clm_bytes magic = clm_take(&in, 4);
     STEP(magic.size && !memcmp(magic.data, "CLML", 4), "has no CLML program");
@@ -180,7 +157,7 @@ static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t
         uint64_t bytes = product(words + 4, 4) * (is_half ? 2 : 4);
         STEP(home != CONSTANT || place + bytes <= step->program.size,
              "has a constant past its end");
-        if (home == CONSTANT) plan->clml_bytes += bytes;
+        if (home == CONSTANT) c->model->memory[CLM_AS_COMPILED].clml_bytes += bytes;
         if (home == SLOT) slots[place % TRACKED_SLOTS] = MAX(slots[place % TRACKED_SLOTS], bytes);
         if (home != BORDER) continue;
         borders = MAX(borders, (uint64_t)place + 1);
@@ -198,8 +175,7 @@ static clmlc_status check_program(clm_plan *plan, const clm_step *step, uint64_t
     return CLMLC_OK;
 }
 
-static clmlc_status check_steps(clm_plan *plan, marks *seen) {
-    uint64_t clml_slots[TRACKED_SLOTS] = {0};
+static clmlc_status check_steps(checker *c, clm_plan *plan, marks *seen) {
     PLAN(lists_each_once(plan, plan->inputs, CLM_INPUT, seen),
          "the list of inputs does not match the tensors");
     PLAN(lists_each_once(plan, plan->outputs, CLM_OUTPUT, seen),
@@ -207,7 +183,7 @@ static clmlc_status check_steps(clm_plan *plan, marks *seen) {
     for (size_t s = 0; s < plan->step_count; s++) {
         const clm_step *step = &plan->steps[s];
         for (size_t i = 0; i < step->reads.count; i++) {
-            STEP(is_ready(plan, seen, step->reads.at[i]), "reads a tensor that nothing wrote");
+            STEP(is_ready(plan, step->reads.at[i]), "reads a tensor that nothing wrote");
             seen[step->reads.at[i]].declared_by = step;
         }
         STEP(step->writes.count, "writes nothing");
@@ -215,21 +191,20 @@ static clmlc_status check_steps(clm_plan *plan, marks *seen) {
             uint32_t index = step->writes.at[i];
             STEP(index < plan->tensor_count && !is_given(&plan->tensors[index]),
                  "writes where it may not");
-            seen[index].written = true;
+            plan->tensors[index].is_written = true;
             seen[index].declared_by = step;
         }
-        if (step->is_clml) TRY(check_program(plan, step, clml_slots));
+        if (step->is_clml) TRY(check_program(c, plan, step));
         STEP(step->is_clml || step->launch_count, "has no kernel");
         for (size_t i = 0; i < step->launch_count; i++)
             TRY(check_launch(plan, step, &step->launches[i], seen));
     }
-    for (size_t i = 0; i < TRACKED_SLOTS; i++) plan->clml_bytes += clml_slots[i];
     for (size_t i = 0; i < plan->outputs.count; i++)
-        PLAN(is_ready(plan, seen, plan->outputs.at[i]), "an output is never written");
+        PLAN(is_ready(plan, plan->outputs.at[i]), "an output is never written");
     return CLMLC_OK;
 }
 
-static clmlc_status check_status(clm_plan *plan, const marks *seen) {
+static clmlc_status check_status(clm_plan *plan) {
     size_t words = 1, found = 0;
     for (size_t i = 0; i < plan->outputs.count; i++) {
         clm_tensor *output = &plan->tensors[plan->outputs.at[i]];
@@ -238,7 +213,8 @@ static clmlc_status check_status(clm_plan *plan, const marks *seen) {
     }
     for (size_t i = 0; i < plan->tensor_count; i++) {
         if (plan->tensors[i].role != CLM_STATUS) continue;
-        PLAN(seen[i].written || (plan->reports && words == 1), "its status is never written");
+        PLAN(plan->tensors[i].is_written || (plan->reports && words == 1),
+             "its status is never written");
         plan->status = &plan->tensors[i];
         found++;
     }
@@ -249,34 +225,110 @@ static clmlc_status check_status(clm_plan *plan, const marks *seen) {
     return CLMLC_OK;
 }
 
+static bool same_facts(const clmlc_tensor *a, const clmlc_tensor *b) {
+    return !strcmp(a->name, b->name) && !strcmp(a->dtype, b->dtype) && a->rank == b->rank &&
+           (!a->rank || !memcmp(a->shape, b->shape, a->rank * sizeof *a->shape));
+}
+
 static bool same_tensors(const clm_plan *plan, clm_numbers ours, clm_numbers theirs) {
     if (ours.count != theirs.count) return false;
     for (size_t i = 0; i < ours.count; i++) {
-        const clmlc_tensor *a = &plan->tensors[ours.at[i]].facts;
-        const clmlc_tensor *b = &plan->fallback->tensors[theirs.at[i]].facts;
-        if (strcmp(a->name, b->name) || strcmp(a->dtype, b->dtype) || a->rank != b->rank ||
-            a->varies != b->varies ||
-            (a->rank && memcmp(a->shape, b->shape, a->rank * sizeof *a->shape)))
+        const clm_tensor *a = &plan->tensors[ours.at[i]];
+        const clm_tensor *b = &plan->fallback->tensors[theirs.at[i]];
+        clm_numbers axes = a->varying_axes;
+        if (!same_facts(&a->facts, &b->facts) || axes.count != b->varying_axes.count ||
+            (axes.count && memcmp(axes.at, b->varying_axes.at, axes.count * sizeof *axes.at)))
             return false;
     }
     return true;
 }
 
-clmlc_status clm_validate(clm_plan *plan) {
-    clm_tensor **temporaries = calloc(plan->tensor_count + 1, sizeof *temporaries);
+static int by_name(const void *left, const void *right) {
+    return strcmp(((const named *)left)->name, ((const named *)right)->name);
+}
+
+/* `parent` is the plan whose fallback this is, which has just been checked; or NULL. */
+static clmlc_status check_state_tensors(checker *c, clm_plan *plan, const clm_plan *parent) {
+    for (size_t i = 0; i < plan->state.count; i++) {
+        clm_tensor *tensor = &plan->tensors[plan->state.at[i]];
+        named *state = bsearch(&(named){.name = tensor->facts.name}, c->state,
+                               c->model->state_count, sizeof *c->state, by_name);
+        TENSOR(state && same_facts(&tensor->facts, &c->model->state[state->index].facts),
+               "matches no state");
+        TENSOR(state->used_by != plan, "stands twice");
+        PLAN(!parent || state->used_by == parent, "its fallback is another model");
+        state->used_by = plan;
+        tensor->state = state->index;
+    }
+    return CLMLC_OK;
+}
+
+static clmlc_status check_plan(checker *c, clm_plan *plan, const clm_plan *parent) {
+    for (size_t i = 0; i < plan->tensor_count; i++) TRY(check_tensor(&plan->tensors[i]));
+    TRY(check_state_tensors(c, plan, parent));
     marks *seen = calloc(plan->tensor_count + 1, sizeof *seen);
-    clmlc_status status =
-        temporaries && seen ? check_memory(plan, temporaries) : clm_out_of_memory();
-    if (!status) status = check_steps(plan, seen);
-    if (!status) status = check_status(plan, seen);
-    free(temporaries);
+    clmlc_status status = seen ? check_steps(c, plan, seen) : clm_out_of_memory();
     free(seen);
     TRY(status);
-    if (!plan->fallback) return CLMLC_OK;
-    TRY(clm_validate(plan->fallback));
-    PLAN(!plan->fallback->clml_steps, "its fallback has CLML steps");
-    PLAN(same_tensors(plan, plan->inputs, plan->fallback->inputs) &&
-             same_tensors(plan, plan->outputs, plan->fallback->outputs),
+    TRY(check_status(plan));
+    const clm_plan *fallback = plan->fallback;
+    if (!fallback) return CLMLC_OK;
+    TRY(check_plan(c, plan->fallback, plan));
+    PLAN(!fallback->clml_steps, "its fallback has CLML steps");
+    PLAN(same_tensors(plan, plan->inputs, fallback->inputs) &&
+             same_tensors(plan, plan->outputs, fallback->outputs) &&
+             plan->state.count == fallback->state.count,
          "its fallback is another model");
     return CLMLC_OK;
+}
+
+static clmlc_status check_state(clm_state *state) {
+    clmlc_tensor *facts = &state->facts;
+    uint64_t item = item_size(facts->dtype), elements = product(facts->shape, facts->rank);
+    facts->bytes = (size_t)(elements * item);
+    REQUIRE(item, "state", facts->name, "has an unknown dtype");
+    REQUIRE(elements <= MOST_ELEMENTS && facts->bytes == elements * item, "state", facts->name,
+            "has a wrong size");
+    REQUIRE(!state->has_initial || state->initial.bytes.size == facts->bytes, "state", facts->name,
+            "has the wrong amount of data");
+    return CLMLC_OK;
+}
+
+/* Leaves the names of the records in `sorted`. */
+static clmlc_status check_names(const char *kind, const void *records, size_t count,
+                                size_t record_bytes, named *sorted) {
+    for (size_t i = 0; i < count; i++)
+        sorted[i] = (named){clm_name_of(records, i, record_bytes), i, NULL};
+    qsort(sorted, count, sizeof *sorted, by_name);
+    for (size_t i = 1; i < count; i++)
+        REQUIRE(by_name(&sorted[i - 1], &sorted[i]), kind, sorted[i].name, "stands twice");
+    return CLMLC_OK;
+}
+
+static clmlc_status check_model(clmlc_model *model, named *names) {
+    checker c = {.model = model, .state = names};
+    PLAN(model->entry_count, "it has no entry");
+    TRY(check_names("entry", model->entries, model->entry_count, sizeof(clm_entry), names));
+    TRY(check_names("attachment", model->attachments, model->attachment_count,
+                    sizeof(clm_attachment), names));
+    TRY(check_names("state", model->state, model->state_count, sizeof(clm_state), names));
+    for (size_t i = 0; i < model->state_count; i++) TRY(check_state(&model->state[i]));
+    for (size_t i = 0; i < model->entry_count; i++)
+        TRY(check_plan(&c, &model->entries[i].plan, NULL));
+    for (size_t i = 0; i < TRACKED_SLOTS; i++)
+        model->memory[CLM_AS_COMPILED].clml_bytes += c.clml_slots[i];
+    for (clm_variant variant = CLM_AS_COMPILED; variant < CLM_VARIANTS; variant++) {
+        const clm_tensor *misfit;
+        TRY(clm_share(model, variant, &misfit));
+        REQUIRE(!misfit, "tensor", misfit->facts.name, "does not fit its slot");
+    }
+    return CLMLC_OK;
+}
+
+clmlc_status clm_validate(clmlc_model *model) {
+    size_t most = MAX(model->entry_count, MAX(model->state_count, model->attachment_count));
+    named *names = calloc(most + 1, sizeof *names);
+    clmlc_status status = names ? check_model(model, names) : clm_out_of_memory();
+    free(names);
+    return status;
 }
