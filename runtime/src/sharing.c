@@ -22,6 +22,7 @@ static int by_object(const void *left, const void *right) {
     ORDER_BY(is_image);
     ORDER_BY(width);
     ORDER_BY(height);
+    ORDER_BY(slot);
     return strcmp(a->storage, b->storage);
 }
 
