@@ -84,6 +84,17 @@ class Model:
     def weight(self, *shape, low=-1, high=1, dtype="float32", **fields):
         return self.const(self.rng.uniform(low, high, shape), dtype, **fields)
 
+    def variable(self, *shape, **fields):
+        return self.tensor(shape, isVariable=True, **fields)
+
+    def handle(self, name, container=""):
+        return self.VAR_HANDLE(
+            options=options("VarHandle", container=container, sharedName=name), dtype="resource"
+        )
+
+    def assign(self, handle, value):
+        self.operator("ASSIGN_VARIABLE", [handle, value], [])
+
     def operator(self, op_type, inputs, results, options=None, custom=b""):
         code = getattr(schema.BuiltinOperator, op_type, schema.BuiltinOperator.CUSTOM)
         name = op_type if code == schema.BuiltinOperator.CUSTOM else None
@@ -127,8 +138,12 @@ class Model:
 
 
 def signature_outputs(content, feeds, key, resolver=OpResolverType.BUILTIN_REF):
-    """By the tensors' names, as `feeds` are."""
     interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
+    return run_signature(interpreter, feeds, key)
+
+
+def run_signature(interpreter, feeds, key):
+    """By the tensors' names, as `feeds` are."""
     runner = interpreter.get_signature_runner(key)
     results = runner(**{alias: feeds[e["name"]] for alias, e in runner.get_input_details().items()})
     return {e["name"]: results[alias] for alias, e in runner.get_output_details().items()}

@@ -1,6 +1,6 @@
 """Runs a TFLite file in LiteRT."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from clmlc.compiler.inputs import Arrays
 from clmlc.frontends.tflite.mediapipe import CUSTOM_OPS
-from clmlc.frontends.tflite.model import Subgraph
+from clmlc.frontends.tflite.model import Signature
 from clmlc.frontends.tflite.reading import read_tflite
 from clmlc.frontends.tflite.schema import schema
 from clmlc.frontends.tflite.tensors import Tensors
@@ -18,32 +18,44 @@ from clmlc.plan.names import by_own_names
 
 
 def open_in_litert(path: Path, entry: str | None = None) -> Callable[[Arrays], Arrays]:
+    """Runs the signature `entry`, or the default one, always from the initial state."""
+    stream = open_stream_in_litert(path, entry)
+    return lambda feeds: stream([feeds])[0]
+
+
+def open_stream_in_litert(
+    path: Path, entry: str | None = None
+) -> Callable[[Iterable[Arrays]], list[Arrays]]:
+    """Each call starts from the initial state, and carries the state through its runs."""
     model = read_tflite(path)
-    signature, subgraphs = model.signature(entry), model.subgraphs
-    main = signature.subgraph
+    signature = model.signature(entry)
     # Only XNNPACK, the default delegate, knows these.
     custom = (*CUSTOM_OPS, "odml.scaled_dot_product_attention")
-    needs_delegate = any(op.op_type in custom for graph in subgraphs for op in graph.operators)
+    needs_delegate = any(op.op_type in custom for g in model.subgraphs for op in g.operators)
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     resolver = OpResolverType.AUTO if needs_delegate else plain
     content = _with_weights_inside(path)
+    # Only a signature's runner reaches a subgraph other than the first.
+    run = _invoke if signature.subgraph is model.subgraphs[0] else _run_signature
 
-    def run(feeds: Arrays) -> Arrays:
-        feeds = by_own_names(feeds, signature.aliases["input"])
-        # Each run gets a new interpreter, since one keeps the state of its LSTMs.
+    def stream(runs: Iterable[Arrays]) -> list[Arrays]:
+        # No call of LiteRT's resets its resource variables.
         interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
-        if main is subgraphs[0]:
-            return _invoke(interpreter, main, feeds)
-        # Only a signature reaches another subgraph.
-        named = interpreter.get_signature_runner(signature.key)(
-            **{alias: feeds[t.name].astype(t.dtype) for alias, t in signature.inputs.items()}
-        )
-        return {tensor.name: named[alias] for alias, tensor in signature.outputs.items()}
+        aliases = signature.aliases["input"]
+        return [run(interpreter, signature, by_own_names(feeds, aliases)) for feeds in runs]
 
-    return run
+    return stream
 
 
-def _invoke(interpreter: Any, main: Subgraph, feeds: Arrays) -> Arrays:
+def _run_signature(interpreter: Any, signature: Signature, feeds: Arrays) -> Arrays:
+    named = interpreter.get_signature_runner(signature.key)(
+        **{alias: feeds[t.name].astype(t.dtype) for alias, t in signature.inputs.items()}
+    )
+    return {tensor.name: named[alias] for alias, tensor in signature.outputs.items()}
+
+
+def _invoke(interpreter: Any, signature: Signature, feeds: Arrays) -> Arrays:
+    main = signature.subgraph
     arrays = [feeds[tensor.name] for tensor in main.inputs]
     for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
         if tuple(details["shape"]) != array.shape:

@@ -1,10 +1,10 @@
-"""Converters for ops that call subgraphs."""
+"""Converters for ops that call subgraphs, and for resource variables."""
 
 from collections.abc import Sequence
 
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.registry import TfliteNode, converts
-from clmlc.graph import Node, elementwise
+from clmlc.graph import Node, TensorType, elementwise
 from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.movement import reshape
 
@@ -39,13 +39,14 @@ def _branch(node: TfliteNode, branches: Sequence[int], number: Node) -> list[Nod
     chosen: list[Node] = []
     for own, branch in enumerate(branches):
         is_taken = elementwise("equal", reshape(number, ()), own)
-        with node.guards.only_if(is_taken):
+        with node.guards.only_if(is_taken), node.variables.only_if(is_taken):
             results = node.call(branch, arguments)
         if own and [x.type for x in results] != [x.type for x in chosen]:
             raise ModelError(
                 "Its branches give different shapes. Freeze its condition with params=."
             )
-        chosen = [where(is_taken, x, chosen[n]) if own else x for n, x in enumerate(results)]
+        pairs = zip(results, chosen or results, strict=True)
+        chosen = [x if x is other else where(is_taken, x, other) for x, other in pairs]
     return chosen
 
 
@@ -61,3 +62,28 @@ def _while(node: TfliteNode) -> Sequence[Node]:
             return state
         state = node.call(node.option("BodySubgraphIndex"), state)
     raise ModelError(f"It runs more than {_MOST_ITERATIONS} times, which is too many to unroll.")
+
+
+@converts("CALL_ONCE")
+def _call_once(node: TfliteNode) -> list[Node]:
+    """Its subgraph has already given the variables their initial values."""
+    if node.variables.are_changed:
+        raise ModelError("It must come before every op that changes a variable.")
+    return []
+
+
+@converts("VAR_HANDLE")
+def _var_handle(node: TfliteNode) -> Node:
+    return node.variables.handle(node.operator)
+
+
+@converts("READ_VARIABLE", picks=True)
+def _read_variable(node: TfliteNode) -> Node:
+    (result,) = node.operator.outputs
+    return node.variables.read(node[0], TensorType(result.shape, result.dtype))
+
+
+@converts("ASSIGN_VARIABLE", picks=True)
+def _assign_variable(node: TfliteNode) -> list[Node]:
+    node.variables.assign(node[0], node[1])
+    return []

@@ -1,5 +1,6 @@
 """Walks a TFLite graph, and collects every blocker before it gives up."""
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +13,16 @@ from clmlc.errors import ClmlcWarning, ModelError
 from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
 from clmlc.frontends.shapes import UNNAMED, Declared, Shapes
 from clmlc.frontends.tflite.arithmetic import fused_activation
-from clmlc.frontends.tflite.model import COMPLEX, Model, Operator, Quantization, Subgraph, Tensor
+from clmlc.frontends.tflite.flow import CALLING_OPS, needed, operators_under
+from clmlc.frontends.tflite.model import (
+    COMPLEX,
+    RESOURCE,
+    Model,
+    Operator,
+    Quantization,
+    Subgraph,
+    Tensor,
+)
 from clmlc.frontends.tflite.quantization import (
     gives_ties,
     snap,
@@ -23,6 +33,7 @@ from clmlc.frontends.tflite.quantization import (
 from clmlc.frontends.tflite.registry import CONVERTERS, REFUSALS, Converter, TfliteNode
 from clmlc.frontends.tflite.signal import complex_converter
 from clmlc.frontends.tflite.sums import Sums
+from clmlc.frontends.tflite.variables import Variables
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Function, Node, TensorType, constant
 from clmlc.ops.quantization import to_bfloat16
@@ -31,13 +42,13 @@ from clmlc.plan.names import by_own_names
 _MOST_INLINED_OPS = 20_000
 _DEEPEST_NESTING = 32
 _CONVERTING_OPS = ("QUANTIZE", "DEQUANTIZE")
-_CALLING_OPS = ("IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE")
+_VARIABLE_OPS = ("ASSIGN_VARIABLE", "READ_VARIABLE", "VAR_HANDLE")
 _OPS_WITHOUT_SCALES = (
     "AVERAGE_POOL_2D", "BITCAST", "BITWISE_XOR", "CAST", "FLOOR_DIV", "FLOOR_MOD", "MATRIX_DIAG",
     "NEG", "ONE_HOT", "REDUCE_WINDOW", "RESIZE_BILINEAR", "RIGHT_SHIFT", "SCATTER_ND",
     "SPARSE_TO_DENSE", "STABLEHLO_ADD", "STABLEHLO_AND", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM",
     "STABLEHLO_MULTIPLY", "STABLEHLO_REDUCE_WINDOW", "STABLEHLO_SCATTER", "STABLEHLO_SHIFT_LEFT",
-    "WHERE",
+    "WHERE", *_VARIABLE_OPS,
 )  # fmt: skip
 _OPS_THAT_MAKE_ZEROS = ("SPACE_TO_BATCH_ND", "ZEROS_LIKE")
 # On integers, LiteRT's fixed point rounds these ops' ties up, where its kernels agree at all.
@@ -45,7 +56,10 @@ _OPS_WITH_TIES_UP = (
     "ADD", "LEAKY_RELU", "MEAN", "QUANTIZE", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "SUB",
     "SUM",
 )  # fmt: skip
-_COMPLEX_PORT = "It is complex. Make its real and imaginary parts two tensors."
+_BAD_PORTS = {
+    COMPLEX: "It is complex. Make its real and imaginary parts two tensors.",
+    RESOURCE: "It is a resource. Pass the variable's value instead.",
+}
 _Values = dict[Tensor, Node | None]
 """None for the result of a blocked operator whose shape is unknown."""
 
@@ -81,16 +95,17 @@ def from_tflite(
     """What there is to say of the whole file comes as a warning with its first signature."""
     model = _read(path)
     chosen = model.signature(signature)
-    main, subgraphs, aliases = chosen.subgraph, model.subgraphs, chosen.aliases["input"]
+    main, aliases = chosen.subgraph, chosen.aliases["input"]
     shapes, params = by_own_names(shapes, aliases), by_own_names(params, aliases)
     given = {*shapes, *params}
     declared = {t.name: _declared(t, t.name in given or UNNAMED in given) for t in main.inputs}
     sizes = input_shapes(declared, shapes, params)
-    importer = _Importer(subgraphs, resized=any(sizes[t.name] != t.shape for t in main.inputs))
+    importer = _Importer(model, resized=any(sizes[t.name] != t.shape for t in main.inputs))
     tracker, inputs, outputs = importer.tracker, [], {}
+    importer.initialise(main)
     values: _Values = {}
     for tensor in main.inputs:
-        if problem := tensor.problem or (tensor.dtype == COMPLEX and _COMPLEX_PORT):
+        if problem := tensor.problem or _BAD_PORTS.get(tensor.stored_type):
             importer.blockers.add("Input", tensor.name, problem)
             values[tensor] = None
             continue
@@ -100,16 +115,17 @@ def from_tflite(
     importer.convert(main, values)
     for tensor in main.outputs:
         with importer.blockers.recording("Output", tensor.name):
-            if tensor.dtype == COMPLEX:
-                raise ModelError(_COMPLEX_PORT)
+            if problem := _BAD_PORTS.get(tensor.stored_type):
+                raise ModelError(problem)
             stored = to_stored(importer.value(tensor, values), tensor.quantization)
             outputs[tensor.name] = tracker.define(stored, tensor.name, (tensor.name,))
     importer.blockers.raise_any("Convert the model again without these ops, or export it to ONNX.")
     if signature in (None, next(iter(model.signatures))):
         _warn_of_floats(path, model)
-    function = Function(inputs, outputs).reporting(tracker.guards.status({}))
-    function.aliases = chosen.aliases
-    return function
+    state, current, updates = importer.variables.declared()
+    function = Function([*inputs, *current], outputs | updates)
+    function.aliases, function.state = chosen.aliases, state
+    return function.reporting(tracker.guards.status({}))
 
 
 def _declared(tensor: Tensor, is_given: bool) -> Declared:
@@ -122,7 +138,7 @@ def _warn_of_floats(path: Path, model: Model) -> None:
     counts = Counter(
         operator.op_type
         for subgraph in model.subgraphs
-        for operator in _needed(subgraph)
+        for operator in needed(model, subgraph)
         if _grids(operator)
         and not _only_picks(operator)
         and operator.op_type not in _CONVERTING_OPS
@@ -139,21 +155,41 @@ def _warn_of_floats(path: Path, model: Model) -> None:
 
 
 class _Importer:
-    def __init__(self, subgraphs: Sequence[Subgraph], resized: bool) -> None:
+    def __init__(self, model: Model, resized: bool) -> None:
         self.tracker = Tracker()
         self.blockers = Blockers()
         self._sums = Sums(self.tracker.evaluate)
-        self._subgraphs = subgraphs
+        self.variables = Variables(model, self.tracker)
+        self._model = model
+        self._needed = functools.cache(functools.partial(needed, model))
         self._resized = resized
         self._calling: list[Subgraph] = []
         self._inlined = 0
         self._weights: dict[Tensor, Node] = {}
 
+    def initialise(self, main: Subgraph) -> None:
+        """Signatures share their variables, so the `CALL_ONCE` of any gives initial values."""
+        own = {operator.op_type for operator in operators_under(self._model, [main])}
+        if own.isdisjoint(("CALL_ONCE", "VAR_HANDLE")):
+            return
+        operators = operators_under(
+            self._model, (s.subgraph for s in self._model.signatures.values())
+        )
+        once = [op for op in operators if op.op_type == "CALL_ONCE"]
+        for index in dict.fromkeys(op.options.get("InitSubgraphIndex", 0) for op in once):
+            with self.blockers.recording("CALL_ONCE", "CALL_ONCE"):
+                self._call(index, [])
+            self.variables.start()
+
     def convert(self, subgraph: Subgraph, values: _Values) -> None:
         self._calling.append(subgraph)
-        for operator in _needed(subgraph):
+        for tensor in subgraph.inputs:
+            with self.blockers.recording("Input", tensor.name):
+                self._move_to_variables([tensor], values)
+        for operator in self._needed(subgraph):
             with self.blockers.recording(operator.op_type, operator.name):
                 values.update(zip(operator.outputs, self._apply(operator, values), strict=True))
+                self._move_to_variables(operator.outputs, values, _runs_once(operator))
                 continue
             for tensor in operator.outputs:
                 parts = (2,) * (tensor.dtype == COMPLEX)
@@ -167,6 +203,8 @@ class _Importer:
             if (value := values[tensor]) is None:
                 raise AlreadyBlockedError
             return value
+        if tensor.is_variable:
+            return self.tracker.define(self.variables.read_tensor(tensor), f"{tensor.name}/real")
         if tensor.value is None:
             raise ModelError(tensor.problem or f"Nothing in the model produces {tensor.name!r}.")
         if tensor not in self._weights:
@@ -175,17 +213,29 @@ class _Importer:
             self._weights[tensor] = self.tracker.define(real, tensor.name)
         return self._weights[tensor]
 
+    def _move_to_variables(
+        self, tensors: Sequence[Tensor], values: _Values, once: bool = False
+    ) -> None:
+        for tensor in tensors:
+            if tensor.is_variable and (value := values.pop(tensor, None)):
+                self.variables.assign_tensor(tensor, value, once)
+
+    def _unroll(self, count: int) -> None:
+        self._inlined += count
+        if self._inlined > _MOST_INLINED_OPS:
+            raise ModelError(
+                f"Inlining or unrolling it takes the model over the limit of {_MOST_INLINED_OPS:,} "
+                "inlined ops. Give it fewer turns or steps."
+            )
+
     def _call(self, index: int, arguments: Sequence[Node]) -> list[Node]:
-        if not 0 <= index < len(self._subgraphs) or self._subgraphs[index] in self._calling:
+        subgraphs = self._model.subgraphs
+        if not 0 <= index < len(subgraphs) or subgraphs[index] in self._calling:
             raise ModelError(f"It cannot call subgraph {index}.")
         if len(self._calling) > _DEEPEST_NESTING:
             raise ModelError(f"Subgraphs nest over {_DEEPEST_NESTING} deep in it.")
-        subgraph = self._subgraphs[index]
-        self._inlined += max(len(subgraph.operators), 1)
-        if self._inlined > _MOST_INLINED_OPS:
-            raise ModelError(
-                f"Its subgraphs take the model over the limit of {_MOST_INLINED_OPS:,} inlined ops."
-            )
+        subgraph = subgraphs[index]
+        self._unroll(max(len(subgraph.operators), 1))
         values: _Values = dict(zip(subgraph.inputs, arguments, strict=True))
         self.convert(subgraph, values)
         return [self.value(tensor, values) for tensor in subgraph.outputs]
@@ -195,15 +245,21 @@ class _Importer:
             raise ModelError(REFUSALS.get(operator.op_type, "This op is not supported."))
         if operator.has_unknown_options:
             raise ModelError("It has options that are newer than clmlc.")
+        types = {tensor.stored_type for tensor in (*operator.inputs, *operator.outputs) if tensor}
+        if RESOURCE in types and operator.op_type not in _VARIABLE_OPS + CALLING_OPS:
+            raise ModelError("It cannot take or give a resource.")
         inputs = [self.value(tensor, values) if tensor else None for tensor in operator.inputs]
-        node = TfliteNode(operator, inputs, self.tracker, self._sums, self._call)
+        node = TfliteNode(
+            operator, inputs, self.tracker, self._sums, self._call, self._unroll, self.variables
+        )
         if on_integers := _ignores_scales(operator):
             node = evolve(node, inputs=[x and node.stored(n) for n, x in enumerate(inputs)])
         with node.guards.at(operator.name, operator.op_type):
             converted = _converter(operator)(node)
         results = [converted] if isinstance(converted, Node) else converted
         grids, only_picks = _grids(operator), _only_picks(operator)
-        activation = node.option("FusedActivationFunction")
+        activates = CONVERTERS.trait(operator.op_type, "activates")
+        activation = 0 if activates else node.option("FusedActivationFunction")
         ties_up = operator.op_type in _OPS_WITH_TIES_UP
         finished = []
         for tensor, result in zip(operator.outputs, results, strict=True):
@@ -221,6 +277,12 @@ class _Importer:
         return finished
 
 
+def _runs_once(operator: Operator) -> bool:
+    """LiteRT expands a constant only in the first run. Float16 files start their state so."""
+    constants = all(tensor and tensor.value is not None for tensor in operator.inputs)
+    return constants and operator.op_type in ("DENSIFY", "DEQUANTIZE")
+
+
 def _grids(operator: Operator) -> set[Quantization]:
     return {tensor.quantization for tensor in operator.inputs if tensor and tensor.quantization}
 
@@ -232,7 +294,7 @@ def _only_picks(operator: Operator) -> bool:
 
 def _converter(operator: Operator) -> Converter:
     is_complex = any(t and t.dtype == COMPLEX for t in (*operator.inputs, *operator.outputs))
-    if is_complex and operator.op_type not in _CALLING_OPS:
+    if is_complex and operator.op_type not in CALLING_OPS:
         return complex_converter(operator.op_type)
     return CONVERTERS[operator.op_type]
 
@@ -241,7 +303,7 @@ def _ignores_scales(operator: Operator) -> bool:
     """Whether LiteRT works on the integers as they are stored, and that can make a difference."""
     tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor]
     quantised = {tensor.dtype for tensor in tensors if tensor.quantization}
-    if not quantised or operator.op_type in _CONVERTING_OPS + _CALLING_OPS:
+    if not quantised or operator.op_type in _CONVERTING_OPS + CALLING_OPS:
         return False
     if operator.op_type in _OPS_WITHOUT_SCALES or quantised <= {"int32", "int64"}:
         return True
@@ -252,14 +314,3 @@ def _ignores_scales(operator: Operator) -> bool:
     if operator.op_type == "CONCATENATION" and quantised == {"uint8"}:
         return False
     return len({t.quantization for t in tensors if t.dtype == operator.outputs[0].dtype}) > 1
-
-
-def _needed(subgraph: Subgraph) -> list[Operator]:
-    """An operator with no outputs is there for its effect, so it counts too."""
-    wanted: set[Tensor | None] = set(subgraph.outputs)
-    needed = []
-    for operator in reversed(subgraph.operators):
-        if not operator.outputs or not wanted.isdisjoint(operator.outputs):
-            needed.append(operator)
-            wanted.update(operator.inputs)
-    return needed[::-1]

@@ -9,8 +9,8 @@ from attrs import frozen
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.graph import Array, Shape
 
-KEEPS_STATE = "It keeps state between runs. Make the state an input and an output."
 COMPLEX = "complex64"
+RESOURCE = "resource"
 DEFAULT_SIGNATURE = "serving_default"
 _UNSIGNED = "main"
 
@@ -45,6 +45,8 @@ class Tensor:
     value: Array | None
     problem: str | None
     """Why no op can use it."""
+    is_variable: bool = False
+    """Whether it keeps its value from run to run."""
 
 
 @frozen(eq=False)
@@ -52,6 +54,8 @@ class Operator:
     op_type: str
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor, ...]
+    intermediates: tuple[Tensor, ...]
+    """They carry the scales of values inside a quantised op."""
     options: Mapping[str, Any]
     """By the schema's names, in camel case: `StrideW`."""
     custom_options: bytes

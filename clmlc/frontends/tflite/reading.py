@@ -72,6 +72,7 @@ def _subgraph(
             pick(op_types, op.OpcodeIndex(), "operator code"),
             tuple(None if n == -1 else pick(tensors, n, "tensor") for n in numbers(op, "Inputs")),
             tuple(pick(tensors, n, "tensor") for n in numbers(op, "Outputs")),
+            tuple(pick(tensors, n, "tensor") for n in numbers(op, "Intermediates")),
             options(op),
             _custom_options(op, content),
             has_unknown_options(op),

@@ -10,13 +10,15 @@ from flatbuffers import flexbuffers
 
 from clmlc.errors import ModelError
 from clmlc.frontends.registry import Converters, OpView
-from clmlc.frontends.tflite.model import KEEPS_STATE, Operator, Quantization
+from clmlc.frontends.tflite.model import Operator, Quantization
 from clmlc.frontends.tflite.quantization import to_real, to_stored
 from clmlc.frontends.tflite.sums import LONGEST, Sum, Sums
+from clmlc.frontends.tflite.variables import Variables
 from clmlc.frontends.tracking import Tracker
 from clmlc.graph import Array, Node, constant
 from clmlc.ops.cast_and_select import BitCast, cast
 from clmlc.ops.guards import Guards
+from clmlc.ops.movement import reshape
 
 _MOST_NUMBERS = 1024
 
@@ -31,6 +33,9 @@ class TfliteNode(OpView):
     known_sums: Sums
     call: Callable[[int, Sequence[Node]], list[Node]]
     """Inlines another subgraph of the file."""
+    unroll: Callable[[int], None]
+    """Counts so many ops against the limit on inlining."""
+    variables: Variables
 
     @property
     def op_type(self) -> str:
@@ -78,6 +83,13 @@ class TfliteNode(OpView):
             bias = cast(stored, "float32") * np.multiply(data_grid.scales, weight_grid.scales)
         return product + cast(bias, product.dtype)
 
+    def keep(self, position: int, value: Node) -> None:
+        """Leaves a value in an input, for later ops and runs."""
+        if not ((tensor := self.operator.inputs[position]) and tensor.is_variable):
+            raise ModelError(f"Its input {position} must be a variable tensor.")
+        value = self.tracker.define(value, f"{self.operator.name}/state", (self.operator.name,))
+        self.variables.assign_tensor(tensor, reshape(value, tensor.shape))
+
     def option(self, name: str) -> Any:
         """An operator with no table of options has zeros, as in LiteRT."""
         return self.operator.options.get(name, 0)
@@ -116,14 +128,11 @@ class TfliteNode(OpView):
 
 
 Converter = Callable[[TfliteNode], Node | Sequence[Node]]
-CONVERTERS = Converters[Converter](picks=False)
-"""An op that picks gives elements of its operands, or zero, and so stays on their grid."""
+CONVERTERS = Converters[Converter](picks=False, activates=False)
+"""An op that picks gives elements of its operands, or zero, and so stays on their grid.
+One that activates applies its fused activation itself."""
 converts = CONVERTERS.converts
 _REFUSED = {
-    KEEPS_STATE: """
-        ASSIGN_VARIABLE BIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_RNN CALL_ONCE LSTM
-        READ_VARIABLE RNN SVDF UNIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN
-        VAR_HANDLE""",
     "Text and hash tables are not supported. Look the values up before the model.": """
         EMBEDDING_LOOKUP_SPARSE HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_LOOKUP
         HASHTABLE_SIZE LSH_PROJECTION SKIP_GRAM""",

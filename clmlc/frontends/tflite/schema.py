@@ -1,5 +1,6 @@
 """LiteRT's generated reader, and the few ways in which clmlc uses it."""
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -19,20 +20,21 @@ except (ImportError, OSError) as error:
 T = TypeVar("T")
 schema: Any = schema_py_generated
 
-_NOT_FIELDS = ("_", "GetRootAs", "Init")
-_NOT_FIELD_ENDINGS = ("AsNumpy", "HasIdentifier", "IsNone", "Length")
+_NOT_A_FIELD = re.compile("(_|GetRootAs).*|Init|.*(AsNumpy|HasIdentifier|IsNone|Length)")
 # How many fields of each table of options the converters know of. The reader may be newer.
 _KNOWN_FIELDS = {
-    "Add": 2, "ArgMax": 1, "ArgMin": 1, "BatchMatMul": 3, "Bucketize": 1, "Cast": 2,
-    "Concatenation": 2, "Conv2D": 7, "Conv3D": 8, "Cumsum": 2, "DepthToSpace": 1,
-    "DepthwiseConv2D": 7, "Div": 1, "FakeQuant": 4, "FullyConnected": 5, "Gather": 2, "Gelu": 1,
-    "If": 2, "L2Norm": 1, "LeakyRelu": 1, "LocalResponseNormalization": 4, "MirrorPad": 1, "Mul": 1,
+    "Add": 2, "ArgMax": 1, "ArgMin": 1, "BatchMatMul": 3, "BidirectionalSequenceLSTM": 6,
+    "BidirectionalSequenceRNN": 4, "Bucketize": 1, "CallOnce": 1, "Cast": 2, "Concatenation": 2,
+    "Conv2D": 7, "Conv3D": 8, "Cumsum": 2, "DepthToSpace": 1, "DepthwiseConv2D": 7, "Div": 1,
+    "FakeQuant": 4, "FullyConnected": 5, "Gather": 2, "Gelu": 1, "If": 2, "L2Norm": 1,
+    "LeakyRelu": 1, "LocalResponseNormalization": 4, "LSTM": 5, "MirrorPad": 1, "Mul": 1,
     "OneHot": 1, "Pack": 2, "Pool2D": 6, "Reducer": 1, "ReduceWindow": 1, "Reshape": 1,
-    "ResizeBilinear": 4, "ResizeNearestNeighbor": 2, "ReverseSequence": 2, "Shape": 1, "Softmax": 1,
-    "SpaceToDepth": 1, "SparseToDense": 1, "Split": 1, "SplitV": 1, "Squeeze": 1,
-    "StablehloCase": 1, "StablehloCompare": 2, "StableHLOComposite": 5, "StablehloConvolution": 17,
-    "StablehloGather": 6, "StablehloPad": 3, "StablehloReduceWindow": 6, "StablehloScatter": 7,
-    "StablehloSort": 3, "StridedSlice": 6, "Sub": 2, "TransposeConv": 5, "Unpack": 2, "While": 2,
+    "ResizeBilinear": 4, "ResizeNearestNeighbor": 2, "ReverseSequence": 2, "RNN": 2,
+    "SequenceRNN": 3, "Shape": 1, "Softmax": 1, "SpaceToDepth": 1, "SparseToDense": 1, "Split": 1,
+    "SplitV": 1, "Squeeze": 1, "StablehloCase": 1, "StablehloCompare": 2, "StableHLOComposite": 5,
+    "StablehloConvolution": 17, "StablehloGather": 6, "StablehloPad": 3, "StablehloReduceWindow": 6,
+    "StablehloScatter": 7, "StablehloSort": 3, "StridedSlice": 6, "Sub": 2, "SVDF": 3,
+    "TransposeConv": 5, "UnidirectionalSequenceLSTM": 6, "Unpack": 2, "VarHandle": 2, "While": 2,
 }  # fmt: skip
 
 
@@ -77,7 +79,7 @@ def options(op: Any) -> dict[str, Any]:
         for name in vars(type(typed)):
             if hasattr(typed, f"{name}AsNumpy"):
                 fields[name] = numbers(typed, name)
-            elif not name.startswith(_NOT_FIELDS) and not name.endswith(_NOT_FIELD_ENDINGS):
+            elif not _NOT_A_FIELD.fullmatch(name):
                 fields[name] = getattr(typed, name)()
     return fields
 

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.model import COMPLEX, KEEPS_STATE, Quantization, Tensor, limits_of
+from clmlc.frontends.tflite.model import COMPLEX, RESOURCE, Quantization, Tensor, limits_of
 from clmlc.frontends.tflite.schema import member, names, numbers, pick, schema, tables, text
 from clmlc.frontends.tflite.sparsity import Level, densify
 from clmlc.frontends.weight_files import read_weights
@@ -19,7 +19,13 @@ _DTYPES = {code: name.lower() for code, name in names(schema.TensorType).items()
 _NUMERIC = {"bool", "float16", "float32", "float64", COMPLEX} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
-_WIDENED = {"int2": "int8", "int4": "int8", "uint4": "uint8", "bfloat16": "float32"}
+_WIDENED = {
+    "int2": "int8",
+    "int4": "int8",
+    "uint4": "uint8",
+    "bfloat16": "float32",
+    RESOURCE: "int32",
+}
 _IN_A_BYTE = {"int2": 4, "int4": 2, "uint4": 2}
 
 
@@ -46,7 +52,13 @@ class Tensors:
         elif 0 in shape:
             value = np.zeros(shape, dtype)
         quantization = _quantization(table.Quantization(), shape, stored, name)
-        return Tensor(name, shape, dtype, stored, open_axes, quantization, value, None)
+        if not table.IsVariable():
+            return Tensor(name, shape, dtype, stored, open_axes, quantization, value, None)
+        if elements.size or dtype == COMPLEX:
+            problem = "A variable tensor can neither be complex nor have stored values."
+        return Tensor(
+            name, shape, dtype, stored, open_axes, quantization, None, problem, not problem
+        )
 
     def external_bytes(self, number: int) -> bytes:
         if number not in self._external:
@@ -80,8 +92,6 @@ def _buffer(buffer: Any, content: bytes) -> Array:
 def _problem(table: Any, shape: Shape, stored: str) -> str | None:
     if _WIDENED.get(stored, stored) not in _NUMERIC:
         return f"Tensors of {stored} are not supported."
-    if table.IsVariable():
-        return KEEPS_STATE
     if table.Quantization() and table.Quantization().DetailsType():
         return "Only quantisation per tensor and per channel is supported."
     if table.Sparsity() and math.prod(shape) > MOST_FOLDED_ELEMENTS:
@@ -97,7 +107,7 @@ def _decode(content: Array, stored: str) -> Array:
         return tops.view(_WIDENED[stored]).reshape(-1) >> rest
     if stored == "bfloat16":
         return content.view(ml_dtypes.bfloat16).astype(np.float32)
-    return content != 0 if stored == "bool" else content.copy().view(stored)
+    return content != 0 if stored == "bool" else content.copy().view(_WIDENED.get(stored, stored))
 
 
 def _value(elements: Array, sparsity: Any, shape: Shape, stored: str, name: str) -> Array:

@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import clmlc
 from clmlc.frontends import import_model
+from clmlc.frontends.tflite import from_tflite, signatures_of
 from clmlc.testing import assert_close
 from tests.support.comparing import assert_same
 from tests.support.processes import run_cli, run_forked
@@ -217,6 +218,23 @@ def test_signatures_without_a_default_are_refused(m):
         import_model(signed(m, {"encode": 1, "decode": 2}))
 
 
+@pytest.mark.parametrize(
+    ("keys", "names", "has_default"),
+    [
+        ({}, ("main",), True),
+        ({"other": 0, "serving_default": 1}, ("serving_default", "other"), True),
+        ({"decode": 1, "encode": 0}, ("encode", "decode"), True),
+        ({"encode": 1, "decode": 2}, ("encode", "decode"), False),
+    ],
+)
+def test_signatures_are_listed_with_the_default_first(m, keys, names, has_default):
+    found = signatures_of(signed(m, keys))
+    assert (found.names, found.has_default) == (names, has_default)
+    assert found.inputs == {name: {"t0", "input_0"} if keys else {"t0"} for name in names}
+    with pytest.raises(clmlc.OptionError, match=names[0]):
+        from_tflite(m.path, {}, {}, "absent")
+
+
 def test_a_signature_can_call_the_first_subgraph(m):
     first = m.SIN(m.input(5))
     call = options("StableHLOComposite", name="sine", decompositionSubgraphIndex=0)
@@ -294,10 +312,10 @@ def test_every_blocker_is_listed_at_once(m):
     first = m.Mystery(x, name="first", shape=(4,))
     second = m.RESHAPE(first, m.input(value=[2, 2], dtype="int32"), name="second", shape=(2, 2))
     sizes = m.UNIQUE(second, name="third", shape=(2,), dtype="int32")
-    stateful = m.ADD(x, m.tensor((4,), isVariable=True), name="fourth")
+    textual = m.ADD(x, m.tensor((4,), "string"), name="fourth")
     m.Unused(x)
     with pytest.raises(clmlc.ModelError) as caught:
-        clmlc.compile(m.save(m.RESHAPE(x, sizes, name="innocent"), stateful))
+        clmlc.compile(m.save(m.RESHAPE(x, sizes, name="innocent"), textual))
     lines = str(caught.value).splitlines()[1:-1]
     assert [(line.split()[0], line.split()[-1]) for line in lines] == [
         ("Mystery:", "'first'"),
