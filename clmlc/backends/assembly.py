@@ -7,10 +7,11 @@ from attrs import define, evolve, field, frozen
 
 from clmlc.backends.flops_and_bytes import call_work, kernel_work
 from clmlc.backends.overflow import overflow_messages
-from clmlc.graph import Function, Group, Node, Status
+from clmlc.graph import Function, Group, Node, Status, constant
 from clmlc.graph.groups import format_fused
 from clmlc.graph.regions import RegionResult
 from clmlc.plan import ITEM_SIZES, Launch, Plan, Role, Step, Tensor
+from clmlc.plan.blobs import Blob, BlobStore
 from clmlc.plan.clml import ClmlStep
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor
@@ -70,13 +71,20 @@ def number_tensors(function: Function, lowered: Sequence[LoweredGroup]) -> dict[
 
 
 def assemble(
-    function: Function, lowered: Sequence[LoweredGroup], target: str, precision: str
+    function: Function,
+    lowered: Sequence[LoweredGroup],
+    target: str,
+    precision: str,
+    store: BlobStore,
 ) -> Plan:
     roots = _writers(lowered)
     numbers = number_tensors(function, lowered)
     status = function.status or Status()
     edges = dict.fromkeys(function.roots, Role.STATUS) | dict.fromkeys(function.params, Role.INPUT)
     edges |= dict.fromkeys(function.outputs.values(), Role.OUTPUT)
+    edges |= {param: Role.STATE for param in function.params if param.name in function.state}
+    updates = set(function.updates.values())
+    outputs = [node for name, node in function.outputs.items() if name not in updates]
     varying = {function.outputs[name]: axes for name, axes in status.varying_axes.items()}
 
     def role(node: Node) -> Role:
@@ -86,7 +94,15 @@ def assemble(
             return Role.CONSTANT
         return Role.ACTIVATION if node in roots else Role.SCRATCH
 
-    tensors = [_tensor(s, role(s.node), varying.get(s.node, ())) for s in numbers]
+    def data(tensor: DeviceTensor) -> Blob | None:
+        node = tensor.node
+        if role(node) is Role.STATE:
+            initial = function.state[node.name].initial
+            if initial is not None and initial.any():
+                node = constant(initial)
+        return _packed(node, tensor.placement, store) if node.is_constant else None
+
+    tensors = [_tensor(s, role(s.node), varying.get(s.node, ()), data(s)) for s in numbers]
     words = 1 + sum(map(len, varying.values()))
     place = next((n for n, t in enumerate(tensors) if t.role is Role.STATUS), len(tensors))
     messages = overflow_messages(item.group for item in lowered)
@@ -102,8 +118,8 @@ def assemble(
         target,
         precision,
         tensors=tuple(tensors),
-        inputs=tuple(range(len(function.params))),
-        outputs=tuple(numbers[roots[node].tensors[node]] for node in function.outputs.values()),
+        inputs=tuple(n for n, tensor in enumerate(tensors) if tensor.role is Role.INPUT),
+        outputs=tuple(numbers[roots[node].tensors[node]] for node in outputs),
         steps=tuple(evolve(step, name=f"{step.name}_{n}") for n, (*_, step) in enumerate(made)),
         notes={"ir": format_fused(function, scopes), "work": list(_work(made))},
         faults=tuple(every.faults),
@@ -143,11 +159,17 @@ def _in_tvm_order(
             stack.extend((item.tensors[node], False) for node in reversed(item.group.inputs))
 
 
-def _tensor(tensor: DeviceTensor, role: Role, varying_axes: tuple[int, ...]) -> Tensor:
+def _packed(node: Node, placement: Placement, store: BlobStore) -> Blob:
+    content = placement.pack(node.value).reshape(-1).view("uint8").data
+    return store.add([content], content.nbytes)
+
+
+def _tensor(
+    tensor: DeviceTensor, role: Role, varying_axes: tuple[int, ...], data: Blob | None
+) -> Tensor:
     node, placement = tensor.node, tensor.placement
     width, height = placement.image_size if placement.is_image else (0, 0)
-    is_edge = role in (Role.INPUT, Role.OUTPUT)
-    data = placement.pack(node.value).reshape(-1).view("uint8").data if node.is_constant else None
+    is_edge = role in (Role.INPUT, Role.OUTPUT, Role.STATE)
     return Tensor(
         node.name,
         role,

@@ -63,7 +63,8 @@ def _written_in_place(lowered: Sequence[LoweredGroup]) -> dict[Node, DeviceTenso
         root = item.group.root
         if item.group.op_names == ("output",) and _region_of(source := root.args[0]):
             same_type = item.tensors[source].placement.dtype == item.tensors[root].placement.dtype
-            if readers[source] == 1 and same_type:
+            # A state may still have readers when the region runs.
+            if readers[source] == 1 and same_type and not item.tensors[root].view_of:
                 outputs[source] = item.tensors[root]
     return outputs
 

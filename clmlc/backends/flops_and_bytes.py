@@ -11,6 +11,7 @@ from clmlc.ops.convolution import ConvTranspose, Filter
 from clmlc.ops.gather import GatherElements
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Slice, Take
+from clmlc.ops.overwrite import Overwrite
 from clmlc.plan import ITEM_SIZES
 from clmlc.plan.clml import CallLabel
 from clmlc.storage.tensors import DeviceTensor
@@ -52,7 +53,9 @@ def call_work(
 
 
 def elements_read(group: Group, node: Node) -> int:
-    """A lookup in a table reads only what it picks."""
+    """A lookup in a table reads only what it picks, and a write in place touches no more."""
+    if node is group.root and isinstance(node.op, Overwrite):
+        return node.args[1].type.size
     users = [user for user in group.nodes if node in user.args]
     if users and all(isinstance(user.op, Take | Slice | GatherElements) for user in users):
         return min(node.type.size, sum(user.type.size for user in users))

@@ -25,6 +25,9 @@ class InputFiles:
     paths: Sequence[Path]
     preprocess: str | None
 
+    def parts(self) -> list["InputFiles"]:
+        return [InputFiles([path], self.preprocess) for path in self.paths]
+
     def read_for(
         self, ports: Sequence[Tensor], own: Pipeline | None, declared: Mapping[str, str]
     ) -> dict[str, dict[str, Array]]:

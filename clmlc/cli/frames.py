@@ -26,7 +26,7 @@ def pipeline_for(text: str | None, model: Path, input_file: Path | None) -> Pipe
         return pipeline
     if artifact.is_artifact(model):
         # It must repeat the file's own. If that has none, the host prepares the photo.
-        return pipeline if from_notes(artifact.load(model).notes) else None
+        return pipeline if from_notes(artifact.load(model).first.notes) else None
     if pipeline.frame or not (size := frame_for(input_file)):
         return pipeline
     step = 2 if pipeline.format.startswith("nv21") else 1

@@ -30,7 +30,7 @@ def compile_model(
 
     from clmlc.output_files import FileKind, protect
     from clmlc.plan import artifact
-    from clmlc.runtime.module import internals
+    from clmlc.runtime.module import artifact_of
 
     output = output or common.beside(model, ".clmlc")
     protect(output, FileKind.MODULE, [model, *compiling.files_in(options)])
@@ -40,7 +40,8 @@ def compile_model(
     result: dict[str, Any] = {
         "output": str(output),
         # A pipe has no size.
-        "bytes": output.stat().st_size or sum(map(len, artifact.encode(internals(module).plan))),
+        "bytes": output.stat().st_size
+        or sum(b.nbytes for b in artifact.encode(artifact_of(module))),
         "target": module.target,
         "precision": module.precision,
         "keep_float32": list(module.keep_float32),

@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
+from attrs import evolve
 from numpy.typing import ArrayLike
 
 from clmlc.backends.libraries import PartitionedModel
+from clmlc.compiler.entries import Entry, blaming
 from clmlc.compiler.inputs import GivenInputs
-from clmlc.compiler.options import DEFAULT_TARGET
+from clmlc.compiler.options import DEFAULT_TARGET, GivenShapes
 from clmlc.compiler.pipeline import build_plan, partition_model
-from clmlc.compiler.preparation import prepare
+from clmlc.compiler.preparation import prepare, prepare_entries
 from clmlc.files import PathLike
+from clmlc.plan import Artifact
+from clmlc.plan.blobs import BlobStore
+from clmlc.plan.memory import share_slots
 from clmlc.preprocess import Pipeline
 from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.module import Module
@@ -19,12 +24,14 @@ def compile(
     model: object,
     target: str = DEFAULT_TARGET,
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: GivenShapes | None = None,
+    state: Mapping[str, str] | Mapping[str, Mapping[str, str]] | None = None,
+    entry: str | None = None,
     precision: str = "float32",
-    params: Mapping[str, ArrayLike] | None = None,
+    params: Mapping[str, ArrayLike] | Mapping[str, Mapping[str, ArrayLike]] | None = None,
     opt_level: int = 3,
     keep_float32: Sequence[str] = (),
-    samples: GivenInputs | None = None,
+    samples: GivenInputs | Mapping[str, GivenInputs] | None = None,
     disabled_templates: Sequence[str] = (),
     example_inputs: object = None,
     tuning: PathLike | None = None,
@@ -38,9 +45,12 @@ def compile(
 
     Args:
         model: the path of an ONNX, TFLite or `.pt2` file, an `onnx.ModelProto`, a `torch.export`
-            program, a `torch.nn.Module` or a `clmlc.ir.Function`.
+            program, a `torch.nn.Module` or a `clmlc.ir.Function`; or a dict of them, by whose names
+            `shapes`, `params` and `example_inputs` then go too.
         target: `opencl -device=adreno`, which needs no device, or `opencl` for the one at hand.
-        shapes: the shapes of the inputs that the model leaves open.
+        shapes: the shapes of the inputs that the model leaves open. A list gives an entry for each.
+        state: for each input that stays on the device, the output that gives its next value.
+        entry: the one entry, or function, to compile.
         precision: `float32`, `float16_acc32` or `float16`.
         params: inputs to freeze to constants.
         opt_level: 0 fuses nothing.
@@ -56,8 +66,17 @@ def compile(
         keep_small_regions: with `-libs=clml`, offloads even what cannot pay for its copies.
         device: where the module runs; overrides `CLMLC_DEVICE`.
     """
-    function, options = prepare(**locals())
-    return Module(build_plan(function, options), device)
+    return Module(build_artifact(prepare_entries(**locals())), device)
+
+
+def build_artifact(entries: Sequence[Entry]) -> Artifact:
+    store, plans = BlobStore(), {}
+    for entry in entries:
+        with blaming(entry.name, entry.source, len(entries)):
+            plan = build_plan(entry.function, entry.options, store=store)
+            noted = {"is_default": True} if entry.source.is_default else {}
+            plans[entry.name] = evolve(plan, notes={**plan.notes, **noted})
+    return Artifact(share_slots(plans))
 
 
 def partition_for_clml(

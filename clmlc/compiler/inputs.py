@@ -4,12 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 from attrs import evolve
 from numpy.typing import ArrayLike
 
+from clmlc.compiler.entries import Entry
 from clmlc.compiler.options import Options
 from clmlc.errors import InputError, RunError
 from clmlc.graph import Array, Function
+from clmlc.graph.interpreter import evaluate
 from clmlc.plan import Role, Tensor
 from clmlc.plan.names import aliases_of, by_own_names
 from clmlc.preprocess import Pipeline
@@ -23,6 +26,9 @@ GivenInputs = Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
 class InputSource(Protocol):
     """Inputs that can be read only once the model is known, such as photos."""
 
+    def parts(self) -> "Sequence[InputSource]":
+        """Each may be for another entry."""
+
     def read_for(
         self, ports: Sequence[Tensor], own: Pipeline | None, declared: Mapping[str, str]
     ) -> Mapping[str, Arrays]:
@@ -30,38 +36,86 @@ class InputSource(Protocol):
 
 
 def ports_of(function: Function) -> list[Tensor]:
+    """Its inputs, without its state."""
     aliases = function.input_aliases
     return [
         Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0, aliases=aliases[p.name])
         for p in function.params
+        if p.name not in function.state
     ]
 
 
+def inputs_by_entry(
+    given: object, argument: str, entries: Sequence[Entry]
+) -> dict[str, dict[str, Arrays]]:
+    """Each entry gets the sets that fit it, and each set must fit one."""
+    found: dict[str, dict[str, Arrays]] = {entry.name: {} for entry in entries}
+    for name, inputs in _sets(given, argument, entries[0].function).items():
+        failures = []
+        for entry in entries:
+            try:
+                found[entry.name] |= _read(name, inputs, entry.function, entry.options)
+            except InputError as error:
+                failures.append(error)
+        if len(failures) == len(entries):
+            others = f" Nor does it fit another of the entries {list(found)}." * (len(entries) > 1)
+            raise InputError(f"{failures[0]}{others}") from failures[0]
+    return {entry.name: as_stream(entry.function, found[entry.name]) for entry in entries}
+
+
 def named_inputs(
-    given: GivenInputs | InputSource | None, argument: str, function: Function, options: Options
+    given: object, argument: str, function: Function, options: Options
 ) -> dict[str, Arrays]:
     """The sets that were given as `argument`, by names such as `samples[2]`."""
-    ports = ports_of(function)
-    sets: Mapping[str, object]
+    named: dict[str, Arrays] = {}
+    for name, inputs in _sets(given, argument, function).items():
+        named |= _read(name, inputs, function, options)
+    return as_stream(function, named)
+
+
+def as_stream(function: Function, sets: Mapping[str, Arrays]) -> dict[str, Arrays]:
+    """Each set also gets the state that the sets before it leave, as NumPy computes it."""
+    state = {
+        name: np.zeros(own.type.shape, own.type.dtype) if own.initial is None else own.initial
+        for name, own in function.state.items()
+    }
+    streamed: dict[str, Arrays] = {}
+    for name, inputs in sets.items():
+        streamed[name] = {**inputs, **state}
+        if updates := function.updates:
+            known = {param: streamed[name][param.name] for param in function.params}
+            arrays = evaluate([function.outputs[output] for output in updates.values()], known)
+            state |= dict(zip(updates, arrays, strict=True))
+    return streamed
+
+
+def _sets(given: object, argument: str, function: Function) -> Mapping[str, object]:
     if given is None:
         return {}
     if isinstance(given, InputSource):
-        sets = given.read_for(ports, options.preprocess, options.declared)
+        sets: Mapping[str, object] = {str(n): part for n, part in enumerate(given.parts())}
     elif isinstance(given, Mapping):
         sets = {argument: given}
     elif isinstance(given, Iterable) and not (isinstance(given, str) or hasattr(given, "shape")):
         sets = {f"{argument}[{number}]": each for number, each in enumerate(given)}
     else:
+        names = [port.name for port in ports_of(function)]
         raise InputError(
-            f"{argument} must be a list of dicts with the keys {[port.name for port in ports]}, "
-            f"not {type(given).__name__}."
+            f"{argument} must be a list of dicts with the keys {names}, not {type(given).__name__}."
         )
     if not sets:
         raise InputError(f"{argument} is empty. Give at least one dict of inputs, or leave it out.")
-    named: dict[str, Arrays] = {}
-    for name, inputs in sets.items():
-        with naming(name):
-            named |= _unstacked(name, inputs, ports)
+    return sets
+
+
+def _read(name: str, given: object, function: Function, options: Options) -> dict[str, Arrays]:
+    ports, named = ports_of(function), dict[str, Arrays]()
+    sets: Mapping[str, object] = {name: given}
+    if isinstance(given, InputSource):
+        sets = given.read_for(ports, options.preprocess, options.declared)
+    for own, inputs in sets.items():
+        with naming(own):
+            named |= _unstacked(own, inputs, ports)
     return named
 
 

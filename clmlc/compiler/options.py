@@ -18,12 +18,13 @@ from clmlc.runtime.device import DeviceRequest
 from clmlc.target import Target
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
     from clmlc.backends.opencl.tuning_records import TuningRecord
     from clmlc.preprocess import Pipeline
 
 DEFAULT_TARGET = "opencl -device=adreno"
+_Shapes = Mapping[str, Sequence[int]]
+GivenShapes = _Shapes | Sequence[_Shapes] | Mapping[str, _Shapes | Sequence[_Shapes]]
+"""One set, a list of them, or either by function."""
 
 
 class Kept(Enum):
@@ -63,16 +64,29 @@ class Options:
         str, Kept.MODULE, Flag("--precision", "float32 (default), float16_acc32 or float16.")
     ] = "float32"
     shapes: Annotated[
-        Mapping[str, Sequence[int]] | None,
+        GivenShapes | None,
         Kept.MODULE,
         Flag(
             "--shape",
-            "The shape of an open input. The only one needs no name.",
+            "The shape of an open input. The only one needs no name. Again, it adds an entry.",
             list[str],
             "[NAME=]1,3,224,224",
         ),
     ] = None
-    params: Annotated["Mapping[str, ArrayLike] | None", Kept.NOWHERE] = None
+    state: Annotated[
+        Mapping[str, Any] | None,
+        Kept.NOTES,
+        Flag(
+            "--state",
+            "An input that an output feeds, on the device. Repeatable.",
+            list[str],
+            "INPUT=OUTPUT",
+        ),
+    ] = None
+    entry: Annotated[
+        str | None, Kept.MODULE, Flag("--entry", "Only this entry, or function.", str, "NAME")
+    ] = None
+    params: Annotated[Mapping[str, Any] | None, Kept.NOWHERE] = None
     example_inputs: Annotated[object, Kept.NOWHERE] = None
     opt_level: Annotated[
         int, Kept.NOTES, Flag("--opt-level", "0 fuses nothing. Default: 3.", int)

@@ -38,20 +38,27 @@ from clmlc.passes.row_storage import block_rows
 from clmlc.passes.scopes import assign_scopes
 from clmlc.passes.siblings import join_siblings
 from clmlc.passes.simplify import decompose, simplify
+from clmlc.passes.state.ordering import order_overwrites
+from clmlc.passes.state.storage import overwrite_in_place, store_updates
 from clmlc.passes.views import share_storage
 from clmlc.plan import Plan, Step
+from clmlc.plan.blobs import BlobStore
 from clmlc.plan.memory import plan_memory
 from clmlc.plan.validation import validate
 
 
-def build_plan(source: Function, options: Options, stages: Stages | None = None) -> Plan:
+def build_plan(
+    source: Function, options: Options, stages: Stages | None = None, store: BlobStore | None = None
+) -> Plan:
+    """The entries of one module have one `store`."""
+    store = store or BlobStore()
     stages = stages or Stages(is_kept=False)
     stages.note("import", source)
     function, specs = partition_into_kernels(source, options, stages)
     kernels = choose_schedules(specs, options.records, options.unusable_templates)
-    plan = generate(function, kernels, options, stages)
+    plan = generate(function, kernels, options, stages, store)
     if options.target.libs:
-        plan = _with_regions(source, plan, options, stages)
+        plan = _with_regions(source, plan, options, stages, store)
     given = asdict(options, recurse=False)
     noted = {name: given[name] for name in kept_in(Kept.NOTES) if given[name] != DEFAULTS[name]}
     if options.preprocess:
@@ -75,7 +82,9 @@ def partition_model(function: Function, options: Options) -> PartitionedModel:
     )
 
 
-def _with_regions(source: Function, plain: Plan, options: Options, stages: Stages) -> Plan:
+def _with_regions(
+    source: Function, plain: Plan, options: Options, stages: Stages, store: BlobStore
+) -> Plan:
     """The plan that uses the target's libraries, with `plain` as its fallback."""
     plan, partitioned = plain, partition_model(source, options)
     if regions_of(partitioned):
@@ -83,7 +92,7 @@ def _with_regions(source: Function, plain: Plan, options: Options, stages: Stage
         options = evolve(options, keep_float32=sorted(partitioned.pins))
         function, specs = partition_into_kernels(convert_borders(partitioned), options, stages)
         kernels = choose_schedules(specs, options.records, options.unusable_templates)
-        plan = generate(function, kernels, options, stages)
+        plan = generate(function, kernels, options, stages, store)
         plan = evolve(plan, steps=_with_region_estimates(plan.steps, plain), fallback=plain)
     printed = plan.notes["ir"] + format_reasons(partitioned.reasons)
     return evolve(plan, notes={**plan.notes, "ir": printed, "reasons": partitioned.reasons})
@@ -117,7 +126,7 @@ def partition_into_kernels(
         if "attention" not in options.unusable_templates:
             function = recognize_attention(function)
     note("simplify", function)
-    function = check_runnable(decompose(function, target.max_arguments))
+    function = order_overwrites(check_runnable(decompose(function, target.max_arguments)))
     note("decompose", function)
     function, layouts = assign_layouts(function)
     note("layout", function)
@@ -132,6 +141,7 @@ def partition_into_kernels(
     storage |= border_storage(function)
     scoped = narrow_integers(function, assign_scopes(groups, layouts, storage, target))
     note("scopes", function, scoped)
+    scoped = overwrite_in_place(scoped)
     if options.opt_level:
         scoped = share_storage(scoped, layouts)
         scoped = absorb_concatenations(scoped, layouts, target.max_arguments)
@@ -141,6 +151,9 @@ def partition_into_kernels(
     note("siblings", function, scoped)
     scoped = block_rows(function, scoped, target)
     note("rows", function, scoped)
+    if function.state:
+        function, scoped = store_updates(function, scoped)
+        note("state", function, scoped)
     return function, KernelSpec.of_all(scoped, options.target, options.precision, options.sparse)
 
 
@@ -149,12 +162,13 @@ def generate(
     kernels: Sequence[tuple[KernelSpec, Schedule | None]],
     options: Options,
     stages: Stages | None = None,
+    store: BlobStore | None = None,
 ) -> Plan:
     """The passes that work on kernels."""
     lowered = lower_regions(lower(kernels), BACKENDS)
     if stages and stages.is_kept:
         stages.lowered.append((function, lowered))
-    plan = assemble(function, lowered, options.target.text, options.precision)
+    plan = assemble(function, lowered, options.target.text, options.precision, store or BlobStore())
     plan = plan_memory(with_bundles(plan))
     validate(plan)
     return plan

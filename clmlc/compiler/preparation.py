@@ -1,25 +1,26 @@
 """Checks the arguments of `compile`, reads the model, and turns samples into pins."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from attrs import evolve
 
-from clmlc.backends.libraries import PartitionedModel
 from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES, TEMPLATES
 from clmlc.backends.opencl.tuning_records import read_records
 from clmlc.compiler.calibrated import with_calibration
-from clmlc.compiler.inputs import named_inputs
+from clmlc.compiler.entries import Entry, import_entries
+from clmlc.compiler.inputs import Arrays, inputs_by_entry
 from clmlc.compiler.options import DEFAULT_TARGET, Options, check_names
 from clmlc.compiler.samples import pinned_for
 from clmlc.errors import OptionError, unknown
-from clmlc.frontends import import_model
-from clmlc.frontends.formats import parsed
 from clmlc.frontends.pixels import declared_pipelines
 from clmlc.graph import Function
 from clmlc.passes.precision import PRECISIONS, check_pins
+from clmlc.passes.state.slices import overwrite_slices
 from clmlc.preprocess.models import prepend, resolve
 from clmlc.preprocess.parsing import as_pipeline
+from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.selection import resolve_target
 
 _OPT_LEVELS = (0, 1, 2, 3)
@@ -28,25 +29,79 @@ _OPT_LEVELS = (0, 1, 2, 3)
 def prepare(
     model: object, target: str = DEFAULT_TARGET, **arguments: Any
 ) -> tuple[Function, Options]:
+    """The first entry."""
+    first = prepare_entries(model, target, **arguments)[0]
+    return first.function, first.options
+
+
+def prepare_entries(model: object, target: str = DEFAULT_TARGET, **arguments: Any) -> list[Entry]:
+    entries = read_entries(model, target, **arguments)
+    return with_pins(entries, samples_of(entries), arguments.get("device"))
+
+
+def read_entries(model: object, target: str = DEFAULT_TARGET, **arguments: Any) -> list[Entry]:
+    """With no pins from samples yet."""
     options = _read_options(target, arguments)
-    if isinstance(model, PartitionedModel):
-        # The fallback plan needs the whole graph, and the precision may differ now.
-        libs = tuple(dict.fromkeys([*model.libs, *options.target.libs]))
-        keep = options.keep_small_regions or model.keep_small_regions
-        options = evolve(options, target=evolve(options.target, libs=libs), keep_small_regions=keep)
-        model = model.source
-    model = parsed(model)
-    function = import_model(model, options.shapes, options.params, options.example_inputs)
+    entries = _with_pipelines(import_entries(model, options))
+    # With `entry=`, a pin may be for one of the others.
+    if options.entry is None:
+        check_pins([entry.function for entry in entries], options.keep_float32)
+    return list(map(_finished, entries))
+
+
+def samples_of(entries: Sequence[Entry]) -> dict[str, dict[str, Arrays]]:
+    """By entry."""
+    found: dict[str, dict[str, Arrays]] = {}
+    for _, sharing in groupby(entries, lambda entry: id(entry.source.options.samples)):
+        own = list(sharing)
+        found |= inputs_by_entry(own[0].source.options.samples, "samples", own)
+    return found
+
+
+def with_pins(
+    entries: Sequence[Entry], samples: Mapping[str, Mapping[str, Arrays]], device: DeviceRequest
+) -> list[Entry]:
+    """What one shape of a function needs holds for its other shapes too."""
+    pinned = []
+    for _, variants in groupby(entries, lambda entry: entry.source.name):
+        own = list(variants)
+        pins = own[0].options.keep_float32
+        for entry in own:
+            options = evolve(entry.options, keep_float32=pins)
+            pins = pinned_for(samples[entry.name], entry.function, options, device).keep_float32
+        pinned += [evolve(e, options=evolve(e.options, keep_float32=pins)) for e in own]
+    return pinned
+
+
+def _with_pipelines(entries: list[Entry]) -> list[Entry]:
+    """Among several functions, the pipeline is for those that it fits."""
+    done, failures = [], []
+    for entry in entries:
+        function, options = entry.function, entry.options
+        if options.preprocess:
+            try:
+                pipeline = resolve(options.preprocess, function)
+            except OptionError as error:
+                failures.append((entry.source.name, error))
+                options = evolve(options, preprocess=None)
+            else:
+                function = prepend(pipeline, function)
+                options = evolve(options, preprocess=pipeline)
+        elif any(param.type.rank == 4 and 3 in param.shape for param in function.params):
+            options = evolve(options, declared=declared_pipelines(entry.source.model))
+        done.append(evolve(entry, function=function, options=options))
+    served = {entry.source.name for entry in done if entry.options.preprocess}
+    for name, failure in failures:
+        if not served or name in served:
+            raise failure
+    return done
+
+
+def _finished(entry: Entry) -> Entry:
     # A tuner pickles the options for its cluster, and these can be any object of the user's.
-    options = evolve(options, shapes=None, params=None, example_inputs=None, samples=None)
-    if options.preprocess:
-        pipeline = resolve(options.preprocess, function)
-        function, options = prepend(pipeline, function), evolve(options, preprocess=pipeline)
-    elif any(param.type.rank == 4 and 3 in param.shape for param in function.params):
-        options = evolve(options, declared=declared_pipelines(model))
-    check_pins(function, options.keep_float32)
-    named = named_inputs(arguments.get("samples"), "samples", function, options)
-    return function, pinned_for(named, function, options, options.device)
+    options = evolve(entry.options, shapes=None, params=None, example_inputs=None, samples=None)
+    options = evolve(options, state=dict(options.state) if options.state else None)
+    return evolve(entry, function=overwrite_slices(entry.function), options=options)
 
 
 def _read_options(target: str, arguments: Mapping[str, Any]) -> Options:

@@ -7,6 +7,7 @@ import numpy as np
 from attrs import evolve
 
 from clmlc.compiler.accuracy import default_tolerance
+from clmlc.compiler.explicit_state import run_explicitly
 from clmlc.compiler.inputs import Arrays, naming
 from clmlc.compiler.options import Options, as_flags
 from clmlc.compiler.pin_search import find_pins
@@ -34,7 +35,7 @@ def pinned_for(
             f"{trial.module.device} has no half arithmetic, so the samples cannot show what half "
             "sums cost on a phone. Run them there (device='adb'), or use float16_acc32.",
             ClmlcWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     if not (failed := trial.failed):
         return options
@@ -54,7 +55,7 @@ def pinned_for(
         f"applied. The same without samples: keep_float32={pins!r}, or "
         + as_flags("keep_float32", pins),
         ClmlcWarning,
-        stacklevel=4,
+        stacklevel=5,
     )
     return evolve(options, keep_float32=pins)
 
@@ -66,7 +67,7 @@ def _with_answers(
     cases = []
     for name, inputs in samples.items():
         with naming(f"{name} fails in float32 too"):
-            outputs = exact.run(inputs)
+            outputs = run_explicitly(exact, inputs, source.updates)
             for output, array in outputs.items():
                 if array.size and np.isnan(array).all():
                     raise InputError(f"Output {output!r} is all NaN. Give other samples.")

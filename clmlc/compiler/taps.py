@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import evolve, frozen
 
+from clmlc.compiler.explicit_state import run_explicitly
 from clmlc.graph import Array
 from clmlc.plan import ITEM_SIZES, KernelStep, Launch, Plan, Role, Step, Tensor
 from clmlc.plan.status import free_name, never_failing
@@ -54,7 +55,8 @@ def read_taps(
         room -= size
     for batch in batches:
         tapped = _with_taps(never_failing(plan), batch)
-        yield from list(Module(tapped, device).run(inputs).values())[-len(batch) :]
+        outputs = run_explicitly(Module(tapped, device), inputs, {})
+        yield from list(outputs.values())[-len(batch) :]
 
 
 def _with_taps(plan: Plan, taps: Sequence[Tap]) -> Plan:

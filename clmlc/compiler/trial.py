@@ -10,6 +10,7 @@ from attrs import define, evolve, field, frozen
 
 from clmlc.backends.stages import Stages
 from clmlc.compiler.accuracy import difference, floors
+from clmlc.compiler.explicit_state import run_explicitly
 from clmlc.compiler.inputs import Arrays
 from clmlc.compiler.options import Options
 from clmlc.compiler.pipeline import build_plan
@@ -95,7 +96,7 @@ class Trial:
 
     def _run(self, case: Case) -> dict[str, float]:
         try:
-            outputs = self.module.run(case.inputs)
+            outputs = run_explicitly(self.module, case.inputs, self.task.source.updates)
         except RunError as error:
             # The reference took these inputs, so the build is at fault: a half has overflowed, say.
             self.run_errors[case] = str(error)

@@ -19,10 +19,14 @@ from clmlc.compiler.step_checks import check_steps
 from clmlc.debug.clml_check import TOLERANCES
 from clmlc.debug.integer_check import ARITHMETIC, share_wrong
 from clmlc.errors import DeviceError, UnreachableError
+from clmlc.frontends.state import with_state
 from clmlc.graph import Node
 from clmlc.ir import nn
 from clmlc.ops.attention import attention
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.movement import split
+from clmlc.ops.overwrite import update_slice
+from clmlc.ops.reduction import reduce
 from clmlc.ops.suppression import non_max_suppression
 from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.inputs import seeded_inputs
@@ -58,6 +62,13 @@ def _suppressed(x: Node) -> Node:
     return non_max_suppression(boxes, scores, 9, ir.const(0.25), None, False).data
 
 
+def _overwritten(x: Node) -> Node:
+    """At a position that the data sets."""
+    rows = ir.tanh(nn.avg_pool2d(x, (7, 1)))
+    start = cast(ir.sigmoid(reduce("max", rows, None)) * 5, "int32")
+    return update_slice(ir.var("cache", x.shape), rows, {2: start})
+
+
 _DEMANDING = {"tile_x": 2, "tile_c": 2, "split": 2, "team": 4, "side": 4}
 """So small a layer might get none of these by default, and a real one would."""
 # At the usual shape, Intel's CPU runtime takes half a minute to build the input transform.
@@ -75,6 +86,7 @@ LAYERS: dict[str, Callable[[Node], Node]] = {
     "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) * ir.tanh(nn.max_pool2d(x, 3, padding=1)),
     "reduction": _reduced,
     "suppression": _suppressed,
+    "overwrite": _overwritten,
     "generic": lambda x: ir.tanh(ir.concatenate([nn.max_pool2d(x, 2), nn.avg_pool2d(x, 2)], 1)),
 }
 
@@ -95,6 +107,8 @@ class Check:
 def layer_for(template: Template) -> ir.Function:
     x = ir.var("x", shape=_SHAPES.get(template.name, (2, 22, 9, 7)))
     result = LAYERS[template.name](x)
+    if template.name == "overwrite":
+        return with_state(ir.Function(ir.free_vars(result), result), {"cache": "output"})
     # An output is a float32 buffer, so only a further step has the layer write textures and halves.
     if result.type.is_float:
         result = nn.avg_pool2d(result, 2) if result.type.rank == 4 else nn.softmax(result, 0)
@@ -143,6 +157,6 @@ def _error_of(template: Template, textures: bool, precision: str, device: Device
     ]
     stages = Stages()
     plan = generate(function, kernels, options, stages)
-    inputs = seeded_inputs([plan.tensors[index] for index in plan.inputs])
+    inputs = seeded_inputs([*(plan.tensors[index] for index in plan.inputs), *plan.state.values()])
     steps = check_steps(plan, *stages.lowered[-1], inputs, device)
     return max(step.error for step in steps if step.template == template.name)

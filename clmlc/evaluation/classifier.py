@@ -93,7 +93,7 @@ def compile_classifier(
 
 def load_classifier(path: Path, preprocess: str | None) -> Classifier:
     """`preprocess` serves a module that was compiled with none."""
-    plan = artifact.load(path)
+    plan = artifact.load(path).first
     if own := from_notes(plan.notes):
         return Classifier(plan, None, own)
     inputs = [plan.tensors[number] for number in plan.inputs]

@@ -14,7 +14,7 @@ from clmlc.evaluation.classifier import Classifier
 from clmlc.evaluation.dataset import Sample
 from clmlc.evaluation.report import Scored
 from clmlc.evaluation.scoring import Outcome, Photo, Scorer
-from clmlc.plan import artifact
+from clmlc.plan import Artifact, artifact
 
 _PHOTOS_A_SHARD = 32
 _SHARDS_A_WORKER = 4
@@ -63,13 +63,13 @@ def _content(path: Path) -> bytes | str:
 
 def _pack(classifier: Classifier) -> bytes:
     plans = (classifier.plan, classifier.reference)
-    files = [plan and b"".join(artifact.encode(plan)) for plan in plans]
+    files = [plan and artifact.to_bytes(Artifact.of(plan)) for plan in plans]
     return pickle.dumps((files, classifier.pipeline, classifier.on_device))
 
 
 def _unpack(packed: bytes) -> Classifier:
     files, pipeline, on_device = pickle.loads(packed)
-    plan, reference = (file and artifact.decode(file, "The model") for file in files)
+    plan, reference = (file and artifact.decode(file, "The model").first for file in files)
     return Classifier(plan, reference, pipeline, on_device)
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -26,15 +26,20 @@ def import_model(
     shapes: Mapping[str, Sequence[int]] | None = None,
     params: Mapping[str, ArrayLike] | None = None,
     example_inputs: object = None,
+    state: Collection[str] = (),
+    signature: str | None = None,
 ) -> Function:
-    """A verified function whose nodes all have names, with `params` frozen."""
+    """A verified function whose nodes all have names, with `params` frozen.
+
+    A PyTorch tensor that `state` names is no constant. `signature` is a TFLite file's.
+    """
     if not isinstance(params, Mapping | None):
         raise OptionError("params= must be a dict of arrays, by the names of inputs.")
     sizes, params = check_shapes(shapes or {}), dict(params or {})
     if _is_instance(model, "torch.nn", "Module"):
         from clmlc.frontends.pytorch.programs import export
 
-        model = export(model, example_inputs)
+        model = export(model, example_inputs, sizes, state)
     elif example_inputs is not None:
         raise ModelError("example_inputs= is for a torch.nn.Module. Use shapes= for other models.")
     if isinstance(model, Function):
@@ -43,16 +48,22 @@ def import_model(
             resolve_shape(param.name, param.shape, sizes)
         check_shapes(sizes, [param.name for param in model.params])
         return bind(model, params)
-    function = _read(model, sizes, params)
+    function = _read(model, sizes, params, state, signature)
     verify(function)
     # A frontend freezes what it can itself, since a shape may depend on a parameter.
     still_inputs = {param.name for param in function.params}
     return bind(function, {name: params[name] for name in params.keys() & still_inputs})
 
 
-def _read(model: object, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
+def _read(
+    model: object,
+    shapes: Shapes,
+    params: Mapping[str, ArrayLike],
+    state: Collection[str],
+    signature: str | None,
+) -> Function:
     if isinstance(model, str | os.PathLike):
-        return _read_file(Path(model), shapes, params)
+        return _read_file(Path(model), shapes, params, state, signature)
     if _is_instance(model, "onnx", "ModelProto"):
         from clmlc.frontends.onnx import from_onnx
 
@@ -60,7 +71,7 @@ def _read(model: object, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Fun
     if _is_instance(model, "torch.export", "ExportedProgram"):
         from clmlc.frontends.pytorch.importer import from_torch
 
-        return from_torch(model, shapes, params)
+        return from_torch(model, shapes, params, state)
     raise ModelError(
         f"Cannot compile a {type(model).__name__}. Pass a model file's path, an onnx.ModelProto, "
         "a torch.export program, a torch.nn.Module or a clmlc.ir.Function."
@@ -72,19 +83,25 @@ def _is_instance(model: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
 
 
-def _read_file(path: Path, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
+def _read_file(
+    path: Path,
+    shapes: Shapes,
+    params: Mapping[str, ArrayLike],
+    state: Collection[str],
+    signature: str | None,
+) -> Function:
     kind = format_of(path)
     if kind == "tflite":
         from clmlc.frontends.tflite import from_tflite
 
-        return from_tflite(path, shapes, params)
+        return from_tflite(path, shapes, params, signature)
     if kind == "archive":
         check_exported_program(path)
         if importlib.util.find_spec("torch") is None:
             raise ModelError(f"Reading {path} needs PyTorch. Install clmlc's `torch` extra.")
         from clmlc.frontends.pytorch.programs import load
 
-        return _read(load(path), shapes, params)
+        return _read(load(path), shapes, params, state, signature)
     from clmlc.frontends.onnx import from_onnx, read_onnx
 
     return from_onnx(read_onnx(path), shapes, params)

@@ -25,7 +25,9 @@ def check_shapes(
     shapes: Mapping[str, Sequence[int]], inputs: Collection[str] | None = None
 ) -> Shapes:
     if not isinstance(shapes, Mapping):
-        raise OptionError("shapes= must be a dict, such as {'x': (1, 3, 224, 224)}.")
+        raise OptionError(
+            "shapes= must be a dict, such as {'x': (1, 3, 224, 224)}, or a list of dicts."
+        )
     checked = {}
     for name, shape in shapes.items():
         if inputs is not None and name not in inputs:

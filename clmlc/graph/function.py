@@ -66,6 +66,11 @@ class Function:
         return {param.name: self.aliases["input"].get(param.name, ()) for param in self.params}
 
     @property
+    def updates(self) -> dict[str, str]:
+        """By each state that it changes: the output that gives the next value."""
+        return {name: state.update for name, state in self.state.items() if state.update}
+
+    @property
     def roots(self) -> list[Node]:
         """All that a run must compute: the outputs, then the status."""
         words = self.status and self.status.words
@@ -86,6 +91,14 @@ class Function:
 
     def rebuilt(self, new: Mapping[Node, Node], params: Iterable[Node] | None = None) -> Function:
         return self.with_roots((new[root] for root in self.roots), params)
+
+    def substituted(self, new: Mapping[Node, Node]) -> Function:
+        """With other nodes in the place of some. Their operands are nodes of this function."""
+        copies: dict[Node, Node] = {}
+        for node in post_order(self.roots, operands=lambda node: new.get(node, node).args):
+            own = new.get(node, node)
+            copies[node] = own.with_args(*(copies[arg] for arg in own.args))
+        return self.rebuilt(copies)
 
     def nodes(self) -> list[Node]:
         """All that the roots depend on, in an order that follows from the structure alone."""

@@ -14,6 +14,7 @@ from clmlc.graph import Function, Group, Kind, Node, Prologue, post_order
 from clmlc.graph.lanes import rearranges
 from clmlc.ops.attention import Attention, key_axis, score_product
 from clmlc.ops.cast_and_select import Copy
+from clmlc.ops.overwrite import Overwrite
 from clmlc.passes.layout import Layouts, reads_other_layout, writes_slices
 
 MOST_FUSED_OPS = 48
@@ -191,6 +192,8 @@ class _Fuser:
         if not self._fits(cluster, {node}) or len(self._indices_read(node)) > _MOST_EVALUATIONS:
             return False
         anchor = cluster.anchor
+        if anchor and isinstance(anchor.op, Overwrite) and node in anchor.op.stored(anchor.args):
+            return False
         if cluster.multiplies(node, self.users[node]):
             return node.op.is_view
         if node in self.attention_of:

@@ -6,6 +6,7 @@ from clmlc.expr.spans import INTEGERS, Span, hull, narrowed
 from clmlc.graph import Function, Node
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.bounds import KernelBounds
+from clmlc.passes.precision import function_edges
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup
 
 _ALSO_READ = (0, 1)
@@ -14,7 +15,7 @@ _ALSO_READ = (0, 1)
 
 def narrow_integers(function: Function, groups: list[ScopedGroup]) -> list[ScopedGroup]:
     """Inputs and outputs keep their types, and so does what a library reads or writes."""
-    bounds, kept = KernelBounds(), {*function.params, *function.roots}
+    bounds, kept = KernelBounds(), function_edges(function)
     for node in function.nodes():
         if isinstance(node.op, RegionResult):
             kept.update((node, *node.args))

@@ -40,7 +40,7 @@ class PartitionedFunction(Function):
 
     def __init__(self, function: Function, reasons: Mapping[str, str]) -> None:
         super().__init__(function.params, function.outputs)
-        self.status = function.status
+        self.status, self.state = function.status, function.state
         self.reasons = dict(reasons)
 
 

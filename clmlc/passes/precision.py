@@ -10,6 +10,7 @@ from clmlc.graph import Array, Function, Group, Node
 from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.convolution import Filter
 from clmlc.ops.matmul import MatMul
+from clmlc.ops.overwrite import Overwrite
 from clmlc.passes.demands import sensitive
 from clmlc.passes.ranges import SMALLEST_MASK, Ranges
 
@@ -21,12 +22,13 @@ _MOST_FLUSHED = 2.0**-9
 """The share of a constant's norm that may be lost to flushing."""
 
 
-def check_pins(function: Function, pins: Collection[str]) -> None:
-    names = dict.fromkeys(name for node in function.nodes() for name in node.origins)
+def check_pins(functions: Iterable[Function], pins: Collection[str]) -> None:
+    nodes = [node for function in functions for node in function.nodes()]
+    names = dict.fromkeys(name for node in nodes for name in node.origins)
     for pin in pins:
         if pin in names:
             continue
-        makers = [n.origins[-1] for n in function.nodes() if n.name == pin and n.origins]
+        makers = [n.origins[-1] for n in nodes if n.name == pin and n.origins]
         close = makers or difflib.get_close_matches(str(pin), names, _MOST_SUGGESTIONS)
         hint = (
             f" Did you mean {' or '.join(map(repr, close[:_MOST_SUGGESTIONS]))}?" if close else ""
@@ -51,7 +53,7 @@ def storage_types(
         if not pinned.isdisjoint(group.nodes):
             read.update(group.inputs)
             pinned.add(group.root)
-    kept = wide | pinned | {*function.params, *function.roots}
+    kept = wide | pinned | function_edges(function)
     if precision == "float16":
         # Sums are half only where the operands are.
         products = (node for node in wide if isinstance(node.op, Filter | MatMul))
@@ -68,6 +70,12 @@ def storage_types(
         ):
             kept.add(node)
     return {n: "float16" if n.dtype == "float32" and n not in kept else n.dtype for n in nodes}
+
+
+def function_edges(function: Function) -> set[Node]:
+    """What lies in the memory of an input, an output or a state, and so has the model's type."""
+    written = (node for node in function.nodes() if isinstance(node.op, Overwrite))
+    return {*function.params, *function.roots, *(n for w in written for n in (w, w.args[0]))}
 
 
 def _beyond_half(nodes: Sequence[Node]) -> set[Node]:

@@ -22,6 +22,7 @@ from clmlc.ops.cumulative import Cumulative
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize
+from clmlc.ops.overwrite import Overwrite
 from clmlc.ops.quantization import Dequantize, Quantize
 from clmlc.ops.reduction import Reduce, Softmax
 from clmlc.ops.scatter import Scatter
@@ -254,6 +255,8 @@ def _is_embedding(node: Node) -> bool:
 
 def _values_moved(node: Node) -> Sequence[Node]:
     """The other operands say where to."""
+    if isinstance(node.op, Overwrite):
+        return node.args[:2]
     joins = isinstance(node.op, Concatenate | Pad | Scatter | Where)
     return [arg for arg in node.args if arg.type.is_float] if joins else node.args[:1]
 

@@ -3,8 +3,10 @@
 from clmlc.plan.types import (
     ARENA_ALIGNMENT,
     ITEM_SIZES,
+    MAIN,
     PITCH_ALIGNMENT,
     SCOPES,
+    Artifact,
     KernelStep,
     Launch,
     Plan,
@@ -17,8 +19,10 @@ from clmlc.plan.types import (
 __all__ = [
     "ARENA_ALIGNMENT",
     "ITEM_SIZES",
+    "MAIN",
     "PITCH_ALIGNMENT",
     "SCOPES",
+    "Artifact",
     "KernelStep",
     "Launch",
     "Plan",

@@ -1,29 +1,49 @@
 """Reads and writes `.clmlc` files. docs/file-format.md specifies them."""
 
+import functools
 import json
+import math
 import os
 import struct
 import zlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from attrs import evolve
 
 from clmlc.errors import ArtifactError
 from clmlc.files import PathLike, as_path, replacing
+from clmlc.plan import blobs
+from clmlc.plan.blobs import Blob, Bytes, OpenFile
 from clmlc.plan.clml import CallLabel, ClmlStep
-from clmlc.plan.types import KernelStep, Launch, Plan, Role, Step, Tensor, round_up
-from clmlc.plan.validation import validate
+from clmlc.plan.types import (
+    ITEM_SIZES,
+    Artifact,
+    KernelStep,
+    Launch,
+    Plan,
+    Role,
+    Step,
+    Tensor,
+    round_up,
+)
+from clmlc.plan.validation import validate_artifact
 from clmlc.plan.wire import Reader, Writer
 
+T = TypeVar("T")
+
 MAGIC = b"\x89CLMLC\r\n"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+_FIRST_VERSION_WITH_ENTRIES = 4
 _HEADER = struct.Struct("<8sIIQQ")
 _BLOB_ALIGNMENT = 64
-_ROLES = (Role.INPUT, Role.OUTPUT, Role.CONSTANT, Role.ACTIVATION, Role.SCRATCH, Role.STATUS)
+_ROLES = (
+    Role.INPUT, Role.OUTPUT, Role.CONSTANT, Role.ACTIVATION, Role.SCRATCH, Role.STATUS, Role.STATE,
+)  # fmt: skip
 
 
-def save(plan: Plan, path: PathLike) -> None:
+def save(artifact: Artifact, path: PathLike) -> None:
     is_taken = os.path.isfile(as_path(path)) and os.path.getsize(path)
     if is_taken and Path(path).suffix and not is_artifact(path):
         raise ArtifactError(
@@ -32,19 +52,23 @@ def save(plan: Plan, path: PathLike) -> None:
         )
     try:
         with replacing(path) as stream:
-            stream.writelines(encode(plan))
+            stream.writelines(chunk for piece in encode(artifact) for chunk in piece.chunks())
     except OSError as error:
         raise ArtifactError(
             f"Cannot write {path}: {error.strerror}. Check the folder and its free space."
         ) from error
 
 
-def load(path: PathLike) -> Plan:
+def load(path: PathLike) -> Artifact:
+    """A large file stays open, and its weights are read again when a device needs them."""
     try:
-        content = as_path(path).read_bytes()
+        file = OpenFile(as_path(path).open("rb"), str(path))
+        size = os.fstat(file.stream.fileno()).st_size
+        if size <= blobs.MOST_BYTES_IN_MEMORY:
+            return decode(file.stream.read(), str(path))
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return decode(content, str(path))
+    return _decode(_Content(file, size), str(path))
 
 
 def is_artifact(path: PathLike) -> bool:
@@ -55,49 +79,91 @@ def is_artifact(path: PathLike) -> bool:
         return False
 
 
-def encode(plan: Plan) -> list[bytes | memoryview]:
-    """The file as a list of pieces, so that weights are not copied."""
-    writer = _PlanWriter()
-    writer.plan(plan)
-    tables = bytes(writer.content)
+def encode(artifact: Artifact) -> list[Blob]:
+    """The file in pieces: the header, the tables, then each blob and its padding."""
+    writer, listing = _PlanWriter(), Writer()
+    writer.artifact(artifact)
+    listing.u32(len(writer.blobs))
+    for blob in writer.blobs:
+        listing.u64(blob.nbytes)
+        listing.u32(blob.checksum)
+    tables = bytes(listing.content + writer.content)
     blobs_start = round_up(_HEADER.size + len(tables), _BLOB_ALIGNMENT)
-    body = [tables.ljust(blobs_start - _HEADER.size, b"\0"), *writer.blobs]
-    checksum = 0
-    for piece in body:
-        checksum = zlib.crc32(piece, checksum)
-    size = blobs_start + writer.blob_bytes
-    return [_HEADER.pack(MAGIC, FORMAT_VERSION, checksum, size, blobs_start), *body]
+    body = [Blob.of(tables.ljust(blobs_start - _HEADER.size, b"\0"))]
+    for blob in writer.blobs:
+        body += [blob, Blob.of(bytes(-blob.nbytes % _BLOB_ALIGNMENT))]
+    size = _HEADER.size + sum(piece.nbytes for piece in body)
+    header = _HEADER.pack(MAGIC, FORMAT_VERSION, body[0].checksum, size, blobs_start)
+    return [Blob.of(header), *body]
 
 
-def decode(content: bytes, name: str) -> Plan:
-    if len(content) < _HEADER.size or not content.startswith(MAGIC):
+def to_bytes(artifact: Artifact) -> bytes:
+    return b"".join(piece.read() for piece in encode(artifact))
+
+
+def decode(content: bytes, name: str) -> Artifact:
+    return _decode(_Content(memoryview(content), len(content)), name)
+
+
+class _Content:
+    """A whole file, on disk or in memory."""
+
+    def __init__(self, source: memoryview | OpenFile, size: int) -> None:
+        self._source, self.size = source, size
+
+    def read(self, start: int, size: int) -> Bytes:
+        if isinstance(self._source, memoryview):
+            return self._source[start : start + size]
+        return self._source.read(start, size) if size else b""
+
+    def blob(self, start: int, size: int) -> Blob:
+        if start + size > self.size:
+            raise ValueError("a blob runs past the end")
+        checksum = 0
+        for first in range(start, start + size, blobs.CHUNK_BYTES):
+            chunk = self.read(first, min(blobs.CHUNK_BYTES, start + size - first))
+            checksum = zlib.crc32(chunk, checksum)
+        return Blob(size, checksum, self._source, start)
+
+
+def _decode(content: _Content, name: str) -> Artifact:
+    header = bytes(content.read(0, _HEADER.size))
+    if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise ArtifactError(f"{name} is not a .clmlc file. Make one with `clmlc compile`.")
-    _, version, checksum, size, blobs_start = _HEADER.unpack_from(content)
+    _, version, checksum, size, blobs_start = _HEADER.unpack(header)
     if not 1 <= version <= FORMAT_VERSION:
         raise ArtifactError(
             f"{name} has format version {version}, and this clmlc reads versions 1 to "
             f"{FORMAT_VERSION}. Upgrade clmlc, or compile the model again."
         )
-    view = memoryview(content)
     try:
-        if size != len(content):
-            raise ValueError(f"it has {len(content)} bytes instead of {size}")
-        if zlib.crc32(view[_HEADER.size :]) != checksum:
-            raise ValueError("its checksum is wrong")
-        if blobs_start % _BLOB_ALIGNMENT or blobs_start > size:
+        if size != content.size:
+            raise ValueError(f"it has {content.size} bytes instead of {size}")
+        if blobs_start % _BLOB_ALIGNMENT or not _HEADER.size <= blobs_start <= size:
             raise ValueError("its header is wrong")
-        reader = _PlanReader(view[_HEADER.size : blobs_start], view[blobs_start:], version)
-        plan = reader.plan()
-        reader.finish()
+        checked = blobs_start if version >= _FIRST_VERSION_WITH_ENTRIES else size
+        if content.blob(_HEADER.size, checked - _HEADER.size).checksum != checksum:
+            raise ValueError("its checksum is wrong")
+        artifact = _PlanReader(content, blobs_start, version).artifact()
     except (ValueError, RecursionError) as error:
         raise ArtifactError(
             f"{name} is damaged: {error}. Copy it or compile the model again."
         ) from error
-    validate(plan)
+    validate_artifact(artifact)
     try:
-        return plan.with_aliases(plan.notes.get("aliases", {}))
+        named = {n: p.with_aliases(p.notes.get("aliases", {})) for n, p in artifact.entries.items()}
     except (AttributeError, TypeError) as error:
         raise ArtifactError(f"{name} has damaged aliases. Compile the model again.") from error
+    return evolve(artifact, entries=named)
+
+
+def _by_name(pairs: Iterable[tuple[str, T]], what: str) -> dict[str, T]:
+    named: dict[str, T] = {}
+    for name, value in pairs:
+        if name in named or "\0" in name:
+            raise ValueError(f"the name of {what} is not unique, or holds a zero byte")
+        named[name] = value
+    return named
 
 
 def _with_estimates(steps: tuple[Step, ...], estimates: Any) -> tuple[Step, ...]:
@@ -113,22 +179,27 @@ def _with_estimates(steps: tuple[Step, ...], estimates: Any) -> tuple[Step, ...]
 class _PlanWriter(Writer):
     def __init__(self) -> None:
         super().__init__()
-        self.blobs: list[bytes | memoryview] = []
-        self.blob_bytes = 0
-        self._written: dict[tuple[int, int], tuple[memoryview, int]] = {}
+        self.blobs: dict[Blob, int] = {}
 
-    def blob(self, data: memoryview) -> None:
+    def blob(self, blob: Blob) -> None:
         """Equal blobs are stored once."""
-        key = (data.nbytes, zlib.crc32(data))
-        twin, offset = self._written.get(key, (None, 0))
-        if twin is None or bytes(twin) != bytes(data):
-            offset = self.blob_bytes
-            padding = -data.nbytes % _BLOB_ALIGNMENT
-            self.blobs += [data, bytes(padding)]
-            self.blob_bytes += data.nbytes + padding
-            self._written[key] = (data, offset)
-        self.u64(offset)
-        self.u64(data.nbytes)
+        self.u32(self.blobs.setdefault(blob, len(self.blobs)))
+
+    def named(self, values: Mapping[str, T], write: Callable[[T], None]) -> None:
+        self.u32(len(values))
+        for name, value in values.items():
+            self.text(name)
+            write(value)
+
+    def artifact(self, artifact: Artifact) -> None:
+        self.named(artifact.state, self.state)
+        self.named(artifact.attachments, self.blob)
+        self.named(artifact.entries, self.plan)
+
+    def state(self, tensor: Tensor) -> None:
+        self.each(tensor.shape, self.u32)
+        self.text(tensor.dtype)
+        self.each([tensor.data] if tensor.data else [], self.blob)
 
     def plan(self, plan: Plan) -> None:
         self.text(plan.target)
@@ -153,7 +224,7 @@ class _PlanWriter(Writer):
             self.u32(number)
         self.u64(tensor.offset)
         self.each(tensor.varying_axes, self.u32)
-        if tensor.data is not None:
+        if tensor.data is not None and tensor.role is Role.CONSTANT:
             self.blob(tensor.data)
 
     def step(self, step: Step) -> None:
@@ -164,7 +235,7 @@ class _PlanWriter(Writer):
         self.each(step.reads, self.u32)
         self.each(step.writes, self.u32)
         if isinstance(step, ClmlStep):
-            self.blob(step.program)
+            self.blob(Blob.of(step.program))
             self.each(step.labels, self.label)
         else:
             assert isinstance(step, KernelStep)
@@ -178,7 +249,7 @@ class _PlanWriter(Writer):
 
     def launch(self, launch: Launch) -> None:
         self.text(launch.kernel)
-        self.blob(memoryview(launch.source.encode()))
+        self.blob(Blob.of(launch.source.encode()))
         for numbers in (launch.arguments, launch.global_size, launch.local_size):
             self.each(numbers, self.u32)
         self.u32(launch.cooperative)
@@ -186,21 +257,54 @@ class _PlanWriter(Writer):
 
 
 class _PlanReader(Reader):
-    def __init__(self, tables: memoryview, blobs: memoryview, version: int) -> None:
-        super().__init__(tables)
-        self._blobs, self._version = blobs, version
+    def __init__(self, file: _Content, blobs_start: int, version: int) -> None:
+        super().__init__(memoryview(file.read(_HEADER.size, blobs_start - _HEADER.size)))
+        self._file, self._blobs_start, self._version = file, blobs_start, version
+        self._blob_at = functools.cache(file.blob)
+        self._text_of = functools.cache(lambda blob: str(blob.read(), "utf-8"))
+        self._blobs: list[Blob] = []
+        self._state: dict[str, tuple[tuple[int, ...], str, Blob | None]] = {}
 
-    def finish(self) -> None:
-        if round_up(_HEADER.size + self._position, _BLOB_ALIGNMENT) != _HEADER.size + len(
-            self._content
-        ):
+    def artifact(self) -> Artifact:
+        if self._version < _FIRST_VERSION_WITH_ENTRIES:
+            artifact = Artifact.of(self.plan())
+        else:
+            self._read_blobs()
+            self._state = self.named(self.state, "a state")
+            attachments = self.named(self.blob, "an attachment")
+            artifact = Artifact(self.named(self.plan, "an entry"), attachments)
+        if not artifact.entries:
+            raise ValueError("it has no entry")
+        if round_up(_HEADER.size + self._position, _BLOB_ALIGNMENT) != self._blobs_start:
             raise ValueError("its header is wrong")
+        return artifact
 
-    def blob(self) -> memoryview:
-        offset, size = self.u64(), self.u64()
-        if offset + size > len(self._blobs):
-            raise ValueError("a blob runs past the end")
-        return self._blobs[offset : offset + size]
+    def _read_blobs(self) -> None:
+        start = self._blobs_start
+        for size, checksum in self.each(lambda: (self.u64(), self.u32())):
+            blob, padding = self._file.blob(start, size), -size % _BLOB_ALIGNMENT
+            if blob.checksum != checksum or any(self._file.read(start + size, padding)):
+                raise ValueError("the checksum of a blob is wrong")
+            self._blobs.append(blob)
+            start += size + padding
+        if start != self._file.size:
+            raise ValueError("its blobs do not fill it")
+
+    def named(self, read: Callable[[], T], what: str) -> dict[str, T]:
+        return _by_name(self.each(lambda: (self.text(), read())), what)
+
+    def blob(self) -> Blob:
+        if self._version < _FIRST_VERSION_WITH_ENTRIES:
+            return self._blob_at(self._blobs_start + self.u64(), self.u64())
+        return self.choice(self._blobs)
+
+    def state(self) -> tuple[tuple[int, ...], str, Blob | None]:
+        shape, dtype, initial = self.each(self.u32), self.text(), self.each(self.blob)
+        if dtype not in ITEM_SIZES or math.prod(shape) >= 2**31:
+            raise ValueError("a state has an unknown dtype or a wrong size")
+        if [blob.nbytes for blob in initial] not in ([], [math.prod(shape) * ITEM_SIZES[dtype]]):
+            raise ValueError("a state has a wrong initial value")
+        return shape, dtype, initial[0] if initial else None
 
     def plan(self) -> Plan:
         target, precision = self.text(), self.text()
@@ -226,6 +330,10 @@ class _PlanReader(Reader):
         offset = self.u64()
         varying_axes = self.each(self.u32) if self._version > 1 else ()
         data = self.blob() if role is Role.CONSTANT else None
+        if role is Role.STATE:
+            if name not in self._state or self._state[name][:2] != (shape, dtype):
+                raise ValueError(f"tensor {name!r} is not in its table of state")
+            data = self._state[name][2]
         return Tensor(
             name, role, shape, dtype, storage, elements, scope, layout,
             width, height, reason, offset, slot, data, varying_axes,
@@ -236,7 +344,7 @@ class _PlanReader(Reader):
         nodes, ops = self.each(self.text), self.each(self.text)
         reads, writes = self.each(self.u32), self.each(self.u32)
         if backend == "clml":
-            program, labels = self.blob(), self.each(self.label)
+            program, labels = memoryview(self.blob().read()), self.each(self.label)
             return ClmlStep(name, backend, nodes, ops, reads, writes, program, labels)
         if backend != "opencl":
             raise ValueError(f"step {name!r} has the unknown backend {backend!r}")
@@ -247,7 +355,7 @@ class _PlanReader(Reader):
         return CallLabel(self.text(), self.each(self.text), self.each(self.text))
 
     def launch(self) -> Launch:
-        kernel, source = self.text(), str(self.blob(), "utf-8")
+        kernel, source = self.text(), self._text_of(self.blob())
         arguments, global_size, local_size = (self.each(self.u32) for _ in range(3))
         cooperative = bool(self.u32())
         numbers = self.each(self.u32) if self._version > 2 else ()

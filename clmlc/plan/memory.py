@@ -6,6 +6,7 @@ an image on a buffer, and slots of a pool for the others.
 
 import bisect
 from collections import defaultdict
+from collections.abc import Mapping
 
 from attrs import evolve
 
@@ -28,6 +29,33 @@ def plan_memory(plan: Plan) -> Plan:
         for index, tensor in enumerate(plan.tensors)
     )
     return evolve(plan, tensors=tensors)
+
+
+def share_slots(entries: Mapping[str, Plan]) -> dict[str, Plan]:
+    """Entries never run at once, so one pool serves them all, as one arena does."""
+    if len(entries) == 1:
+        return dict(entries)
+    plans = [each for plan in entries.values() for each in (plan, plan.fallback) if each]
+    owners: list[Tensor] = []
+    numbers: dict[tuple[int, int], int] = {}
+    conflicts: dict[int, list[int]] = {}
+    for plan in plans:
+        padded = {t.slot for t in plan.tensors if t.is_temporary and t.scope == "global.texture"}
+        slots = plan.slots()
+        together = list(range(len(owners), len(owners) + len(slots)))
+        for slot, owner in slots.items():
+            numbers[id(plan), slot], conflicts[len(owners)] = len(owners), together
+            owners.append(evolve(owner, scope="global.texture") if slot in padded else owner)
+    shared = _pool_slots(tuple(owners), conflicts)
+
+    def renumbered(plan: Plan) -> Plan:
+        tensors = tuple(
+            evolve(t, slot=shared[numbers[id(plan), t.slot]]) if t.is_temporary else t
+            for t in plan.tensors
+        )
+        return evolve(plan, tensors=tensors, fallback=plan.fallback and renumbered(plan.fallback))
+
+    return {name: renumbered(plan) for name, plan in entries.items()}
 
 
 def lifetimes(plan: Plan) -> dict[int, range]:

@@ -1,11 +1,11 @@
-"""Inputs and outputs have one name of their own, and answer to their aliases too."""
+"""Inputs and outputs answer to their aliases too, and entries to their function's name."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from clmlc.errors import InputError, unknown
+from clmlc.errors import InputError, OptionError, unknown
 from clmlc.plan.types import Tensor
 
 T = TypeVar("T")
@@ -41,6 +41,15 @@ def by_known_names(given: Mapping[str, T], tensors: Iterable[Tensor], role: str)
             known = [each for own, others in aliases.items() for each in (own, *others)]
             raise InputError(unknown(role, name, known))
     return named
+
+
+def entries_named(name: str, names: Collection[str]) -> list[str]:
+    """A function that has a list of shapes has the entries `NAME/SHAPE`."""
+    if isinstance(name, str) and name in names:
+        return [name]
+    if found := [own for own in names if own.startswith(f"{name}/")]:
+        return found
+    raise OptionError(unknown("entry", name, names))
 
 
 class _Outputs(dict[str, NDArray[Any]]):

@@ -1,11 +1,16 @@
-"""Tensors, steps and the plan that holds them."""
+"""Tensors, steps, the plan that holds them, and the artifact that holds plans."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from attrs import evolve, field, frozen
 
+from clmlc.plan.blobs import Blob
+
+MAIN = "main"
+"""The name of a plain model's entry."""
 ITEM_SIZES = {
     "float32": 4,
     "float16": 2,
@@ -43,6 +48,8 @@ class Role(StrEnum):
 
     One more word, if it has one, starts at 0 and takes the first fault that a kernel reports.
     """
+    STATE = "state"
+    """Keeps its value between runs. The entries that have one of the same name share it."""
 
 
 @frozen
@@ -65,8 +72,9 @@ class Tensor:
     offset: int = 0
     """Where a temporary tensor starts in the arena, in bytes."""
     slot: int = 0
-    """Which pooled allocation holds a temporary tensor when there is no arena."""
-    data: memoryview | None = field(default=None, repr=False)
+    """The pooled object of a temporary tensor, if there is no arena; a constant's own copy."""
+    data: Blob | None = field(default=None, repr=False)
+    """Of a constant; the initial value of a state, unless that is zeros."""
     varying_axes: tuple[int, ...] = ()
     """The axes of an output whose length the data sets. `shape` has the most that they can be."""
     aliases: tuple[str, ...] = ()
@@ -79,6 +87,13 @@ class Tensor:
     @property
     def is_temporary(self) -> bool:
         return self.role in (Role.ACTIVATION, Role.SCRATCH)
+
+    @property
+    def shared_as(self) -> Hashable | None:
+        """Equal for the constants, or the state, that are one object on a device."""
+        if self.role is Role.CONSTANT:
+            return self.data, self.storage, self.width, self.height, self.slot
+        return self.name if self.role is Role.STATE else None
 
     @property
     def nbytes(self) -> int:
@@ -157,8 +172,41 @@ class KernelStep(Step):
         return self.launches[0].local_size
 
 
+class _HoldsTensors:
+    __slots__ = ()
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def arena_bytes(self) -> int:
+        return max((t.offset + t.arena_bytes for t in self.tensors if t.is_temporary), default=0)
+
+    def slots(self) -> dict[int, Tensor]:
+        """For each slot, a tensor inside which all of the slot's own fit."""
+        largest: dict[int, Tensor] = {}
+        for tensor in (tensor for tensor in self.tensors if tensor.is_temporary):
+            other = largest.setdefault(tensor.slot, tensor)
+            larger = tensor if tensor.nbytes >= other.nbytes else other
+            width, height = max(tensor.width, other.width), max(tensor.height, other.height)
+            if (width, height) != (larger.width, larger.height):
+                larger = evolve(larger, width=width, height=height, elements=4 * width * height)
+            largest[tensor.slot] = larger
+        return largest
+
+    def activation_bytes(self, arena: bool) -> int:
+        return self.arena_bytes if arena else sum(t.nbytes for t in self.slots().values())
+
+    def fixed_bytes(self, *roles: Role) -> int:
+        """Of these roles, or of all that are not temporary. What is shared counts once."""
+        own = (t for t in self.tensors if (t.role in roles if roles else not t.is_temporary))
+        sizes = {n if t.shared_as is None else t.shared_as: t.nbytes for n, t in enumerate(own)}
+        return sum(sizes.values())
+
+    def device_bytes(self, arena: bool) -> int:
+        return self.fixed_bytes() + self.activation_bytes(arena)
+
+
 @frozen
-class Plan:
+class Plan(_HoldsTensors):
     target: str
     precision: str
     tensors: tuple[Tensor, ...]
@@ -182,9 +230,14 @@ class Plan:
         """The tensors that are read back after a run."""
         return self.outputs if (status := self.status) is None else (*self.outputs, status)
 
-    @property
-    def arena_bytes(self) -> int:
-        return max((t.offset + t.arena_bytes for t in self.tensors if t.is_temporary), default=0)
+    @cached_property
+    def state(self) -> Mapping[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.tensors if tensor.role is Role.STATE}
+
+    @cached_property
+    def written_state(self) -> tuple[str, ...]:
+        written = (self.tensors[index] for step in self.steps for index in step.writes)
+        return tuple(dict.fromkeys(t.name for t in written if t.role is Role.STATE))
 
     def with_aliases(self, aliases: Mapping[str, Mapping[str, Sequence[str]]]) -> "Plan":
         """Given by role, then by name. The notes take them into a file."""
@@ -204,17 +257,34 @@ class Plan:
             fallback=self.fallback and self.fallback.with_aliases(noted),
         )
 
-    def slots(self) -> dict[int, Tensor]:
-        """The largest tensor of each slot; the slot's other tensors fit inside it."""
-        largest: dict[int, Tensor] = {}
-        for tensor in self.tensors:
-            if tensor.is_temporary and tensor.nbytes >= largest.get(tensor.slot, tensor).nbytes:
-                largest[tensor.slot] = tensor
-        return largest
 
-    def activation_bytes(self, arena: bool) -> int:
-        return self.arena_bytes if arena else sum(t.nbytes for t in self.slots().values())
+@frozen
+class Artifact(_HoldsTensors):
+    """What a `.clmlc` file holds: plans that share their constants, state and temporary memory."""
 
-    def device_bytes(self, arena: bool) -> int:
-        fixed = sum(tensor.nbytes for tensor in self.tensors if not tensor.is_temporary)
-        return fixed + self.activation_bytes(arena)
+    entries: Mapping[str, Plan]
+    attachments: Mapping[str, Blob] = field(factory=dict)
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Artifact":
+        return cls({MAIN: plan})
+
+    @property
+    def first(self) -> Plan:
+        return next(iter(self.entries.values()))
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(tensor for plan in self.entries.values() for tensor in plan.tensors)
+
+    @cached_property
+    def state(self) -> Mapping[str, Tensor]:
+        """In the order of the file's table."""
+        return {name: t for plan in self.entries.values() for name, t in plan.state.items()}
+
+    @property
+    def fallback(self) -> "Artifact | None":
+        """For a device that cannot run CLML."""
+        if not any(plan.fallback for plan in self.entries.values()):
+            return None
+        return evolve(self, entries={n: plan.fallback or plan for n, plan in self.entries.items()})

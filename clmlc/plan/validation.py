@@ -1,6 +1,7 @@
 """Checks that a plan is consistent, before a runtime acts on its numbers."""
 
 import math
+from collections.abc import Iterable
 
 from clmlc.errors import ArtifactError
 from clmlc.plan.clml import ClmlStep, decode_program
@@ -8,6 +9,7 @@ from clmlc.plan.types import (
     ARENA_ALIGNMENT,
     ITEM_SIZES,
     SCOPES,
+    Artifact,
     KernelStep,
     Launch,
     Plan,
@@ -16,10 +18,19 @@ from clmlc.plan.types import (
 )
 
 
+def validate_artifact(artifact: Artifact) -> None:
+    for plan in artifact.entries.values():
+        validate(plan)
+    for running in filter(None, (artifact, artifact.fallback)):
+        _check_slots(running.tensors)
+
+
 def validate(plan: Plan) -> None:
     for tensor in plan.tensors:
         _check_tensor(tensor)
-    _check_slots(plan)
+    _check_slots(plan.tensors)
+    states = sum(tensor.role is Role.STATE for tensor in plan.tensors)
+    require(states == len(plan.state), "it has a state twice")
     for role, indices in ((Role.INPUT, plan.inputs), (Role.OUTPUT, plan.outputs)):
         expected = [index for index, tensor in enumerate(plan.tensors) if tensor.role is role]
         require(sorted(indices) == expected, f"the list of {role}s does not match the tensors")
@@ -42,26 +53,23 @@ def _check_tensor(tensor: Tensor) -> None:
     if tensor.is_image:
         require(tensor.storage in ("float32", "float16"), f"{name} is not a float image")
         require(0 < tensor.width * tensor.height * 4 == tensor.elements, f"{name} has wrong sides")
-    if tensor.role in (Role.INPUT, Role.OUTPUT, Role.STATUS):
+    if tensor.role in (Role.INPUT, Role.OUTPUT, Role.STATUS, Role.STATE):
         dense = tensor.storage == tensor.dtype and tensor.elements == math.prod(tensor.shape)
         require(dense and not tensor.is_image, f"{name} is not a dense buffer")
     may_vary = range(len(tensor.shape) if tensor.role is Role.OUTPUT else 0)
     in_order = tuple(axis for axis in may_vary if axis in tensor.varying_axes)
     require(tensor.varying_axes == in_order, f"{name} varies where it may not")
-    if tensor.role is Role.CONSTANT:
+    if tensor.role is Role.CONSTANT or tensor.data is not None:
         whole = tensor.data is not None and tensor.data.nbytes == tensor.nbytes
         require(whole, f"{name} has the wrong amount of data")
 
 
-def _check_slots(plan: Plan) -> None:
-    slots = plan.slots()
-    for tensor in plan.tensors:
+def _check_slots(tensors: Iterable[Tensor]) -> None:
+    formats: dict[int, str] = {}
+    for tensor in tensors:
         if tensor.is_temporary:
-            slot = slots[tensor.slot]
-            fits = tensor.is_image == slot.is_image
-            if tensor.is_image:
-                fits &= tensor.storage == slot.storage
-                fits &= tensor.width <= slot.width and tensor.height <= slot.height
+            own = tensor.storage if tensor.is_image else "buffer"
+            fits = formats.setdefault(tensor.slot, own) == own
             require(fits, f"tensor {tensor.name!r} does not fit its slot")
 
 
@@ -81,7 +89,8 @@ def _reports(plan: Plan) -> bool:
 def _check_steps(plan: Plan) -> None:
     status = plan.status
     given = (Role.INPUT, Role.CONSTANT)
-    ready = {i for i, t in enumerate(plan.tensors) if t.role in given or t.elements == 0}
+    filled = (*given, Role.STATE)
+    ready = {i for i, t in enumerate(plan.tensors) if t.role in filled or t.elements == 0}
     writable = {i for i, t in enumerate(plan.tensors) if t.role not in given}
     for step in plan.steps:
         name = f"step {step.name!r}"
@@ -110,7 +119,8 @@ def _check_fallback(plan: Plan) -> None:
 
 def _signature(plan: Plan) -> list[object]:
     edges = (plan.tensors[index] for index in (*plan.inputs, *plan.outputs))
-    return [(t.role, t.name, t.shape, t.dtype, t.varying_axes) for t in edges]
+    ports = [(t.role, t.name, t.shape, t.dtype, t.varying_axes) for t in edges]
+    return [ports, set(plan.state)]
 
 
 def _check_program(step: ClmlStep, plan: Plan, name: str) -> None:

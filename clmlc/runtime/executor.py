@@ -1,10 +1,10 @@
-"""What the local and the remote executor both offer."""
+"""What the local and the remote runtime both offer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from clmlc.arrays import Array
-from clmlc.plan import Plan
+from clmlc.plan import Artifact, Plan
 from clmlc.runtime.device import Device
 from clmlc.runtime.profile import Profile
 from clmlc.runtime.timeline import Timeline
@@ -16,8 +16,34 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class LoadedArtifact(Protocol):
+    """What the entries of a module share on a device. It reports to the module's `StateLedger`."""
+
+    artifact: Artifact
+    """The one that runs, which may be the fallback."""
+    device: Device
+
+    @property
+    def uses_arena(self) -> bool: ...
+
+    def open(self, entry: str) -> "Executor":
+        """Once for each entry. It keeps no executor, so that dropping a module frees it at once."""
+
+    def get_state(self, names: Iterable[str]) -> dict[str, Array]: ...
+
+    def set_state(self, values: Mapping[str, Array | None]) -> None:
+        """Dense arrays of the right shapes and dtypes. None is the initial value."""
+
+    def in_forked_child(self) -> "LoadedArtifact | None":
+        """Itself, if a child can go on using it."""
+
+
 class Executor(Protocol):
-    """A plan that is loaded on a device. `inputs` are dense arrays of its own shapes and dtypes."""
+    """One entry on a device. `inputs` are dense arrays of its own shapes and dtypes.
+
+    Only `run` and `run_profiled` change the state. The others start each run from the state as it
+    is, and leave it so, even if they fail.
+    """
 
     plan: Plan
     """The one that runs, which may be the fallback."""
@@ -26,9 +52,6 @@ class Executor(Protocol):
     @property
     def description(self) -> str:
         """The device, and the CLML library if one is in use."""
-
-    @property
-    def uses_arena(self) -> bool: ...
 
     def run(self, inputs: Sequence[Array]) -> list[Array]: ...
 

@@ -1,6 +1,6 @@
 """The inputs of a run: a user's, checked and in the plan's order, or seeded ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +11,9 @@ from clmlc.plan import Tensor
 from clmlc.plan.names import by_known_names
 
 
-def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) -> list[Array]:
+def prepare_inputs(
+    tensors: Sequence[Tensor], given: Mapping[str, ArrayLike], state: Collection[str] = ()
+) -> list[Array]:
     names = [tensor.name for tensor in tensors]
     if not isinstance(given, Mapping):
         raise InputError(
@@ -19,6 +21,8 @@ def prepare_inputs(tensors: Sequence[Tensor], given: Mapping[str, ArrayLike]) ->
             "To pass arrays by position, call the module: module(array)."
         )
     if any(name not in names for name in given):
+        for name in (name for name in given if name in state):
+            raise InputError(f"{name!r} is state, and no input. Give its value to set_state().")
         given = by_known_names(given, tensors, "input")
     for tensor in tensors:
         if tensor.name not in given:

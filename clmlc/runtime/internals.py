@@ -1,4 +1,4 @@
-"""What is behind a `Module`: its plan, and the executor that it loads on first use."""
+"""What is behind a `Module`: its entries, and what they share, which is loaded on first use."""
 
 import sys
 import threading
@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, TypeVar
 from numpy.typing import ArrayLike
 
 from clmlc.arrays import Array
-from clmlc.plan import Plan
+from clmlc.plan import Artifact
 from clmlc.plan.names import by_name
 from clmlc.runtime import forks
 from clmlc.runtime.device import DeviceRequest, remote_address
-from clmlc.runtime.executor import Executor
+from clmlc.runtime.executor import Executor, LoadedArtifact
 from clmlc.runtime.inputs import accepted_inputs, prepare_inputs, seeded_inputs
 from clmlc.runtime.profile import profiling_requested
-from clmlc.runtime.selection import open_executor
+from clmlc.runtime.selection import load_artifact
+from clmlc.runtime.state import StateLedger
 
 if TYPE_CHECKING:
     from clmlc.runtime.local.executor import LocalExecutor, PendingRun
@@ -23,24 +24,47 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class Shared:
+    """By all the entries of one module."""
+
+    def __init__(self, artifact: Artifact, device_request: DeviceRequest) -> None:
+        self.artifact, self.device_request = artifact, device_request
+        self.ledger = StateLedger()
+        self.loaded: LoadedArtifact | None = None
+        self.load_lock = threading.RLock()
+        forks.in_child(self, Shared._leave_to_parent)
+
+    def load(self) -> LoadedArtifact:
+        with self.load_lock:
+            if self.loaded is None:
+                self.loaded = load_artifact(self.artifact, self.device_request, self.ledger)
+            return self.loaded
+
+    def _leave_to_parent(self) -> None:
+        self.load_lock = threading.RLock()
+        self.loaded = self.loaded and self.loaded.in_forked_child()
+
+
 class ModuleInternals:
-    def __init__(self, plan: Plan, device_request: DeviceRequest) -> None:
-        self.plan, self.device_request = plan, device_request
+    """Of one entry."""
+
+    def __init__(self, shared: Shared, name: str) -> None:
+        self.shared, self.name, self.device_request = shared, name, shared.device_request
+        self.plan = plan = shared.artifact.entries[name]
         self.inputs = self.unbound_inputs = tuple(plan.tensors[i] for i in plan.inputs)
         self.outputs = self.unbound_outputs = tuple(plan.tensors[i] for i in plan.outputs)
         self.loaded: Executor | None = None
-        self._load_lock = threading.Lock()
         forks.in_child(self, ModuleInternals._leave_to_parent)
 
     @property
     def executor(self) -> Executor:
-        """Loads the plan."""
-        with self._load_lock:
+        """Loads what the entries share, and builds this one's kernels."""
+        with self.shared.load_lock:
             if self.loaded is None:
                 if (self.unbound_inputs, self.unbound_outputs) != (self.inputs, self.outputs):
                     # Only a fork unloads, and the bound buffers stayed with the parent.
                     forks.claim_driver()
-                self.loaded = open_executor(self.plan, self.device_request)
+                self.loaded = self.shared.load().open(self.name)
             return self.loaded
 
     @property
@@ -55,7 +79,7 @@ class ModuleInternals:
     ) -> T:
         """Calls `work` with the inputs that are not bound, while no other thread can bind."""
         tensors = self.unbound_inputs
-        arrays = prepare_inputs(tensors, inputs)
+        arrays = prepare_inputs(tensors, inputs, self.plan.state)
         executor = self.loaded or self.executor
 
         def with_current_arrays() -> T:
@@ -72,9 +96,12 @@ class ModuleInternals:
         return self.with_arrays(inputs, lambda _, x: local.start(x, lambda: self._run(local, x)))
 
     def sample_inputs(self) -> dict[str, Array]:
-        """For a tool to which the user gives none."""
-        tensors = self.unbound_inputs
-        return accepted_inputs(tensors, self.run) if self.plan.faults else seeded_inputs(tensors)
+        """For a tool to which the user gives none. A profile leaves the state as it is."""
+        if not self.plan.faults:
+            return seeded_inputs(self.unbound_inputs)
+        return accepted_inputs(
+            self.unbound_inputs, lambda inputs: self.with_arrays(inputs, lambda e, x: e.profile(x))
+        )
 
     def _run(self, executor: Executor, arrays: list[Array]) -> dict[str, Array]:
         if profiling_requested():
@@ -85,5 +112,4 @@ class ModuleInternals:
         return by_name(self.unbound_outputs, results)
 
     def _leave_to_parent(self) -> None:
-        self._load_lock = threading.Lock()
         self.loaded = self.loaded and self.loaded.in_forked_child()

@@ -4,10 +4,11 @@ Both are imported late, so that compiling and saving work where there is no Open
 """
 
 from clmlc.errors import UnreachableError
-from clmlc.plan import Plan
+from clmlc.plan import Artifact
 from clmlc.runtime import forks
 from clmlc.runtime.device import Device, DeviceRequest, remote_address
-from clmlc.runtime.executor import Executor
+from clmlc.runtime.executor import LoadedArtifact
+from clmlc.runtime.state import StateLedger
 from clmlc.target import Target, needs_device, parse_target
 
 
@@ -26,16 +27,18 @@ def resolve_target(text: str, request: DeviceRequest = None) -> Target:
     return parse_target(text, choose_device(request) if needs_device(text) else None)
 
 
-def open_executor(plan: Plan, request: DeviceRequest) -> Executor:
+def load_artifact(
+    artifact: Artifact, request: DeviceRequest, ledger: StateLedger
+) -> LoadedArtifact:
     if address := remote_address(request):
-        return _connect(plan, address)
+        return _connect(artifact, address, ledger)
     if forks.has_inherited_driver():
-        return _connect_after_fork(plan, device_word(request))
+        return _connect_after_fork(artifact, device_word(request), ledger)
     with forks.importing():
-        from clmlc.runtime.local.executor import LocalExecutor
+        from clmlc.runtime.local.executor import LocalArtifact
         from clmlc.runtime.local.workspace import workspace
 
-    return LocalExecutor(plan, workspace(request))
+    return LocalArtifact(artifact, workspace(request), ledger)
 
 
 def device_word(request: DeviceRequest) -> str | None:
@@ -44,17 +47,19 @@ def device_word(request: DeviceRequest) -> str | None:
     return None if device is None else str(device)
 
 
-def _connect(plan: Plan, address: str) -> Executor:
+def _connect(artifact: Artifact, address: str, ledger: StateLedger) -> LoadedArtifact:
     with forks.importing():
-        from clmlc.runtime.remote.executor import RemoteExecutor
+        from clmlc.runtime.remote.executor import RemoteArtifact
 
-    return RemoteExecutor(plan, address)
+    return RemoteArtifact(artifact, address, ledger)
 
 
-def _connect_after_fork(plan: Plan, word: str | None) -> Executor:
+def _connect_after_fork(
+    artifact: Artifact, word: str | None, ledger: StateLedger
+) -> LoadedArtifact:
     """A runner is a new process, so its driver works."""
     try:
-        return _connect(plan, "native" if word is None else f"native:{word}")
+        return _connect(artifact, "native" if word is None else f"native:{word}", ledger)
     except UnreachableError as error:
         raise UnreachableError(
             "This process was forked from one that had opened OpenCL, so modules run in the C "

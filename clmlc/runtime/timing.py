@@ -17,16 +17,27 @@ class Timing:
     max_ms: float
 
 
-def time_calls(call: Callable[[], object], runs: int | None = None, seconds: float = 1) -> Timing:
+def time_calls(
+    call: Callable[[], object],
+    runs: int | None = None,
+    seconds: float = 1,
+    after_each: Callable[[], object] = lambda: None,
+) -> Timing:
     """Times `runs` calls, or as many as fit in `seconds` but at least three, after a warm-up."""
-    call()
+
+    def timed() -> float:
+        start = time.perf_counter()
+        call()
+        milliseconds = (time.perf_counter() - start) * 1e3
+        after_each()
+        return milliseconds
+
+    timed()
     warm = time.perf_counter() + _WARM_UP_SECONDS
     while runs is None and time.perf_counter() < warm:
-        call()
+        timed()
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(samples) < (runs or 3) or (runs is None and time.perf_counter() < deadline):
-        start = time.perf_counter()
-        call()
-        samples.append((time.perf_counter() - start) * 1e3)
+        samples.append(timed())
     return Timing(len(samples), statistics.median(samples), min(samples), max(samples))

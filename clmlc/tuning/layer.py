@@ -13,6 +13,7 @@ from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.ops.cast_and_select import Copy
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.plan import Plan
+from clmlc.plan.blobs import BlobStore
 from clmlc.plan.memory import plan_memory
 from clmlc.plan.status import never_failing
 from clmlc.runtime.module import Module
@@ -79,7 +80,7 @@ class Layer:
         reader = evolve(spec, group=Group((output,), (root,)), tensors=tensors)
         lowered = lower([(spec, schedule), (reader, default_schedule(reader))])
         function = Function([], output)
-        plan = assemble(function, lowered, spec.target.text, spec.precision)
+        plan = assemble(function, lowered, spec.target.text, spec.precision, BlobStore())
         weights = [
             index
             for tensor, index in number_tensors(function, lowered).items()

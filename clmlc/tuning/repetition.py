@@ -5,6 +5,7 @@ from collections.abc import Collection
 from attrs import evolve
 
 from clmlc.plan import KernelStep, Launch, Plan, Role, Step, Tensor
+from clmlc.plan.blobs import Blob
 from clmlc.runtime.timeline import probe_step
 
 LEADING_STEPS = 2
@@ -22,7 +23,7 @@ def repeated(plan: Plan, times: int, weights: Collection[int], cache_bytes: int)
     a launch that finds the device idle look 4 µs longer.
     """
     first, vectors = len(plan.tensors), 2 * cache_bytes // 16
-    turns = memoryview(_DELAY_TURNS.to_bytes(4, "little"))
+    turns = Blob.of(_DELAY_TURNS.to_bytes(4, "little"))
     tensors = [
         *plan.tensors,
         Tensor("filler", Role.SCRATCH, (4 * vectors,), "int32", "int32", 4 * vectors),
@@ -35,9 +36,9 @@ def repeated(plan: Plan, times: int, weights: Collection[int], cache_bytes: int)
         probe_step("delay", first + 1),
         *plan.steps[:-1],
     ]
-    for _ in range(times - 1):
+    for turn in range(1, times):
         copies = {index: len(tensors) + number for number, index in enumerate(weights)}
-        tensors += [plan.tensors[index] for index in weights]
+        tensors += [evolve(plan.tensors[index], slot=turn) for index in weights]
         steps += [_reading(step, copies) for step in plan.steps[:-1]]
     return evolve(plan, tensors=tuple(tensors), steps=(*steps, plan.steps[-1]))
 

@@ -161,7 +161,7 @@ def test_devices_and_pipes_are_written(folder, command):
     reader.start()
     assert command("compile m.onnx -o pipe")[0] == 0
     reader.join()
-    assert artifact.decode(received[0], "pipe").precision == "float32"
+    assert artifact.decode(received[0], "pipe").first.precision == "float32"
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/stdout"), reason="needs /dev/stdout")
@@ -255,7 +255,7 @@ def test_names_reach_the_terminal_without_escape_codes(folder, command, monkeypa
 
     model, unknown = saved(f"{name}.onnx", "Erf"), saved("unknown.onnx", name)
     plan = internals(clmlc.compile(model)).plan
-    artifact.save(evolve(plan, notes={"ir": name, "reasons": {name: name}}), "notes.clmlc")
+    clmlc.Module(evolve(plan, notes={"ir": name, "reasons": {name: name}})).save("notes.clmlc")
     monkeypatch.setenv("CLML_PROFILING", "1")
     results = [
         *(command(words, model) for words in ("compile", "run", "profile --runs 1", "verify")),

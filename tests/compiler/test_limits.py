@@ -16,8 +16,8 @@ from clmlc.frontends.tracking import Tracker
 from clmlc.graph import verifier
 from clmlc.ops import movement
 from clmlc.passes import folding
-from clmlc.plan import memory
-from clmlc.runtime.local.memory import DeviceMemory
+from clmlc.plan import Artifact, memory
+from clmlc.runtime.local.memory import SharedMemory
 from clmlc.runtime.module import internals
 from clmlc.testing import build_run_compare
 from tests.support import tflite_builder
@@ -155,7 +155,7 @@ def test_a_model_too_big_for_the_device_is_refused_with_both_sizes():
     ):
         small = type(workspace)(evolve(workspace.device, **limit), workspace.context)
         with pytest.raises(clmlc.DeviceError, match=message):
-            DeviceMemory(plan, small)
+            SharedMemory(Artifact.of(plan), small)
 
 
 @pytest.mark.parametrize("arena", "01")

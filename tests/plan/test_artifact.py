@@ -6,7 +6,7 @@ import pytest
 from attrs import evolve
 
 import clmlc
-from clmlc.plan import artifact
+from clmlc.plan import Artifact, artifact
 from clmlc.runtime.module import internals
 from tests.support.small_models import residual_block
 
@@ -43,7 +43,7 @@ def test_damage_under_a_right_checksum_never_crashes_the_reader(saved, rng):
     for _ in range(500):
         damaged = bytearray(content)
         damaged[rng.integers(32, tables_end)] = rng.integers(256)
-        struct.pack_into("<I", damaged, 12, zlib.crc32(damaged[32:]))
+        struct.pack_into("<I", damaged, 12, zlib.crc32(damaged[32:tables_end]))
         try:
             artifact.decode(bytes(damaged), "m")
         except clmlc.ArtifactError:
@@ -53,7 +53,7 @@ def test_damage_under_a_right_checksum_never_crashes_the_reader(saved, rng):
 
 def test_an_inconsistent_plan_is_refused(saved):
     plan = internals(saved[0]).plan
-    artifact.save(evolve(plan, steps=plan.steps[1:]), saved[2])
+    artifact.save(Artifact.of(evolve(plan, steps=plan.steps[1:])), saved[2])
     with pytest.raises(clmlc.ArtifactError, match="reads a tensor that nothing wrote"):
         clmlc.load(saved[2])
 

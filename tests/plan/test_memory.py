@@ -30,11 +30,11 @@ def test_arena_and_pool_give_the_same_bytes(rng, device, monkeypatch):
     function, x = branchy_function(rng), rng.standard_normal((1, 6, 12, 12))
     preferred = build_run_compare(function, {"x": x})
     has_views = "cl_khr_image2d_from_buffer" in device.extensions
-    assert internals(preferred).executor.memory.uses_arena == has_views
+    assert internals(preferred).shared.loaded.uses_arena == has_views
     monkeypatch.setenv("CLMLC_ARENA", "0")
     pooled = clmlc.compile(function)
     np.testing.assert_array_equal(pooled(x), preferred(x))
-    assert not internals(pooled).executor.memory.uses_arena
+    assert not internals(pooled).shared.loaded.uses_arena
 
 
 def test_a_pooled_image_keeps_its_border_of_zeros(rng, monkeypatch):

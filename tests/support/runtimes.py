@@ -3,7 +3,7 @@
 import pytest
 
 import clmlc
-from clmlc.runtime.module import internals
+from clmlc.runtime.module import artifact_of
 
 in_both_runtimes = pytest.mark.parametrize(
     "device", [None, pytest.param("native", marks=pytest.mark.needs("cc"))]
@@ -11,4 +11,4 @@ in_both_runtimes = pytest.mark.parametrize(
 
 
 def on(device, module):
-    return clmlc.Module(internals(module).plan, device)
+    return clmlc.Module(artifact_of(module), device)

@@ -40,6 +40,7 @@ VALUES = {
     tuple[int, int]: (1, 2),
     tuple[int, ...]: (1, 2),
     tuple[range, ...]: (range(1, 3),),
+    tuple[Op, ...]: (),
     tuple[float, ...]: (0.5,),
     tuple[tuple[int, int], ...]: ((0, 1), (1, 0)),
 }

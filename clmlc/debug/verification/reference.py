@@ -69,7 +69,9 @@ def feeds_maker(
     if pipeline is None:
         return lambda inputs: {**frozen_inputs, **inputs}
     with quietly():
-        bare = import_model(model, *map(options.get, ("shapes", "params", "example_inputs")))
+        bare = import_model(
+            model, options.get("shapes"), options.get("params"), options.get("example_inputs")
+        )
     (fed,) = (param for param in bare.params if param.name == pipeline.input)
     graph = pipeline.function(fed.shape[0], fed.dtype)
 

@@ -11,6 +11,7 @@ from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement, scatter, sorting
 from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.lengths import Extent, Padded
+from clmlc.ops.overwrite import update_slice
 from clmlc.ops.suppression import non_max_suppression
 
 _REDUCTIONS = {
@@ -83,20 +84,13 @@ def _tensor_scatter(node: OnnxNode) -> Node:
     cache, update, starts, axis = node[0], node[1], node.optional(2), _axis(node, -2)
     if not update.type.size:
         return cache
-    offsets = gather.iota(cache.shape, axis, "int64")
-    offsets = offsets if starts is None else offsets - _per_batch(starts, cache, 0)
-    is_circular = node.attribute("mode", "linear") == "circular"
+    is_circular, extent = node.attribute("mode", "linear") == "circular", cache.shape[axis]
+    start = constant(0, "int32")
     if starts is not None:
-        last = np.iinfo(np.int64).max if is_circular else cache.shape[axis] - update.shape[axis]
+        last = np.iinfo(np.int64).max if is_circular else extent - update.shape[axis]
         node.guards.between(starts, 0, last, "A write index")
-    if is_circular:
-        offsets = elementwise("floor_mod", offsets, cache.shape[axis])
-    bounds = (
-        elementwise("greater_equal", offsets, 0),
-        elementwise("less", offsets, update.shape[axis]),
-    )
-    written = gather.gather_elements(update, movement.broadcast_to(offsets, cache.shape), axis)
-    return where(elementwise("logical_and", *bounds), written, cache)
+        start = cast(elementwise("floor_mod", _per_batch(starts, cache, 0), extent), "int32")
+    return update_slice(cache, update, {axis: start}, is_circular)
 
 
 @converts("ReverseSequence")

@@ -6,6 +6,7 @@ from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import gather, movement
 from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.movement import pick, reshape, slice_axes
+from clmlc.ops.overwrite import update_slice
 
 
 @converts("SLICE", picks=True)
@@ -129,16 +130,9 @@ def _another_size(count: int) -> str:
 @converts("DYNAMIC_UPDATE_SLICE", picks=True)
 def _dynamic_update_slice(node: TfliteNode) -> Node:
     """The start is clamped so that the update fits."""
-    x, update, inside = node[0], node[1], constant(True)
+    x, update, starts = node[0], node[1], {}
     for axis, (extent, size) in enumerate(zip(x.shape, update.shape, strict=True)):
         if size < extent:
             start = elementwise("maximum", movement.pick(node[2], 0, axis), 0)
-            start = cast(elementwise("minimum", start, extent - size), "int32")
-            offsets = gather.iota(x.shape, axis) - start
-            update = gather.take(update, reshape(offsets, [-1]), axis)
-            for bound in (
-                elementwise("greater_equal", offsets, 0),
-                elementwise("less", offsets, size),
-            ):
-                inside = elementwise("logical_and", inside, bound)
-    return where(inside, update, x)
+            starts[axis] = cast(elementwise("minimum", start, extent - size), "int32")
+    return update_slice(x, update, starts)

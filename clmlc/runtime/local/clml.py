@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 from clmlc.errors import ClmlcWarning, DeviceError
-from clmlc.plan import Plan
+from clmlc.plan import Artifact
 from clmlc.plan.clml import ClmlStep
 from clmlc.runtime import forks
 from clmlc.runtime.clml_shim import choose_shim, installed_shim
@@ -61,7 +61,7 @@ def _open(path: Path) -> ctypes.CDLL:
 
 
 class ClmlModel:
-    """The CLML steps of one plan, with their ops made and their weights on the device."""
+    """The CLML steps of all entries, with their ops made and their weights on the device."""
 
     def __init__(self, steps: Sequence[ClmlStep], workspace: Workspace) -> None:
         path = choose_shim()
@@ -120,19 +120,28 @@ def _release(shim: ctypes.CDLL, handle: int, workspace: Workspace) -> None:
         warnings.warn(f"CLML: {message.value.decode()}.", ClmlcWarning, stacklevel=1)
 
 
-def load_or_fall_back(plan: Plan, workspace: Workspace) -> tuple[Plan, ClmlModel | None]:
-    """The plan to run. Nothing of the other one is allocated."""
-    steps = [step for step in plan.steps if isinstance(step, ClmlStep)]
-    if not steps:
-        return plan, None
+def regions_by_entry(artifact: Artifact) -> dict[str, list[ClmlStep]]:
+    """In the order in which a model numbers them."""
+    entries = artifact.entries.items()
+    return {name: [s for s in plan.steps if isinstance(s, ClmlStep)] for name, plan in entries}
+
+
+def load_or_fall_back(
+    artifact: Artifact, workspace: Workspace
+) -> tuple[Artifact, ClmlModel | None]:
+    """The plans to run. Nothing of the others is allocated."""
+    regions = regions_by_entry(artifact)
+    if not (steps := [step for own in regions.values() for step in own]):
+        return artifact, None
     try:
-        return plan, ClmlModel(steps, workspace)
+        return artifact, ClmlModel(steps, workspace)
     except ClmlUnavailableError as error:
-        if plan.fallback is None:
+        fallback = artifact.fallback
+        if fallback is None or any(regions_by_entry(fallback).values()):
             raise ClmlUnavailableError(f"CLML is not used: {error}.") from error
         message = f"CLML is not used, and the model runs on OpenCL kernels: {error}."
         warnings.warn(message, ClmlcWarning, stacklevel=2)
-        return plan.fallback, None
+        return fallback, None
 
 
 class BoundRegion:

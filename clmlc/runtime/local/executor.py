@@ -10,15 +10,16 @@ from attrs import evolve
 
 from clmlc.arrays import Array
 from clmlc.errors import InputError, RunError
-from clmlc.plan import Plan, Role, Tensor
+from clmlc.plan import MAIN, Artifact, Plan, Role, Tensor
 from clmlc.plan.names import by_known_names, by_name
 from clmlc.runtime import forks
 from clmlc.runtime.local.loaded_plan import LoadedPlan
 from clmlc.runtime.local.qualcomm import Recordings
+from clmlc.runtime.local.shared import SharedOnDevice
 from clmlc.runtime.local.transfers import Transfers
-from clmlc.runtime.local.workspace import Workspace, device_errors
-from clmlc.runtime.profile import Profile, profiling_requested
-from clmlc.runtime.timing import Timing, time_calls
+from clmlc.runtime.local.workspace import device_errors
+from clmlc.runtime.profile import profiling_requested
+from clmlc.runtime.state import StateLedger, saying_what_is_lost
 
 T = TypeVar("T")
 Buffers = Mapping[str, cl.Buffer | None]
@@ -47,28 +48,31 @@ class PendingRun:
         return self._outputs()
 
 
+class LocalArtifact(SharedOnDevice):
+    def open(self, entry: str) -> "LocalExecutor":
+        return LocalExecutor(self, entry)
+
+    def in_forked_child(self) -> None:
+        forks.abandon(self)
+        self.ledger.lose_changes("the process was forked")
+
+
 class LocalExecutor(LoadedPlan):
     """Transfers, and so takes and returns, only the inputs and outputs that are not bound."""
 
-    def __init__(self, plan: Plan, workspace: Workspace) -> None:
-        super().__init__(plan, workspace)
+    def __init__(self, shared: SharedOnDevice, entry: str) -> None:
+        super().__init__(shared, entry)
         self._own = {i: self.memory.objects[i] for i in (*self.plan.inputs, *self.plan.outputs)}
         self._buffers: dict[int, cl.Buffer] = {}
         self._unbound = self.plan
         self._fence: cl.Buffer | None = None
         self.recordings: Recordings | None = None
 
-    def profile(self, inputs: Sequence[Array]) -> Profile:
-        return self.run_profiled(inputs)[1]
-
-    def benchmark(self, inputs: Sequence[Array], runs: int | None) -> Timing:
-        return time_calls(lambda: self.run(inputs), runs)
-
     def exclusively(self, work: Callable[[], T]) -> T:
         return self.workspace.leaving_no_timer(work)
 
     def beside(self, plan: Plan) -> "LocalExecutor":
-        return LocalExecutor(plan, self.workspace)
+        return LocalArtifact(Artifact.of(plan), self.workspace, StateLedger()).open(MAIN)
 
     def in_process(self) -> Self:
         return self
@@ -134,26 +138,38 @@ class LocalExecutor(LoadedPlan):
 
     def start(self, inputs: Sequence[Array], run: Callable[[], dict[str, Array]]) -> PendingRun:
         """A timed run has to block, so it is left to `run`."""
-        workspace, plan, objects = self.workspace, self._unbound, self.memory.objects
-        tensors = self.unbound()[1]
-        with workspace.lock, device_errors("start the model"):
-            if profiling_requested() or workspace.is_profiling:
+        with self.workspace.lock:
+            if profiling_requested() or self.workspace.is_profiling:
                 return PendingRun(_outcome_of(run), (), self)
-            # The caller may reuse its arrays at once, so the device reads copies.
-            writes = [
-                (objects[i], a.copy()) for i, a in zip(plan.inputs, inputs, strict=True) if a.size
-            ]
-            events = [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in writes]
-            transfers = self.transfers
-            transfers.clear_status(objects)
-            self.enqueue()
-            fetched = plan.fetched
-            results = [np.empty(plan.tensors[i].shape, plan.tensors[i].dtype) for i in fetched]
-            reads = [(a, objects[i]) for i, a in zip(fetched, results, strict=True) if a.size]
-            reads = reads or [self._fence_read()]
-            events += [cl.enqueue_copy(workspace.queue, *pair, is_blocking=False) for pair in reads]
-            workspace.queue.flush()
-        return PendingRun(lambda: by_name(tensors, transfers.concluded(results)), events, self)
+            with self._advancing(), device_errors("start the model"):
+                outputs, events = self._enqueue_whole_run(inputs)
+            if self.plan.written_state and self.plan.faults:
+                self.shared.ledger.started(self.plan, PendingRun(outputs, events, None).result)
+        return PendingRun(outputs, events, self)
+
+    def _enqueue_whole_run(
+        self, inputs: Sequence[Array]
+    ) -> tuple[Callable[[], dict[str, Array]], list[cl.Event]]:
+        queue, plan, objects = self.workspace.queue, self._unbound, self.memory.objects
+        tensors, transfers = self.unbound()[1], self.transfers
+        # The caller may reuse its arrays at once, so the device reads copies.
+        writes = [
+            (objects[i], a.copy()) for i, a in zip(plan.inputs, inputs, strict=True) if a.size
+        ]
+        events = [cl.enqueue_copy(queue, *pair, is_blocking=False) for pair in writes]
+        transfers.clear_status(objects)
+        self.enqueue()
+        results = [np.empty(plan.tensors[i].shape, plan.tensors[i].dtype) for i in plan.fetched]
+        reads = [(a, objects[i]) for i, a in zip(plan.fetched, results, strict=True) if a.size]
+        reads = reads or [self._fence_read()]
+        events += [cl.enqueue_copy(queue, *pair, is_blocking=False) for pair in reads]
+        queue.flush()
+
+        def outputs() -> dict[str, Array]:
+            with saying_what_is_lost(plan):
+                return by_name(tensors, transfers.concluded(results))
+
+        return outputs, events
 
     def _fence_read(self) -> tuple[Array, cl.Buffer]:
         """A read to wait for, since LiteRT found the events of markers unreliable on Adreno."""

@@ -1,4 +1,4 @@
-"""One plan on a workspace. All allocation, building and binding happens once, at load."""
+"""One entry on a workspace. All allocation, building and binding happens once, at load."""
 
 import contextlib
 import functools
@@ -11,51 +11,56 @@ from ctypes import c_void_p
 import pyopencl as cl
 
 from clmlc.arrays import Array
-from clmlc.plan import KernelStep, Plan
+from clmlc.plan import KernelStep
 from clmlc.plan.clml import ClmlStep
-from clmlc.runtime.local.clml import BoundRegion, load_or_fall_back
+from clmlc.runtime.local.clml import BoundRegion, regions_by_entry
 from clmlc.runtime.local.kernels import BoundKernel, KernelRun
 from clmlc.runtime.local.memory import DeviceMemory
+from clmlc.runtime.local.shared import SharedOnDevice
 from clmlc.runtime.local.transfers import Transfers
-from clmlc.runtime.local.workspace import Workspace, device_errors
+from clmlc.runtime.local.workspace import device_errors
 from clmlc.runtime.profile import Profile
 from clmlc.runtime.timeline import Timeline
+from clmlc.runtime.timing import Timing, time_calls
 
 # Lets the GPU start while the host still enqueues. MNN uses this interval on Adreno.
 _ADRENO_FLUSH_INTERVAL = 10
+_STATELESS = contextlib.nullcontext()
 
 
 class LoadedPlan:
-    def __init__(self, plan: Plan, workspace: Workspace) -> None:
-        plan, self.clml = load_or_fall_back(plan, workspace)
-        self.plan = plan
+    def __init__(self, shared: SharedOnDevice, entry: str) -> None:
+        self.shared, self.clml, workspace = shared, shared.clml, shared.workspace
+        self.plan = plan = shared.artifact.entries[entry]
         self.workspace, self.device = workspace, workspace.device
         self.flush_interval = _ADRENO_FLUSH_INTERVAL if workspace.device.kind == "adreno" else 0
         """Launches between flushes of the queue; 0 for none."""
         self._poison = os.environ.get("CLMLC_POISON") == "1"
         steps = [step for step in plan.steps if isinstance(step, KernelStep)]
         with device_errors("load the model"):
-            self.memory = DeviceMemory(plan, workspace)
+            self.memory = DeviceMemory(shared.memory, entry)
             self.transfers = Transfers(plan, workspace, self.memory.results)
             workspace.programs.prebuild(step.launches[0].source for step in steps)
             objects, refused = self.memory.objects, set[str]()
             self.kernels = [BoundKernel(step, workspace, objects, refused) for step in steps]
-        self._bound = self._in_launch_order()
+        self._bound = self._in_launch_order(entry)
         self._batches = functools.cache(functools.partial(_in_batches, self._bound))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        with self.workspace.lock, device_errors("run the model"):
+        with self.workspace.lock, self._advancing():
             return self._execute(inputs)[0]
 
     def run_profiled(self, inputs: Sequence[Array]) -> tuple[list[Array], Profile]:
-        with self.workspace.lock, device_errors("run the model"), self.workspace.timer():
-            outputs, events = self._execute(inputs)
-            times = [(e.profile.end - e.profile.start) / 1e6 if e else 0.0 for e in events]
-        return outputs, Profile.of(self.plan, self.description, times)
+        with self.workspace.lock, self._advancing():
+            return self._execute_profiled(inputs)
 
-    @property
-    def uses_arena(self) -> bool:
-        return self.memory.uses_arena
+    def profile(self, inputs: Sequence[Array]) -> Profile:
+        with self.workspace.lock, self.shared.rewinding(self.plan):
+            return self._execute_profiled(inputs)[1]
+
+    def benchmark(self, inputs: Sequence[Array], runs: int | None) -> Timing:
+        with self.workspace.lock, self.shared.rewinding(self.plan) as rewind:
+            return time_calls(lambda: self._execute(inputs), runs, after_each=rewind)
 
     @property
     def description(self) -> str:
@@ -66,8 +71,13 @@ class LoadedPlan:
         workspace = self.workspace
 
         def sample() -> list[Timeline]:
-            with workspace.timer() if with_events else contextlib.nullcontext():
-                return [self._timeline(inputs) for _ in range(runs)]
+            timelines = []
+            timer = workspace.timer() if with_events else contextlib.nullcontext()
+            with self.shared.rewinding(self.plan) as rewind, timer:
+                for _ in range(runs):
+                    timelines.append(self._timeline(inputs))
+                    rewind()
+            return timelines
 
         with device_errors("run the model"):
             return workspace.leaving_no_timer(sample)
@@ -104,8 +114,14 @@ class LoadedPlan:
                 if tensor in kernel.launch.arguments:
                     kernel.bind(self.memory.objects)
 
-    def _in_launch_order(self) -> list[BoundKernel | BoundRegion]:
-        kernels, programs = iter(self.kernels), itertools.count()
+    def _advancing(self) -> contextlib.AbstractContextManager[None]:
+        """Around a run whose changes to the state stay."""
+        return self.shared.ledger.running(self.plan) if self.plan.state else _STATELESS
+
+    def _in_launch_order(self, entry: str) -> list[BoundKernel | BoundRegion]:
+        regions = regions_by_entry(self.shared.artifact)
+        earlier = sum(len(regions[name]) for name in itertools.takewhile(entry.__ne__, regions))
+        kernels, programs = iter(self.kernels), itertools.count(earlier)
         return [
             BoundRegion(step, next(programs), self.clml, self.workspace, self.memory.objects)
             if self.clml and isinstance(step, ClmlStep)
@@ -129,14 +145,21 @@ class LoadedPlan:
         return Timeline.of(*times, *spans)
 
     def _execute(self, inputs: Sequence[Array]) -> tuple[list[Array], list[cl.Event]]:
-        if self._poison:
-            self.memory.poison()
-        self.transfers.upload(inputs, self.memory.objects)
-        events = self.enqueue()
-        outputs = self.transfers.download(self.memory.objects)
-        if events:
-            self.workspace.count_events()
+        with device_errors("run the model"):
+            if self._poison:
+                self.memory.poison()
+            self.transfers.upload(inputs, self.memory.objects)
+            events = self.enqueue()
+            outputs = self.transfers.download(self.memory.objects)
+            if events:
+                self.workspace.count_events()
         return outputs, events
+
+    def _execute_profiled(self, inputs: Sequence[Array]) -> tuple[list[Array], Profile]:
+        with device_errors("run the model"), self.workspace.timer():
+            outputs, events = self._execute(inputs)
+            times = [(e.profile.end - e.profile.start) / 1e6 if e else 0.0 for e in events]
+        return outputs, Profile.of(self.plan, self.description, times)
 
 
 def _in_batches(

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*unused ones are -1")
 
 
 def test_every_template_has_a_layer():
-    assert set(LAYERS) == {template.name for template in TEMPLATES}
+    assert {*LAYERS, "overwrite"} == {template.name for template in TEMPLATES}
 
 
 def test_the_tuner_is_offered_no_generic_kernel_for_suppression():

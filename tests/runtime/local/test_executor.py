@@ -153,7 +153,9 @@ def test_peak_memory_is_what_loading_allocates(monkeypatch, arena):
     assert internals(module).loaded is None
     memory = internals(module).executor.memory
     pairs = zip(internals(module).plan.tensors, memory.objects, strict=True)
-    owners = {o for t, o in pairs if not (memory.uses_arena and t.is_temporary)}
+    owners = {
+        o for t, o in pairs if not (internals(module).shared.loaded.uses_arena and t.is_temporary)
+    }
 
     def size(o):
         return o.width * o.height * o.element_size if isinstance(o, cl.Image) else o.size

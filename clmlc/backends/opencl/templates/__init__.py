@@ -9,6 +9,7 @@ from clmlc.backends.opencl.templates.convolution import (
 )
 from clmlc.backends.opencl.templates.generic import Generic
 from clmlc.backends.opencl.templates.matmul import MatrixProduct
+from clmlc.backends.opencl.templates.overwrite import InPlace
 from clmlc.backends.opencl.templates.rows import Rows
 from clmlc.backends.opencl.templates.sparse import Sparse
 from clmlc.backends.opencl.templates.suppression import Suppression
@@ -27,9 +28,10 @@ TEMPLATES: tuple[Template, ...] = (
     Pooling(),
     Rows(),
     Suppression(),
+    InPlace(),
     Generic(),
 )
-ESSENTIAL_TEMPLATES = ("generic", "suppression")
+ESSENTIAL_TEMPLATES = ("generic", "suppression", "overwrite")
 """No other template computes what these do."""
 
 __all__ = ["ESSENTIAL_TEMPLATES", "TEMPLATES", "Config", "Template"]

@@ -7,6 +7,7 @@ from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template
+from clmlc.backends.opencl.templates.overwrite import InPlace
 from clmlc.backends.opencl.templates.suppression import Suppression
 from clmlc.backends.opencl.templates.traffic import innermost, terms_of, writing
 from clmlc.graph import Node, Shape
@@ -16,7 +17,7 @@ class Generic(Template):
     name = "generic"
 
     def accepts(self, spec: KernelSpec) -> bool:
-        return not Suppression().accepts(spec)
+        return not (Suppression().accepts(spec) or InPlace().accepts(spec))
 
     def knobs(self, spec: KernelSpec) -> Knobs:
         return {"group": base.group_sizes(spec)}

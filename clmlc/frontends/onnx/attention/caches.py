@@ -5,7 +5,8 @@ from clmlc.frontends.onnx.registry import OnnxNode
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import movement
 from clmlc.ops.cast_and_select import cast, where
-from clmlc.ops.gather import gather_elements, iota
+from clmlc.ops.gather import iota
+from clmlc.ops.overwrite import update_slice
 
 
 def past_of(node: OnnxNode, position: int) -> list[Node]:
@@ -26,12 +27,7 @@ def written(cache: Node, new: Node, first: Node) -> Node:
     """With `new` from the position `first` on, which is (batch or 1, 1)."""
     if cache.type.rank != 4 or any(cache.shape[a] != new.shape[a] for a in (0, 1, 3)):
         raise ModelError(f"Its cache of shape {cache.shape} cannot take heads of {new.shape}.")
-    if not new.shape[2]:
-        return cache
-    offsets = iota(cache.shape, 2) - movement.unsqueeze(cast(first, "int32"), [2, 3])
-    sources = elementwise("minimum", elementwise("maximum", offsets, 0), new.shape[2] - 1)
-    spread = gather_elements(new, movement.broadcast_to(sources, cache.shape), 2)
-    return where(elementwise("equal", offsets, sources), spread, cache)
+    return update_slice(cache, new, {2: movement.unsqueeze(cast(first, "int32"), [2, 3])})
 
 
 def cleared(cache: Node, end: Node) -> Node:

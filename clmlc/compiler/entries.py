@@ -1,0 +1,202 @@
+"""Splits what `compile` was given into functions, and imports each at each of its shapes."""
+
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve, frozen
+
+from clmlc.backends.libraries import PartitionedModel
+from clmlc.compiler.options import Options
+from clmlc.errors import ClmlcWarning, InputError, ModelError, OptionError, unknown
+from clmlc.frontends import import_model, state
+from clmlc.frontends.formats import format_of, parsed
+from clmlc.graph import Function
+from clmlc.plan import MAIN
+from clmlc.plan.names import entries_named
+
+_BY_FUNCTION = ("shapes", "params", "example_inputs", "samples", "state")
+"""With several functions, these options can be dicts by the functions' names."""
+
+
+@frozen
+class Source:
+    """One function of a compilation, with its own share of the options."""
+
+    name: str
+    model: object
+    options: Options
+    signature: str | None = None
+    is_default: bool = False
+    """It takes the inputs that fit other entries too."""
+    is_optional: bool = False
+    """One more signature of a file, which the user has not asked for by name."""
+
+
+@frozen
+class Entry:
+    name: str
+    source: Source
+    function: Function
+    options: Options
+
+
+def import_entries(model: object, options: Options) -> list[Entry]:
+    sources = _sources(model, options)
+    pairs = {source.name: state.check_pairs(source.options.state or {}) for source in sources}
+    imported: dict[str, list[Function]] = {}
+    for source in sources:
+        with blaming(source.name, source, len(sources)):
+            imported[source.name] = _import(source, pairs[source.name])
+    sources = [source for source in sources if source.name in imported]
+    every = [function for functions in imported.values() for function in functions]
+    kept = {name for function in every for name in function.state}
+    entries = []
+    for source in sources:
+        functions, own = imported[source.name], pairs[source.name]
+        state.check_names(own, every)
+        if _is_from_pytorch(source.model) and kept - functions[0].state.keys():
+            # A buffer that only another function changes has been taken for a constant.
+            functions = _import(source, {*own, *kept})
+        for name, function in zip(_names(source.name, functions), functions, strict=True):
+            entries.append(Entry(name, source, state.with_state(function, own), source.options))
+    by_name = {entry.name: entry for entry in entries}
+    state.check_shared({name: entry.function for name, entry in by_name.items()})
+    chosen = by_name if options.entry is None else entries_named(options.entry, by_name)
+    return [by_name[name] for name in chosen]
+
+
+@contextmanager
+def blaming(name: str, source: Source, count: int) -> Iterator[None]:
+    """Among several entries, an error says whose it is. An optional one is left out instead."""
+    try:
+        yield
+    except (ModelError, OptionError, InputError) as error:
+        if source.is_optional:
+            message = f"The signature {name!r} is left out. {error}"
+            warnings.warn(message, ClmlcWarning, stacklevel=1)
+            return
+        if count > 1:
+            error.args = (f"In the entry {name!r}: {error.args[0]}",)
+        raise
+
+
+def _sources(model: object, options: Options) -> list[Source]:
+    if not isinstance(model, Mapping):
+        return _signatures("", model, options)
+    if not model or not all(isinstance(n, str) and n and not {*n} & {*"/\0"} for n in model):
+        raise OptionError("Give functions as a dict of models, by names that have no '/'.")
+    for option in ("shapes", "params", "example_inputs"):
+        if not isinstance(given := getattr(options, option), Mapping | None):
+            raise OptionError(f"With a dict of models, {option}= is a dict by the same names.")
+        for name in (name for name in given or () if name not in model):
+            raise OptionError(unknown(f"function in {option}", name, model))
+    shared = evolve(options, entry=None)
+    shares = {name: _share(shared, name, model, _BY_FUNCTION[:3]) for name in model}
+    return [each for name in model for each in _signatures(name, model[name], shares[name])]
+
+
+def _share(
+    options: Options, name: str, names: Collection[str], always: Collection[str] = ()
+) -> Options:
+    """The function's own part of each option that is given by function."""
+
+    def is_by_function(given: object) -> bool:
+        return isinstance(given, Mapping) and all(
+            key in names and _holds_dicts(value) for key, value in given.items()
+        )
+
+    given = {option: getattr(options, option) for option in _BY_FUNCTION}
+    split = {o: v.get(name) for o, v in given.items() if v and (o in always or is_by_function(v))}
+    return evolve(options, **split)
+
+
+def _holds_dicts(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, Mapping) for item in items)
+
+
+def _signatures(name: str, model: object, options: Options) -> list[Source]:
+    """Any model but a TFLite file has one."""
+    if isinstance(model, PartitionedModel):
+        # The fallback plan needs the whole graph, and the precision may differ now.
+        libs = tuple(dict.fromkeys([*model.libs, *options.target.libs]))
+        keep = options.keep_small_regions or model.keep_small_regions
+        options = evolve(options, target=evolve(options.target, libs=libs), keep_small_regions=keep)
+        model = model.source
+    if not (isinstance(model, str | os.PathLike) and format_of(Path(model)) == "tflite"):
+        return [Source(name or MAIN, parsed(model), options)]
+    from clmlc.frontends.tflite import signatures_of
+
+    found = signatures_of(Path(model))
+    if len(found.names) == 1:
+        return [Source(name or found.names[0], model, options)]
+    sources = []
+    for signature in found.names:
+        is_first = signature == found.names[0]
+        own = _share(options, signature, found.names)
+        is_wanted = own != options or options.entry is not None or not found.has_default
+        # A name that no signature has goes to the first, which refuses it.
+        known = {name for names in found.inputs.values() for name in names}
+        foreign = known - {*found.inputs[signature]}
+        takes_all = is_first or options.entry is not None
+        filtered = {
+            option: _without(getattr(own, option), foreign, None if takes_all else known)
+            for option in ("shapes", "params")
+            if getattr(own, option) is getattr(options, option)
+        }
+        sources.append(
+            Source(
+                f"{name}/{signature}" if name else signature,
+                model,
+                evolve(own, **filtered),
+                signature,
+                is_default=is_first and found.has_default and not name,
+                is_optional=not (is_first or is_wanted),
+            )
+        )
+    if options.entry is None:
+        return sources
+    asked = [s for s in sources if f"{options.entry}/".startswith(f"{s.name}/")]
+    return asked or [sources[found.names.index(entries_named(options.entry, found.names)[0])]]
+
+
+def _without(given: Any, foreign: Collection[str], allowed: Collection[str] | None) -> Any:
+    if isinstance(given, list | tuple):
+        return [_without(each, foreign, allowed) for each in given]
+    if not isinstance(given, Mapping):
+        return given
+    own = (name for name in given if name not in foreign and (allowed is None or name in allowed))
+    return {name: given[name] for name in own}
+
+
+def _is_from_pytorch(model: object) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return format_of(Path(model)) == "archive"
+    return any(kind.__module__.startswith("torch.") for kind in type(model).__mro__)
+
+
+def _import(source: Source, kept: Collection[str]) -> list[Function]:
+    options = source.options
+    listed: Sequence[Any] = [options.shapes]
+    if isinstance(options.shapes, list | tuple) and options.shapes and _holds_dicts(options.shapes):
+        listed = options.shapes
+    return [
+        import_model(
+            source.model, shapes, options.params, options.example_inputs, kept, source.signature
+        )
+        for shapes in listed
+    ]
+
+
+def _names(function: str, variants: Sequence[Function]) -> list[str]:
+    """By the shapes of the inputs that differ. Equal variants get one name, and are one entry."""
+    columns = zip(*([p.shape for p in variant.params] for variant in variants), strict=False)
+    varying = [column for column in columns if len(set(column)) > 1]
+    if not varying:
+        return [function] * len(variants)
+    rows = zip(*varying, strict=True)
+    return [f"{function}/{','.join('x'.join(map(str, shape)) for shape in row)}" for row in rows]

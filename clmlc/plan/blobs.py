@@ -1,0 +1,126 @@
+"""Bytes that may be too many for the host's memory, and so are only ever read in chunks."""
+
+import mmap
+import tempfile
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from attrs import field, frozen
+
+from clmlc.errors import ArtifactError, Error
+
+Bytes = bytes | memoryview
+
+CHUNK_BYTES = 1 << 24
+MOST_BYTES_IN_MEMORY = 1 << 26
+"""Of one compilation or one file. The rest stays on disk until a device asks for it."""
+_SMALLEST_SPILLED_BYTES = 1 << 12
+
+
+class OpenFile:
+    """Closed with the last blob that lies in it."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self.stream, self.name = stream, name
+        weakref.finalize(self, stream.close)
+
+    def read(self, start: int, size: int) -> bytes:
+        """A mapping has no position that threads or forked processes would share."""
+        skipped, descriptor = start % mmap.ALLOCATIONGRANULARITY, self.stream.fileno()
+        try:
+            with mmap.mmap(
+                descriptor, skipped + size, access=mmap.ACCESS_READ, offset=start - skipped
+            ) as window:
+                return window[skipped:]
+        except ValueError:
+            raise self.changed() from None
+        except OSError as error:
+            raise ArtifactError(f"Cannot read {self.name}: {error.strerror}.") from error
+
+    def changed(self) -> ArtifactError:
+        return ArtifactError(f"{self.name} has changed since it was opened. Load it again.")
+
+
+@frozen(eq=False)
+class Blob:
+    """Equal to any other with the same content."""
+
+    nbytes: int
+    checksum: int
+    """CRC-32."""
+    source: memoryview | OpenFile = field(repr=False)
+    start: int = 0
+
+    @classmethod
+    def of(cls, content: Bytes) -> "Blob":
+        """`content` must never change."""
+        return cls(len(content), zlib.crc32(content), memoryview(content))
+
+    def chunks(self, size: int = CHUNK_BYTES) -> Iterator[Bytes]:
+        """Raises in place of the last one if the file has changed."""
+        checksum, end = 0, self.start + self.nbytes
+        for start in range(self.start, end, size):
+            stop = min(start + size, end)
+            if isinstance(self.source, memoryview):
+                yield self.source[start:stop]
+                continue
+            chunk = self.source.read(start, stop - start)
+            checksum = zlib.crc32(chunk, checksum)
+            if stop == end and checksum != self.checksum:
+                raise self.source.changed()
+            yield chunk
+
+    def read(self) -> Bytes:
+        return next(self.chunks(max(self.nbytes, 1)), b"")
+
+    def __hash__(self) -> int:
+        return hash((self.nbytes, self.checksum))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Blob) or hash(self) != hash(other):
+            return False
+        if self.source is other.source and self.start == other.start:
+            return self.nbytes == other.nbytes
+        pairs = zip(self.chunks(), other.chunks(), strict=True)
+        return all(bytes(own) == bytes(theirs) for own, theirs in pairs)
+
+
+class BlobStore:
+    """Keeps its own copy of each content, once: the first in memory, then in a temporary file."""
+
+    def __init__(self) -> None:
+        self._known: dict[Blob, Blob] = {}
+        self._bytes_in_memory = self._file_end = 0
+        self._file: OpenFile | None = None
+
+    def add(self, pieces: Iterable[Bytes], nbytes: int) -> Blob:
+        """`pieces` have `nbytes` in all."""
+        fits = self._bytes_in_memory + nbytes <= MOST_BYTES_IN_MEMORY
+        if in_memory := fits or nbytes < _SMALLEST_SPILLED_BYTES:
+            blob = Blob.of(b"".join(pieces))
+        else:
+            blob = self._spill(pieces, nbytes)
+        if (known := self._known.setdefault(blob, blob)) is blob:
+            self._bytes_in_memory += nbytes * in_memory
+            self._file_end += nbytes * (not in_memory)
+        return known
+
+    def _spill(self, pieces: Iterable[Bytes], nbytes: int) -> Blob:
+        checksum = 0
+        try:
+            if self._file is None:
+                stream = tempfile.TemporaryFile()  # noqa: SIM115
+                self._file = OpenFile(stream, "The temporary file of the weights")
+            self._file.stream.seek(self._file_end)
+            for piece in pieces:
+                self._file.stream.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            self._file.stream.flush()
+        except OSError as error:
+            raise Error(
+                f"Cannot keep the weights in {tempfile.gettempdir()}: {error.strerror}. "
+                "Free some space there, or set TMPDIR to another folder."
+            ) from error
+        return Blob(nbytes, checksum, self._file, self._file_end)

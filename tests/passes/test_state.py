@@ -1,0 +1,217 @@
+"""Updates of state: right in any order of reads and writes, and in place where they can be."""
+
+import math
+
+import numpy as np
+import pytest
+
+import clmlc
+from tests.support.onnx_builder import Model
+from tests.support.streams import check_stream, frames
+from tests.support.targets import BUFFERS, CLML, TEXTURES
+
+SHAPE = (2, 3, 37, 5)
+POSITIONS = [4, 0, 35, 4, 17]
+
+
+def scatter_nd(m, cache, row, at, **attributes):
+    """By (batch, head, position), as PyTorch's exporter writes it."""
+    heads = np.stack(np.indices((2, 3, 1)), -1)
+    indices = m.Add(m.const(heads, np.int64), m.Mul(at, m.ints(0, 0, 1)))
+    return m.ScatterND(cache, indices, row, **attributes)
+
+
+def transposed(m, cache, row, at):
+    first = [m.Transpose(x, perm=[2, 0, 1, 3]) for x in (cache, row)]
+    return m.Transpose(
+        m.ScatterND(first[0], m.Reshape(at, m.ints(1, 1)), first[1]), perm=[1, 2, 0, 3]
+    )
+
+
+def repeated(m, cache, row, at, **attributes):
+    """Two updates have one target."""
+    rows = m.Concat(row, m.Neg(m.Relu(row)), m.Mul(row, row), axis=2)
+    places = m.Add(at, m.const([[0], [1], [0]], np.int64))
+    return m.ScatterElements(
+        cache, m.Expand(places, m.ints(2, 3, 3, 5)), rows, axis=2, **attributes
+    )
+
+
+def one_hot(m, cache, row, at):
+    is_here = m.Equal(m.const(np.arange(37), np.int64), at)
+    return m.Where(m.Unsqueeze(is_here, m.ints(1)), row, cache)
+
+
+def cut(m, x, start, end, axis=2):
+    return m.Slice(x, m.ints(start), m.ints(end), m.ints(axis))
+
+
+def nested(m, cache, row, at):
+    """`cache[1, :, at] = row[0]`."""
+    places = m.Expand(at, m.ints(1, 3, 1, 5))
+    part = m.ScatterElements(cut(m, cache, 1, 2, 0), places, cut(m, row, 0, 1, 0), axis=2)
+    return m.Concat(cut(m, cache, 0, 1, 0), part, axis=0)
+
+
+WRITES = {
+    "scatter_nd": scatter_nd,
+    "sums": lambda *args: scatter_nd(*args, reduction="add"),
+    "transposed": transposed,
+    "repeated": repeated,
+    "repeated sums": lambda *args: repeated(*args, reduction="add"),
+    "one_hot": one_hot,
+    "tensor_scatter": lambda m, c, row, at: m.TensorScatter(c, row, m.Expand(at, m.ints(2))),
+    "circular": lambda m, c, row, at: m.TensorScatter(
+        c, m.Concat(row, m.Neg(row), axis=2), m.Add(at, m.ints(1, 40)), mode="circular"
+    ),
+    "spliced": lambda m, c, row, at: m.Concat(cut(m, c, 0, 9), row, cut(m, c, 10, 37), axis=2),
+    "nested": nested,
+    "twice": lambda m, c, row, at: one_hot(
+        m, transposed(m, c, row, at), m.Abs(row), m.Add(at, m.ints(1))
+    ),
+}
+
+
+def attend(m, query, cache):
+    scores = m.MatMul(query, m.Transpose(cache, perm=[0, 1, 3, 2]))
+    return m.MatMul(m.Softmax(scores, axis=-1), cache)
+
+
+def check(write, outputs, target=TEXTURES, **options):
+    m = Model(opset=24)
+    cache, x, at = m.input(*SHAPE), m.input(2, 3, 1, 7), m.input(value=np.array([0]))
+    row = m.Add(m.MatMul(x, m.weight(7, 5)), m.weight(5))
+    new = write(m, cache, row, at)
+    model, state = m.proto(*outputs(m, cache, new, row, at), new), {cache: new}
+    module = clmlc.compile(model, target, state=state, **options)
+    inputs = frames(m.feeds, state, len(POSITIONS))
+    inputs = [frame | {at: np.array([n])} for frame, n in zip(inputs, POSITIONS, strict=True)]
+    check_stream(module, model, m.feeds, state, inputs)
+    return module
+
+
+def assert_in_place(module):
+    """Nothing but the state itself has its size, and no kernel goes through it to write it."""
+    writes = [step for step in module.steps if step.template == "overwrite"]
+    assert writes
+    assert all(math.prod(step.global_size) <= 128 for step in writes)
+    plan = clmlc.inspect(module).plan
+    for step in module.steps:
+        whole = [i for i in step.writes if plan.tensors[i].elements >= math.prod(SHAPE) // 2]
+        assert step in writes or not whole, step.name
+
+
+def reads_new(m, old, new, row, at):
+    return [attend(m, row, new)]
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_each_spelling_writes_only_its_slice(name):
+    assert_in_place(check(WRITES[name], reads_new))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": BUFFERS},
+        {"precision": "float16"},
+        {"opt_level": 0},
+        pytest.param({"target": CLML, "keep_small_regions": True}, marks=pytest.mark.needs("cc")),
+    ],
+    ids=str,
+)
+def test_a_slice_is_written_with_any_options(options, monkeypatch):
+    monkeypatch.setenv("CLMLC_CLML", "simulator")
+    module = check(transposed, reads_new, **options)
+    assert "overwrite" in [getattr(step, "template", "") for step in module.steps]
+
+
+def evicted(m, old, at):
+    return m.Gather(old, at, axis=2)
+
+
+READERS_OF_THE_OLD = {
+    "only": lambda m, old, new, row, at: [attend(m, row, old)],
+    "in a later output": lambda m, old, new, row, at: [attend(m, row, new), evicted(m, old, at)],
+    "in the tail": lambda m, old, new, row, at: [m.Add(attend(m, row, new), evicted(m, old, at))],
+    "attention": lambda m, old, new, row, at: [m.Sub(attend(m, row, new), attend(m, row, old))],
+}
+
+
+@pytest.mark.parametrize("name", READERS_OF_THE_OLD)
+def test_readers_of_the_old_value_come_first(name):
+    assert_in_place(check(transposed, READERS_OF_THE_OLD[name]))
+
+
+def test_an_update_can_come_from_the_state_itself():
+    def moved(m, cache, row, at):
+        return transposed(m, cache, m.Add(row, evicted(m, cache, m.Sub(m.ints(35), at))), at)
+
+    assert_in_place(check(moved, reads_new))
+
+
+NEED_BOTH = {
+    "difference": lambda m, old, new, row, at: [m.Sub(new, old)],
+    "old as an output": lambda m, old, new, row, at: [attend(m, row, new), m.Identity(old)],
+    "a view of it": lambda m, old, new, row, at: [attend(m, row, new), m.Flatten(old)],
+    "old after new": lambda m, old, new, row, at: [attend(m, attend(m, row, new), old)],
+}
+
+
+@pytest.mark.parametrize("name", NEED_BOTH)
+def test_the_old_value_is_kept_where_it_is_needed_after_the_new(name):
+    check(transposed, NEED_BOTH[name])
+
+
+NO_SLICES = {
+    "shift": lambda m, c, row, at: m.Concat(cut(m, c, 1, 37), row, axis=2),
+    "decay": lambda m, c, row, at: transposed(m, m.Mul(c, m.const(0.5, "f")), row, at),
+    "views that do not cancel": lambda m, c, row, at: m.Reshape(
+        m.ScatterND(
+            m.Transpose(c, perm=[2, 0, 1, 3]),
+            m.Reshape(at, m.ints(1, 1)),
+            m.Transpose(row, perm=[2, 0, 1, 3]),
+        ),
+        m.ints(*SHAPE),
+    ),
+    "reversed mask": lambda m, c, row, at: m.Where(
+        m.Equal(m.const(np.arange(37)[::-1, None], np.int64), at), row, c
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NO_SLICES)
+def test_what_only_looks_like_a_slice_is_updated_whole(name):
+    module = check(NO_SLICES[name], reads_new)
+    assert "overwrite" not in [step.template for step in module.steps]
+
+
+def test_states_can_take_each_others_values():
+    m = Model()
+    x, a, b, c = (m.input(3, 5) for _ in range(4))
+    state = {a: m.Add(b, x), b: m.Identity(c), c: m.Neg(m.Transpose(m.Reshape(a, m.ints(5, 3))))}
+    model = m.proto(m.Sub(m.Add(a, x), c), *state.values())
+    module = clmlc.compile(model, state=state)
+    check_stream(module, model, m.feeds, state, frames(m.feeds, state, 5))
+
+
+def test_two_slices_that_each_need_the_others_old_value():
+    m = Model(opset=24)
+    a, b, row, at = m.input(*SHAPE), m.input(*SHAPE), m.input(2, 3, 1, 5), m.input(value=[3])
+    state = {a: transposed(m, a, row, at), b: one_hot(m, b, m.Exp(row), at)}
+    crossed = attend(m, attend(m, row, state[a]), b), attend(m, attend(m, row, state[b]), a)
+    model = m.proto(*crossed, *state.values())
+    module = clmlc.compile(model, state=state)
+    check_stream(module, model, m.feeds, state, frames(m.feeds, state, 3))
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.parametrize("target", [TEXTURES, CLML])
+def test_a_convolution_feeds_its_own_input(target, monkeypatch):
+    monkeypatch.setenv("CLMLC_CLML", "simulator")
+    m = Model()
+    x, held = m.input(1, 6, 7, 5), m.input(1, 6, 7, 5)
+    state = {held: m.Relu(m.conv(m.Add(x, held), 6, 6))}
+    model = m.proto(m.Erf(m.Mul(m.Erf(m.conv(x, 6, 6)), held)), state[held])
+    module = clmlc.compile(model, target, state=state, keep_small_regions=True)
+    check_stream(module, model, m.feeds, state, frames(m.feeds, state, 4))
