@@ -3,6 +3,8 @@
 import os
 import sys
 import threading
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -15,7 +17,7 @@ BuildListener = Callable[[int, int], None]
 """Takes how many programs are built, and of how many."""
 
 _QUIET_SECONDS = 0.3
-"""Builds that end sooner show nothing."""
+"""Builds and transfers that end sooner show nothing."""
 
 
 class _Display:
@@ -107,15 +109,19 @@ def budget_bar(seconds: float, shows: bool | None) -> Iterator[Callable[[float, 
         yield lambda spent, text: row.update(task, completed=spent, description=text)
 
 
-class BuildBar:
-    """Gives a `BuildListener`. A thread draws, so that builds never wait for the terminal."""
+class _Bar(ABC):
+    """Gives a function that takes how much is done, and of how much.
+
+    A thread draws, so that the work never waits for the terminal.
+    """
 
     def __init__(self) -> None:
-        self._built = self._total = 0
+        self._done = self._total = 0
+        self._start = 0.0
         self._ended = threading.Event()
         self._drawer = threading.Thread(target=self._draw, name="clmlc-bar", daemon=True)
 
-    def __enter__(self) -> BuildListener:
+    def __enter__(self) -> Callable[[int, int], None]:
         return self._note
 
     def __exit__(self, *_: object) -> None:
@@ -127,20 +133,39 @@ class BuildBar:
         from rich.progress_bar import ProgressBar
         from rich.table import Table
 
-        row, bar = Table.grid(padding=(0, 1)), ProgressBar(self._total, self._built, width=40)
-        row.add_row("Building OpenCL programs", bar, f"{self._built}/{self._total}")
+        row, (activity, amount) = Table.grid(padding=(0, 1)), self._texts()
+        row.add_row(activity, ProgressBar(self._total, self._done, width=30), amount)
         return row
 
-    def _note(self, built: int, total: int) -> None:
+    @abstractmethod
+    def _texts(self) -> tuple[str, str]:
+        """What stands before the bar, and after it."""
+
+    def _note(self, done: int, total: int) -> None:
         is_first = total and not self._total
-        self._built, self._total = built, total
+        self._done, self._total = done, total
         if is_first and _is_terminal(sys.stderr):
+            self._start = time.perf_counter()
             self._drawer.start()
 
     def _draw(self) -> None:
         if not self._ended.wait(_QUIET_SECONDS) and not _others_may_draw():
             with suppress(OSError), _display.showing(self):
                 self._ended.wait()
+
+
+class BuildBar(_Bar):
+    def _texts(self) -> tuple[str, str]:
+        return "Building OpenCL programs", f"{self._done}/{self._total}"
+
+
+class TransferBar(_Bar):
+    """Counts bytes."""
+
+    def _texts(self) -> tuple[str, str]:
+        done, total = self._done / 1e6, self._total / 1e6
+        rate = done / max(time.perf_counter() - self._start, 1e-3)
+        return "Sending the model", f"{done:,.1f}/{total:,.1f} MB, {rate:,.1f} MB/s"
 
 
 def _others_may_draw() -> bool:

@@ -1,7 +1,7 @@
 /* Messages over stdin and stdout, for clmlc/runtime/remote/channel.py.
  *
  * A message is a u64 size and that many bytes. Before a reply comes '='. Until then, a sign of life
- * goes out a few times a second: '+' if a run has finished since the last, or else '.'. While
+ * goes out a few times a second: '+' if the work has got further since the last, or else '.'. While
  * programs are built, '%' and two u32 say how many are done, and of how many.
  *
  * On Windows, `adb shell` ends its input at 0x1A, and converts line ends both ways. So on a link
@@ -26,7 +26,7 @@ static FILE *replies;
 static bool is_text;
 /* Keeps signs of life out of a reply. */
 static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
-static atomic_bool is_busy, has_finished_a_run;
+static atomic_bool is_busy, has_got_further;
 
 static bool read_bytes(unsigned char *data, size_t size) {
     if (!is_text) return fread(data, 1, size, stdin) == size;
@@ -39,7 +39,7 @@ static bool read_bytes(unsigned char *data, size_t size) {
 }
 
 static void write_bytes(const unsigned char *data, size_t size) {
-    if (!is_text) fwrite(data, 1, size, replies);
+    if (!is_text && size) fwrite(data, 1, size, replies);
     for (size_t i = 0; is_text && i < size; i++) {
         bool is_unsafe = data[i] == '\n' || data[i] == '\r' || data[i] == 0x1A || data[i] == ESCAPE;
         if (is_unsafe) putc_unlocked(ESCAPE, replies);
@@ -56,7 +56,7 @@ static void *watch(void *unused) {
     while (poll(&requests, 1, PAUSE_MS) <= 0) {
         pthread_mutex_lock(&writing);
         if (is_busy) {
-            fputc(atomic_exchange(&has_finished_a_run, false) ? '+' : '.', replies);
+            fputc(atomic_exchange(&has_got_further, false) ? '+' : '.', replies);
             fflush(replies);
         }
         pthread_mutex_unlock(&writing);
@@ -95,7 +95,7 @@ bool link_receive(clm_bytes *request) {
     return true;
 }
 
-void link_note_run(void) { has_finished_a_run = true; }
+void link_note_work(void) { has_got_further = true; }
 
 void link_note_build(void *unused, size_t built, size_t total) {
     (void)unused;
@@ -107,13 +107,14 @@ void link_note_build(void *unused, size_t built, size_t total) {
     pthread_mutex_unlock(&writing);
 }
 
-bool link_reply(clmlc_status status, clm_bytes body) {
+bool link_reply(clmlc_status status, clm_bytes head, clm_bytes tail) {
     pthread_mutex_lock(&writing);
     is_busy = false;
     pthread_mutex_unlock(&writing);
     fputc('=', replies);
-    write_number(4 + (uint64_t)body.size, 8);
+    write_number(4 + (uint64_t)head.size + tail.size, 8);
     write_number(status, 4);
-    write_bytes(body.data, body.size);
+    write_bytes(head.data, head.size);
+    write_bytes(tail.data, tail.size);
     return !fflush(replies) && !ferror(replies);
 }

@@ -17,6 +17,8 @@ static const char usage[] =
     "  profile MODEL [INPUT]...  device time of each step\n"
     "  serve [--text]            answer `clmlc --device` on stdin and stdout\n"
     "Each INPUT holds the raw bytes of one input, in order. Without any, inputs are zeros.\n"
+    "Every run starts from the initial state.\n"
+    "  --entry NAME              default: the first\n"
     "  --output PREFIX           write output N to PREFIX followed by N.bin\n"
     "  --runs N                  default: as many as fit in 1 s\n"
     "  --device NAME             adreno, gpu, cpu, an index or part of a name\n"
@@ -25,7 +27,7 @@ static const char usage[] =
     "  --performance LEVEL, --priority LEVEL   Qualcomm's hints: high, normal or low\n";
 
 typedef struct arguments {
-    const char *command, *output;
+    const char *command, *entry, *output;
     char **files;
     size_t file_count;
     clmlc_options options;
@@ -52,6 +54,7 @@ static bool parse_option(arguments *given, const char *name, const char *value) 
     if (!strcmp(name, "--performance")) return parse_hint(value, &given->options.performance);
     if (!strcmp(name, "--priority")) return parse_hint(value, &given->options.priority);
     if (!strcmp(name, "--device")) return (given->options.device = value) != NULL;
+    if (!strcmp(name, "--entry")) return (given->entry = value) != NULL;
     return !strcmp(name, "--output") && (given->output = value) != NULL;
 }
 
@@ -79,23 +82,36 @@ static int report(clmlc_status status) {
 
 static void print_line(const char *line) { puts(line); }
 
+static void print_name(const char *role, const char *name) {
+    char printable[200];
+    snprintf(printable, sizeof printable, "%s", name);
+    clm_make_printable(printable);
+    printf("%s %s:", role, printable);
+}
+
 static void print_tensor(const char *role, const clmlc_tensor *tensor) {
-    char name[200];
-    snprintf(name, sizeof name, "%s", tensor->name);
-    clm_make_printable(name);
-    printf("  %s %s: %s (", role, name, tensor->dtype);
+    print_name(role, tensor->name);
+    printf(" %s (", tensor->dtype);
     for (size_t i = 0; i < tensor->rank; i++) printf("%s%" PRIu32, i ? ", " : "", tensor->shape[i]);
     puts(tensor->varies ? ") at most" : ")");
 }
 
 static clmlc_status check(const char *path) {
     clmlc_model *model;
-    const clmlc_tensor *tensor;
+    const clmlc_entry *entry;
+    const clmlc_tensor *state;
     TRY(clmlc_model_open(path, &model));
     printf("%s is valid, and needs at most %" PRIu64 " bytes on a device\n", path,
            clmlc_model_peak_memory(model, NULL));
-    for (size_t i = 0; (tensor = clmlc_model_input(model, i)); i++) print_tensor("input", tensor);
-    for (size_t i = 0; (tensor = clmlc_model_output(model, i)); i++) print_tensor("output", tensor);
+    for (size_t i = 0; (state = clmlc_model_state(model, i)); i++) print_tensor("  state", state);
+    for (size_t i = 0; (entry = clmlc_model_entry(model, i)); i++) {
+        if (clmlc_model_entry(model, 1)) {
+            print_name("entry", entry->name);
+            putchar('\n');
+        }
+        for (size_t j = 0; j < entry->input_count; j++) print_tensor("  input", entry->inputs + j);
+        for (size_t j = 0; j < entry->output_count; j++) print_tensor("  output", entry->outputs + j);
+    }
     clmlc_model_release(model);
     return CLMLC_OK;
 }
@@ -116,7 +132,7 @@ static clmlc_status read_inputs(job *self, const arguments *given) {
         return clm_fail(CLMLC_ERROR_ARGUMENT, "Got %zu input files. Pass %zu, or none for zeros.",
                         files, self->input_count);
     for (size_t i = 0; i < self->input_count; i++) {
-        size_t bytes = clmlc_model_input(self->model, i)->bytes;
+        size_t bytes = self->entry->inputs[i].bytes;
         if (files && !clm_read_file(given->files[i + 1], &self->inputs[i]))
             return clm_fail(CLMLC_ERROR_ARGUMENT, "Cannot read %s: %s. Check the path.",
                             given->files[i + 1], strerror(errno));
@@ -164,20 +180,28 @@ static clmlc_status write_outputs(const job *self, const arguments *given) {
     return CLMLC_OK;
 }
 
-static clmlc_status execute(job *self, clmlc_workspace *workspace, const arguments *given) {
+static clmlc_status load(clmlc_workspace *workspace, const char *path, clmlc_module **module) {
+    clmlc_model *model;
+    TRY(clmlc_model_open(path, &model));
+    clmlc_status status = clmlc_module_load(workspace, model, module);
+    clmlc_model_release(model);
+    return status;
+}
+
+static clmlc_status execute(job *self, clmlc_module *module, const arguments *given) {
     bool replays;
-    TRY(clmlc_model_open(given->files[0], &self->model));
-    TRY(job_load(self, workspace));
+    TRY(job_open(self, module, given->entry));
     if (given->sets_flush) TRY(clmlc_set_flush_interval(self->module, given->flush_interval));
     TRY(clmlc_set_recording(self->module, given->record, &replays));
     if (given->record && !replays) clm_log("This driver does not record launches.");
     TRY(read_inputs(self, given));
     if (given->output) TRY(check_outputs(self, given));
-    TRY(job_run(self));
+    if (strcmp(given->command, "run")) TRY(job_save_state(self));
+    TRY(job_rewind(self, job_run(self)));
     if (!strcmp(given->command, "profile")) {
         const clmlc_step_time *rows;
         size_t count;
-        TRY(clmlc_profile(self->module, &rows, &count));
+        TRY(job_profile(self, &rows, &count));
         clm_print_profile(self->module, print_line);
     } else {
         timing time = {0};
@@ -187,19 +211,23 @@ static clmlc_status execute(job *self, clmlc_workspace *workspace, const argumen
                    time.min_ms, time.runs);
         }
         const char *clml = clmlc_module_clml(self->module);
-        printf("Ran on %s%s%s\n", workspace->device.label, clml ? ", with " : "", clml ? clml : "");
+        const char *device = module->workspace->device.label;
+        printf("Ran on %s%s%s\n", device, clml ? ", with " : "", clml ? clml : "");
     }
     return given->output ? write_outputs(self, given) : CLMLC_OK;
 }
 
 static clmlc_status use_device(const arguments *given) {
     clmlc_workspace *workspace;
+    clmlc_module *module = NULL;
     job self = {0};
     TRY(clmlc_workspace_create(&given->options, &workspace));
-    clmlc_status status = given->file_count ? execute(&self, workspace, given) : CLMLC_OK;
+    clmlc_status status = given->file_count ? load(workspace, given->files[0], &module) : CLMLC_OK;
+    if (module) status = execute(&self, module, given);
     if (!given->file_count) describe(clmlc_workspace_device(workspace));
     release_inputs(&self);
     job_release(&self);
+    clmlc_module_release(module);
     clmlc_workspace_release(workspace);
     return status;
 }

@@ -76,5 +76,5 @@ clmlc_status job_timeline(job *self, timeline *result) {
         cl.ReleaseEvent(events[i]);
     }
     free(events);
-    return status;
+    return job_rewind(self, status);
 }

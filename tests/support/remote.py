@@ -16,7 +16,9 @@ import clmlc
 from clmlc import ir
 from clmlc.files import cache_directory
 from clmlc.runtime.drivers import opencl_environment
+from clmlc.runtime.module import internals
 from clmlc.runtime.remote import session as sessions
+from tests.support.onnx_builder import Model
 from tests.support.processes import script, wait_until
 
 AWKWARD = "a b'; touch pwned; \"$(touch pwned)`touch pwned`"
@@ -51,6 +53,41 @@ def check_every_byte_crosses(device):
     x = ir.var("x", sent.shape, "uint8")
     module = clmlc.compile(ir.Function([x], ir.reshape(x, (2, -1))), device=device)
     np.testing.assert_array_equal(module(sent).ravel(), sent)
+
+
+def two_functions(**options):
+    """`add` takes a matrix into the state `x1`, which `read` weighs. Gives the weights too."""
+    weights = np.random.default_rng(0).uniform(-1, 1, (5, 7)).astype(np.float32)
+    add, read = Model(), Model()
+    total = add.Add(add.MatMul(add.input(3, 5), add.const(weights)), add.input(3, 7))
+    weighed = read.Mul(read.input(7), held := read.input(3, 7))
+    same = read.Identity(held)
+    models = {"add": add.proto(add.Relu(total), total), "read": read.proto(weighed, same)}
+    state = {"add": {held: total}, "read": {held: same}}
+    return clmlc.compile(models, state=state, **options), weights
+
+
+def check_entries_and_state(device):
+    """Each use of each entry, on one load, against NumPy."""
+    module, weights = two_functions(device=device)
+    add, read, random = module.entry("add"), module.entry("read"), np.random.default_rng(1)
+    total = np.zeros((3, 7))
+    for _ in range(3):
+        x, scale = (random.uniform(-1, 1, shape).astype(np.float32) for shape in [(3, 5), 7])
+        total += x @ weights
+        np.testing.assert_allclose(add(x), np.maximum(total, 0), atol=2e-6)
+        for entry, array in ((add, x), (read, scale)):
+            rows = entry.profile({"x0": array})
+            assert [row.name for row in rows] == [step.name for step in entry.steps]
+            assert entry.benchmark({"x0": array}, 2).runs == 2
+            assert len(internals(entry).executor.timelines([array], 2, with_events=True)) == 2
+        np.testing.assert_allclose(read(scale), total * scale, atol=2e-6)
+    paused = module.get_state()
+    np.testing.assert_allclose(paused["x1"], total, atol=2e-6)
+    module.reset()
+    assert not read(scale).any()
+    module.set_state(paused)
+    np.testing.assert_allclose(module(x), np.maximum(total + x @ weights, 0), atol=2e-6)
 
 
 class Desk:

@@ -19,7 +19,7 @@ Piece = bytes | bytearray | memoryview
 _Task = Callable[[], Piece]
 
 _GREETING = b"clmlc-runner is ready"
-_WORKING, _FINISHED_A_RUN, _BUILT, _REPLY = b".", b"+", b"%", b"="
+_WORKING, _GOT_FURTHER, _BUILT, _REPLY = b".", b"+", b"%", b"="
 # On Windows, `adb shell` converts line ends, and ends its input at the byte 0x1A.
 _ESCAPE, _FLIP = b"\x1b", 0x40
 _ESCAPED = {bytes([byte]): _ESCAPE + bytes([byte ^ _FLIP]) for byte in _ESCAPE + b"\n\r\x1a"}
@@ -123,10 +123,10 @@ class Channel:
         while (sign := self._read_some(1)) != _REPLY:
             if sign == _BUILT:
                 on_build(*struct.unpack("<II", self._read(8)))
-            elif sign not in (_WORKING, _FINISHED_A_RUN):
+            elif sign not in (_WORKING, _GOT_FURTHER):
                 raise NoiseError
             self._silent_seconds = 0.0
-            if sign == _FINISHED_A_RUN:
+            if sign == _GOT_FURTHER:
                 self._note_progress()
         return self._read(int.from_bytes(self._read(8), "little"))
 

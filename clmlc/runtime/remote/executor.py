@@ -1,61 +1,132 @@
-"""Runs one plan in a runner, and sends only what the runner does not have."""
+"""Runs the entries of a module in a runner, and keeps track of their state there."""
 
-import hashlib
 import itertools
 import math
 import struct
 import warnings
 import weakref
-import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NoReturn, Self, TypeVar
 
 import numpy as np
 
 from clmlc.arrays import Array
 from clmlc.errors import ClmlcWarning, DeviceError
-from clmlc.plan import Plan, artifact
+from clmlc.plan import MAIN, Artifact, Plan
 from clmlc.plan.clml import ClmlStep
-from clmlc.plan.wire import Reader, Writer
+from clmlc.plan.wire import Reader
 from clmlc.progress import BuildBar
 from clmlc.runtime.profile import Profile
 from clmlc.runtime.remote.channel import Piece
 from clmlc.runtime.remote.session import Command, Session, read_text, session
+from clmlc.runtime.remote.transfer import ModelFile, batches
+from clmlc.runtime.state import StateLedger
 from clmlc.runtime.timeline import Timeline
 from clmlc.runtime.timing import Timing
 
 T = TypeVar("T")
-_SMALLEST_STORED_BYTES = 1 << 15
 _identifiers = itertools.count()
 
 
-class RemoteExecutor:
+class RemoteArtifact:
     """After a crash or a lost connection, the next call connects and loads again."""
 
-    def __init__(self, plan: Plan, address: str) -> None:
-        self._whole_plan, self._address = plan, address
-        self._identifier, self._kernels = next(_identifiers), _count_kernels(plan)
-        self._load(session(address))
+    def __init__(self, artifact: Artifact, address: str, ledger: StateLedger) -> None:
+        self._whole, self.address, self.ledger = artifact, address, ledger
+        self._file, self.identifier = ModelFile(artifact), struct.pack("<I", next(_identifiers))
+        self._state_numbers = {name: struct.pack("<I", n) for n, name in enumerate(artifact.state)}
+        self._load()
+
+    def open(self, entry: str) -> "RemoteExecutor":
+        return RemoteExecutor(self, entry, _count_kernels(self._whole.entries[entry]))
+
+    def get_state(self, names: Iterable[str]) -> dict[str, Array]:
+        tensors = {name: self._whole.state[name] for name in names}
+
+        def fetch(runner: Session) -> dict[str, Array]:
+            arrays = {}
+            for batch in batches(tensors.values(), lambda tensor: tensor.nbytes):
+                numbers = (self._state_numbers[tensor.name] for tensor in batch)
+                reply = runner.request(Command.GET_STATE, self.identifier, *numbers)
+                arrays |= {t.name: _read_array(reply, t.shape, t.dtype) for t in batch}
+            return arrays
+
+        return self.with_runner(tensors, fetch)
+
+    def set_state(self, values: Mapping[str, Array | None]) -> None:
+        def send(runner: Session) -> None:
+            with self.ledger.writing(values, "setting it failed"):
+                for batch in batches(values.items(), lambda item: getattr(item[1], "nbytes", 0)):
+                    parts: list[Piece] = []
+                    for name, array in batch:
+                        parts += self._state_numbers[name], struct.pack("<I", array is not None)
+                        parts += [] if array is None else [array.ravel().view(np.uint8).data]
+                    runner.request(Command.SET_STATE, self.identifier, *parts)
+            self.ledger.changed -= {name for name, array in values.items() if array is None}
+
+        self.with_runner((), send)
+
+    def in_forked_child(self) -> Self:
+        return self
+
+    def with_runner(self, needed_state: Collection[str], work: Callable[[Session], T]) -> T:
+        """Calls `work` with a runner that has the module and that state, under its lock."""
+        while True:
+            runner = self._session
+            with runner.lock:
+                if runner is not self._session:
+                    continue
+                if not (is_open := runner.is_open):
+                    self.ledger.lose_changes(runner.ending)
+                self.ledger.require(needed_state)
+                if is_open:
+                    return work(runner)
+                self._load()
+
+    def _load(self) -> None:
+        runner = session(self.address)
+        kernels = sum(map(_count_kernels, self._whole.entries.values()))
+
+        def load(source: bytes) -> Reader:
+            with BuildBar() as show:
+                parts = self.identifier, source
+                return runner.request(Command.LOAD, *parts, kernels=kernels, on_build=show)
+
+        reply = self._file.deliver(runner, load)
+        weakref.finalize(self, runner.dropped.append, self.identifier)
+        self.clml, warning = read_text(reply), read_text(reply)
+        self.uses_arena = bool(reply.u32())
+        self.artifact = self._whole if self.clml else self._whole.fallback or self._whole
+        self._session, self.device = runner, runner.device
+        if warning:
+            warnings.warn(warning, ClmlcWarning, stacklevel=1)
+
+
+class RemoteExecutor:
+    def __init__(self, loaded: RemoteArtifact, entry: str, kernels: int) -> None:
+        self._loaded, self._entry, self._kernels = loaded, entry, kernels
+        self._number = list(loaded.artifact.entries).index(entry)
+        self._follow_load()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._outputs(self._request(Command.RUN, 0, inputs))
+        return self._outputs(self._advance(Command.RUN, inputs))
 
     def run_profiled(self, inputs: Sequence[Array]) -> tuple[list[Array], Profile]:
-        reply = self._request(Command.PROFILE, True, inputs)
+        reply = self._advance(Command.PROFILED_RUN, inputs)
         profile = self._profile(reply)
         return self._outputs(reply), profile
 
     def profile(self, inputs: Sequence[Array]) -> Profile:
         """Leaves the outputs on the device."""
-        return self._profile(self._request(Command.PROFILE, False, inputs))
+        return self._profile(self._measure(Command.PROFILE, 1, inputs))
 
     def benchmark(self, inputs: Sequence[Array], runs: int | None) -> Timing:
-        reply = self._request(Command.BENCHMARK, runs or 0, inputs)
+        reply = self._measure(Command.BENCHMARK, runs or 0, inputs)
         return Timing(reply.u32(), reply.u64() / 1e6, reply.u64() / 1e6, reply.u64() / 1e6)
 
     def timelines(self, inputs: Sequence[Array], runs: int, with_events: bool) -> list[Timeline]:
         command = Command.TIMELINES if with_events else Command.PLAIN_TIMELINES
-        reply = self._request(command, runs, inputs)
+        reply = self._measure(command, runs, inputs)
         return [self._timeline(reply) for _ in range(runs)]
 
     def exclusively(self, work: Callable[[], T]) -> T:
@@ -63,7 +134,7 @@ class RemoteExecutor:
         return work()
 
     def beside(self, plan: Plan) -> "RemoteExecutor":
-        return RemoteExecutor(plan, self._address)
+        return RemoteArtifact(Artifact.of(plan), self._loaded.address, StateLedger()).open(MAIN)
 
     def in_forked_child(self) -> Self:
         return self
@@ -76,68 +147,56 @@ class RemoteExecutor:
 
     @property
     def description(self) -> str:
-        return f"{self.device}, with {self.clml}" if self.clml else str(self.device)
+        clml = self._loaded.clml
+        return f"{self.device}, with {clml}" if clml else str(self.device)
 
-    def _load(self, runner: Session) -> None:
-        pieces = artifact.encode(self._whole_plan)
-        is_far = runner.link.environment is None
-        names = {
-            index: (hashlib.sha256(piece).hexdigest(), zlib.crc32(piece))
-            for index, piece in enumerate(pieces)
-            if is_far and memoryview(piece).nbytes >= _SMALLEST_STORED_BYTES
-        }
-        withheld = set(names)
-        while True:
-            listing = self._listing(pieces, names, withheld)
-            with runner.lock, BuildBar() as show:
-                reply = runner.request(Command.LOAD, *listing, kernels=self._kernels, on_build=show)
-            missing = {index for index in range(len(pieces)) if reply.u32()}
-            if not missing:
-                break
-            withheld -= missing
-        weakref.finalize(self, runner.dropped.append, self._identifier)
-        self.clml, warning = read_text(reply), read_text(reply)
-        self.uses_arena = bool(reply.u32())
-        self.plan = self._whole_plan
-        if not self.clml and any(isinstance(step, ClmlStep) for step in self.plan.steps):
-            self.plan = self.plan.fallback or self.plan
-        self._session, self.device = runner, runner.device
-        if warning:
-            warnings.warn(warning, ClmlcWarning, stacklevel=1)
+    def _follow_load(self) -> None:
+        """A new runner may have another device, or no CLML."""
+        self.plan, self.device = self._loaded.artifact.entries[self._entry], self._loaded.device
 
-    def _listing(
-        self, pieces: Sequence[Piece], names: dict[int, tuple[str, int]], withheld: Collection[int]
-    ) -> Iterator[Piece]:
-        sizes = [memoryview(piece).nbytes for piece in pieces]
-        yield struct.pack("<IQI", self._identifier, sum(sizes), len(pieces))
-        for index, piece in enumerate(pieces):
-            name, checksum = names.get(index, ("", 0))
-            head = Writer()
-            head.u64(sizes[index])
-            head.text(name)
-            head.u32(checksum)
-            head.u32(index not in withheld)
-            yield head.content
-            if index not in withheld:
-                yield piece
+    def _advance(self, command: Command, inputs: Sequence[Array]) -> Reader:
+        ledger = self._loaded.ledger
 
-    def _request(self, command: Command, argument: int, inputs: Sequence[Array]) -> Reader:
-        while True:
-            runner = self._session
-            with runner.lock:
+        def run(runner: Session) -> Reader:
+            try:
+                with ledger.running(self.plan):
+                    return self._exchange(runner, command, 1, inputs)
+            except BaseException:
                 if runner.is_open:
-                    head = struct.pack("<II", self._identifier, argument)
-                    return _exchange(runner, command, head, inputs, self._kernels)
-                if runner is self._session:
-                    self._load(session(self._address))
+                    raise
+                # The ledger learns that the run was not to blame.
+                with ledger.writing(self.plan.written_state, runner.ending):
+                    raise
+
+        return self._loaded.with_runner(self.plan.state, run)
+
+    def _measure(self, command: Command, runs: int, inputs: Sequence[Array]) -> Reader:
+        """The runner itself restores the state after each run."""
+        return self._loaded.with_runner(
+            self.plan.state, lambda runner: self._exchange(runner, command, runs, inputs)
+        )
+
+    def _exchange(
+        self, runner: Session, command: Command, runs: int, inputs: Sequence[Array]
+    ) -> Reader:
+        self._follow_load()
+        # After any failure, nothing is known about the inputs that the runner holds.
+        held, runner.inputs = runner.inputs, {}
+        parts = [self._loaded.identifier, struct.pack("<II", self._number, runs)]
+        for position, array in enumerate(inputs):
+            content = array.tobytes()
+            if held.get(position) == content:
+                parts.append(struct.pack("<I", False))
+            else:
+                held[position] = content
+                parts += (struct.pack("<IQ", True, len(content)), content)
+        reply = runner.request(command, *parts, kernels=self._kernels)
+        runner.inputs = held
+        return reply
 
     def _outputs(self, reply: Reader) -> list[Array]:
-        arrays = []
-        for index in self.plan.outputs:
-            shape, dtype = reply.each(reply.u32), np.dtype(self.plan.tensors[index].dtype)
-            content = reply.take(math.prod(shape) * dtype.itemsize)
-            arrays.append(np.frombuffer(content, dtype).reshape(shape).copy())
-        return arrays
+        dtypes = (self.plan.tensors[index].dtype for index in self.plan.outputs)
+        return [_read_array(reply, reply.each(reply.u32), dtype) for dtype in dtypes]
 
     def _profile(self, reply: Reader) -> Profile:
         times = [nanoseconds / 1e6 for nanoseconds in reply.each(reply.u64)]
@@ -155,19 +214,6 @@ def _count_kernels(plan: Plan) -> int:
     return own + (_count_kernels(plan.fallback) if plan.fallback else 0)
 
 
-def _exchange(
-    runner: Session, command: Command, head: bytes, inputs: Sequence[Array], kernels: int
-) -> Reader:
-    # After any failure, nothing is known about the inputs that the runner holds.
-    held, runner.inputs = runner.inputs, {}
-    parts = [head]
-    for position, array in enumerate(inputs):
-        content = array.tobytes()
-        if held.get(position) == content:
-            parts.append(struct.pack("<I", False))
-        else:
-            held[position] = content
-            parts += (struct.pack("<IQ", True, len(content)), content)
-    reply = runner.request(command, *parts, kernels=kernels)
-    runner.inputs = held
-    return reply
+def _read_array(reply: Reader, shape: tuple[int, ...], dtype: str) -> Array:
+    content = reply.take(math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.frombuffer(content, dtype).reshape(shape).copy()

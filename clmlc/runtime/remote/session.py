@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import IO
 
-from clmlc.errors import ArtifactError, DeviceError, Error, RunError, UnreachableError
+from clmlc.errors import ArtifactError, DeviceError, Error, RunError, StateError, UnreachableError
 from clmlc.plan.wire import Reader, Writer
 from clmlc.progress import BuildListener
 from clmlc.runtime import forks
@@ -22,8 +22,10 @@ from clmlc.runtime.remote import limits
 from clmlc.runtime.remote.channel import Channel, NoiseError, Piece, SilenceError, StallError
 from clmlc.runtime.remote.links import EXIT_NOTICE, Link, open_link, printable_tail
 
-_ERRORS = {2: ArtifactError, 5: RunError}
+_ERRORS = {2: ArtifactError, 5: RunError, 6: StateError}
 """By `clmlc_status`."""
+_ADVICE_FOR_C = " The state that the run writes is lost: "
+"""Starts what the C runtime adds to a failed run. Here the ledger knows better."""
 _SETTINGS = ("CLML", "OCL_", "OPENCL_", "ANDROID_")
 _EXIT_SECONDS = 5
 
@@ -33,12 +35,17 @@ _sessions_lock = threading.Lock()
 
 class Command(IntEnum):
     DESCRIBE = 0
-    LOAD = 1
-    RUN = 2
-    PROFILE = 3
-    BENCHMARK = 4
-    TIMELINES = 5
-    PLAIN_TIMELINES = 6
+    OFFER = 1
+    WRITE = 2
+    LOAD = 3
+    GET_STATE = 4
+    SET_STATE = 5
+    RUN = 6
+    PROFILED_RUN = 7
+    PROFILE = 8
+    BENCHMARK = 9
+    TIMELINES = 10
+    PLAIN_TIMELINES = 11
 
 
 def session(address: str) -> "Session":
@@ -85,9 +92,11 @@ class Session:
         self.lock = threading.RLock()
         self.inputs: dict[int, bytes] = {}
         """What the runner holds for each position."""
-        self.dropped: deque[int] = deque()
+        self.dropped: deque[bytes] = deque()
         """Modules to release with the next request. Finalizers cannot take the lock."""
         self.sent_bytes = 0
+        self.ending = "the runner was closed"
+        """Why it is not open, to follow "when"."""
         self._is_ready = self._is_spoilt = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         pipe = subprocess.PIPE
@@ -136,7 +145,7 @@ class Session:
             raise UnreachableError(f"The connection to {self.link.name} ended. Repeat the command.")
         head = Writer()
         head.u32(command)
-        head.each([self.dropped.popleft() for _ in range(len(self.dropped))], head.u32)
+        head.each([self.dropped.popleft() for _ in range(len(self.dropped))], head.content.extend)
         parts = (head.content, *parts)
         self.sent_bytes += sum(memoryview(part).nbytes for part in parts)
         content = self._wait(
@@ -144,7 +153,7 @@ class Session:
         )
         reply = Reader(memoryview(content))
         if status := reply.u32():
-            raise _ERRORS.get(status, DeviceError)(read_text(reply))
+            raise _ERRORS.get(status, DeviceError)(read_text(reply).partition(_ADVICE_FOR_C)[0])
         return reply
 
     def _leave_to_parent(self) -> None:
@@ -152,6 +161,7 @@ class Session:
         forks.abandon(self)
         self.lock = threading.RLock()
         if self.close.detach():
+            self.ending = "the process was forked"
             # The buffers may hold half a message, and be locked. An open copy of the pipe would
             # keep the runner from seeing its input end.
             with open(os.devnull, "r+b") as nothing:
@@ -166,12 +176,23 @@ class Session:
                 raise self._ended() from None
             except (SilenceError, StallError, NoiseError) as error:
                 raise self._gave_up(error) from error
-        except BaseException:
+        except BaseException as error:
             # Half a message has crossed, as after Ctrl-C.
             self._is_spoilt = True
+            self.ending = self._ending(error)
             self._process.kill()
             self.close()
             raise
+
+    def _ending(self, error: BaseException) -> str:
+        name = self.link.name
+        if isinstance(error.__cause__, TimeoutError):
+            return f"the runner on {name} passed a time limit"
+        if isinstance(error, UnreachableError):
+            return f"the connection to {name} was lost"
+        if isinstance(error, DeviceError):
+            return f"the runner on {name} died"
+        return f"a call to {name} was interrupted"
 
     def _gave_up(self, error: SilenceError | StallError | NoiseError) -> Error:
         name, log = self.link.name, self._read_log()

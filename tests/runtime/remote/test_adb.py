@@ -1,7 +1,6 @@
 """`--device adb`, against a stand-in for Windows' adb."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -66,25 +65,11 @@ class TestAdb:
         first = sent_by_a_new_process()
         assert first - sent_by_a_new_process() > 200_000
         assert (phone / "commands").read_text().count("cat >") == 1
-        (piece,) = (phone / "tmp" / "clmlc" / "pieces").iterdir()
-        piece.write_bytes(b"x" + piece.read_bytes()[1:])
-        assert sent_by_a_new_process() == first
         # As a tuner does: another module, with the same weights and inputs.
-        commands = (phone / "commands").read_text()
+        commands, before = (phone / "commands").read_text(), sessions.session("adb").sent_bytes
         on("adb", module).profile(feeds)
-        assert sessions.session("adb").sent_bytes - first < feeds["x0"].nbytes
+        assert sessions.session("adb").sent_bytes - before < feeds["x0"].nbytes
         assert (phone / "commands").read_text() == commands
-
-    def test_old_weights_make_room(self, desk):
-        pieces = desk.plug() / "tmp" / "clmlc" / "pieces"
-        pieces.mkdir()
-        for age in range(3):
-            with open(pieces / (str(age) * 64), "wb") as sparse:
-                sparse.truncate(400 << 20)
-            os.utime(sparse.name, (0, 1000 - age))
-        module, feeds = heavy()
-        on("adb", module).run(feeds)
-        assert [(pieces / (str(age) * 64)).exists() for age in range(3)] == [True, True, False]
 
     @pytest.mark.filterwarnings("error::clmlc.ClmlcWarning")
     def test_pushes_the_shim_that_is_named(self, desk, monkeypatch, tmp_path):

@@ -31,15 +31,6 @@ def impatient(monkeypatch):
     monkeypatch.setenv("CLMLC_WORK_TIMEOUT", "1")
 
 
-@pytest.fixture
-def own_runner(monkeypatch):
-    """Gives `native` a session that no other test has, and ends it."""
-    monkeypatch.setattr(sessions, "_sessions", known := {})
-    yield
-    for _, session in known.values():
-        session.close()
-
-
 @one_in(
     3,
     "far_side, message",

@@ -182,7 +182,7 @@ def test_an_input_changed_in_place_is_sent_again(case):
 def test_dropped_modules_leave_the_runner(case):
     native, feeds = in_c(case), seeded_inputs(case.inputs)
     native.run(feeds)
-    again = (Command.RUN, struct.pack("<III", internals(native).executor._identifier, 0, False))
+    again = (Command.RUN, internals(native).shared.loaded.identifier, struct.pack("<III", 0, 1, 0))
     session("native").request(*again)
     del native
     gc.collect()
