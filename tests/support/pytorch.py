@@ -1,5 +1,9 @@
 """Compares clmlc with PyTorch. Without PyTorch, a test file that imports this is skipped."""
 
+import types
+from collections import deque
+
+import numpy as np
 import pytest
 
 import clmlc
@@ -17,6 +21,25 @@ class Call(nn.Module):
 
     def forward(self, *xs):
         return self.function(*xs, **self.parts)
+
+
+class Cell(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.count, self.cached, self.array = step, 0, None, np.ones(3, np.float32)
+        self.plain, self.weight = torch.ones(3), nn.Parameter(torch.ones(3), requires_grad=False)
+        self.register_buffer("buffer", torch.ones(3))
+        self.history, self.table = [], {"h": torch.ones(3)}
+        self.delay, self.box = deque([0, 0, 0], 3), types.SimpleNamespace(h=torch.ones(3))
+
+    def forward(self, x):
+        scope = {"self": self, "x": x, "torch": torch, "y": x * 2}
+        exec(self.step, scope)
+        return scope["y"] + self.plain + self.buffer + self.weight
+
+
+def contents(cell):
+    return repr([{**vars(cell), "_modules": None}, type(cell.plain)])
 
 
 def check(model, *xs, tolerance=None, **options):

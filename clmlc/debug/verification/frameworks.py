@@ -21,7 +21,11 @@ class NoReferenceError(Exception):
 
 
 def open_framework(model: Any, names: Iterable[str], example_inputs: object) -> tuple[str, Run]:
-    """The framework that `model` comes from, and what computes the outputs `names` in it."""
+    """The framework that `model` comes from, and what computes the outputs `names` in it.
+
+    The runs of a PyTorch model with state are one stream, from the initial state. Feeds may set a
+    state by its name, and `names` may have `NAME/next` for its value after the run.
+    """
     name, package, start = _framework_of(model)
     try:
         importlib.import_module(package)
@@ -91,35 +95,6 @@ def _litert(model: Any, example_inputs: object) -> Run:
 
 
 def _pytorch(model: Any, example_inputs: object) -> Run:
-    import torch
+    from clmlc.debug.verification.pytorch_runs import Stream
 
-    from clmlc.frontends.pytorch import programs
-
-    program = programs.load(Path(model)) if isinstance(model, str | os.PathLike) else model
-    if isinstance(program, torch.nn.Module):
-        program = programs.export(program, example_inputs)
-    return functools.partial(_run_program, program)
-
-
-def _run_program(program: Any, feeds: Arrays) -> Arrays:
-    import torch
-    from torch.utils import _pytree as pytree
-
-    from clmlc.frontends.pytorch import programs
-
-    leaves = [
-        torch.tensor(feeds[name], dtype=traced.dtype) if name in feeds else traced
-        for name, traced in programs.user_inputs(program).items()
-    ]
-    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-    with torch.no_grad():
-        results = pytree.tree_leaves(program.module()(*args, **kwargs))
-    return {
-        name: _readable(result) if isinstance(result, torch.Tensor) else result
-        for name, result in zip(programs.output_names(program), results, strict=True)
-    }
-
-
-def _readable(tensor: Any) -> Any:
-    """NumPy has no bfloat16, nor the lazy sign of a conjugate's imaginary part."""
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy(force=True)
+    return Stream(model, example_inputs)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,20 +12,22 @@ from numpy.typing import ArrayLike
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from clmlc.errors import ModelError
+from clmlc.errors import ClmlcWarning, ModelError
 from clmlc.frontends.binding import KeywordInput
 from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
-from clmlc.frontends.pytorch import assertions, masks, programs
+from clmlc.frontends.pytorch import assertions, masks, programs, scalar_indices
+from clmlc.frontends.pytorch.carrying import Carried, carried_by
 from clmlc.frontends.pytorch.complexes import ON_COMPLEX
 from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode
-from clmlc.frontends.pytorch.tracing import CHANGES_INPUT, KEEPS_NO_STATE, ends_of, is_idempotent
+from clmlc.frontends.pytorch.repeating import ends_of
+from clmlc.frontends.pytorch.state import tensors_in
 from clmlc.frontends.shapes import Shapes
 from clmlc.frontends.tracking import Tracker, input_shapes
-from clmlc.graph import Function, Node, TensorType, constant, elementwise
+from clmlc.graph import Array, Function, Node, State, TensorType, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
 from clmlc.ops.cast_and_select import cast, where
 from clmlc.ops.complexes import Complex
-from clmlc.ops.movement import reshape
+from clmlc.ops.movement import pick, reshape, stack
 from clmlc.plan import ITEM_SIZES
 
 _Call = Any
@@ -40,6 +43,10 @@ _NO_COMPLEX_EDGE = (
     "A model's inputs and outputs cannot be complex. Pass torch.view_as_real(z), and restore it "
     "with torch.view_as_complex."
 )
+_NO_INPUT_LEFT = (
+    "The model changes its input {0!r} in place, so that is state, and the model has no input "
+    "left. To pass it in each run, work on {0}.clone(). If it is meant, say state={{{0!r}: {0!r}}}."
+)
 
 
 def from_torch(
@@ -48,6 +55,7 @@ def from_torch(
     params: Mapping[str, ArrayLike],
     state: Collection[str] = (),
 ) -> Function:
+    """What the program changes is state, and so is a weight that `state` names."""
     declared = {
         name: [extent if isinstance(extent, int) else str(extent) for extent in value.shape]
         for name, value in programs.user_inputs(program).items()
@@ -57,26 +65,46 @@ def from_torch(
     unordered = programs.unordered_inputs(program) - params.keys()
     if any(list(sizes[name]) != shape for name, shape in declared.items()):
         program = programs.specialize(program, sizes)
-    output_names = programs.output_names(program)
+    output_names, renamed = programs.output_names(program), programs.state_names(program)
     program = programs.decompose(program)
+    carried = carried_by(program, renamed, state)
+    unordered -= {call.name for call in carried}
     importer = _Importer(unordered if len(unordered) > 1 else set())
-    inputs, values = importer.declare(program, params)
-    ends = ends_of(program)
-    results = [end for spec, end in ends if spec.kind.name == "USER_OUTPUT"]
+    inputs, values = importer.declare(program, params, carried)
+    results = [end for spec, end in ends_of(program) if spec.kind.name == "USER_OUTPUT"]
     wanted = {n: end for n, end in zip(output_names, results, strict=True) if end is not None}
-    importer.convert(program.graph_module, list(wanted.values()), values)
-    for spec, end in ends:
-        if spec.kind.name == "USER_INPUT_MUTATION":
-            if not is_idempotent(spec.target, end):
-                importer.blockers.add("Input", spec.target, CHANGES_INPUT)
-        elif spec.kind.name.endswith("_MUTATION"):
-            importer.blockers.add("State", spec.target, KEEPS_NO_STATE)
-    outputs = {}
+    ends = [*wanted.values(), *(x.end for x in carried.values())]
+    importer.convert(program.graph_module, ends, values)
+    outputs, updates = {}, {}
     for name, end in wanted.items():
         with importer.blockers.recording("Output", name):
             outputs[name] = importer.output(name, end, values)
+    for x in carried.values():
+        with importer.blockers.recording("State", x.name):
+            if x.end is not None:
+                updates[x.name] = importer.update(x, values)
     importer.blockers.raise_any("Rewrite these parts of the model, or leave them outside it.")
-    return Function(inputs, outputs).reporting(importer.guards.status({}))
+    function = Function(inputs, outputs).reporting(importer.guards.status({}))
+    if not inputs and (taken := [name for name in declared if name in updates.keys() - {*state}]):
+        warnings.warn(_NO_INPUT_LEFT.format(taken[0]), ClmlcWarning, stacklevel=2)
+    return _with_state(function, importer.state, updates)
+
+
+def _with_state(
+    function: Function, state: Mapping[str, tuple[Node, Array | None]], updates: Mapping[str, Node]
+) -> Function:
+    """Leaves out the state that it neither reads nor changes."""
+    changed = {name: x for name, x in updates.items() if x is not state[name][0]}
+    outputs = function.outputs | {f"{name}/next": x for name, x in changed.items()}
+    needed = set(Function((), outputs).reporting(function.status).nodes())
+    read = [param for param, _ in state.values() if param in needed]
+    stateful = Function([*function.params, *read], outputs).reporting(function.status)
+    stateful.state = {
+        name: State(param.type, f"{name}/next" if name in changed else None, initial)
+        for name, (param, initial) in state.items()
+        if name in changed or param in needed
+    }
+    return stateful
 
 
 def _dtype(dtype: Any) -> str:
@@ -105,15 +133,23 @@ def _is_complex(value: Any) -> bool:
     return isinstance(value, complex) or (isinstance(value, torch.Tensor) and value.is_complex())
 
 
-def _constant(tensor: Any) -> Node | Complex:
+def _array(tensor: Any) -> Array:
+    """A copy. The parts of a complex tensor lie along one more axis."""
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
         raise ModelError("It holds no data. Load the weights before you export.")
     if tensor.layout != torch.strided or tensor.nbytes > tensor.untyped_storage().nbytes():
         check_table_size(tensor.numel())
     dense, dtype = tensor.detach().to_dense(), getattr(torch, _dtype(tensor.dtype))
-    parts = (dense.real, dense.imag) if dense.is_complex() else (dense,)
-    nodes = [constant(part.to("cpu", dtype).numpy(force=True).copy()) for part in parts]
-    return Complex(*nodes) if dense.is_complex() else nodes[0]
+    real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+    array: Array = real.to("cpu", dtype).numpy(force=True).copy()
+    return array
+
+
+def _constant(tensor: Any) -> Node | Complex:
+    array = _array(tensor)
+    if tensor.is_complex():
+        return Complex(*(constant(array[..., part].copy()) for part in (0, 1)))
+    return constant(array)
 
 
 def _conformed(result: Node | Complex, traced: Any) -> Node | Complex:
@@ -150,18 +186,31 @@ class _Importer:
         self._tracker = Tracker()
         self.guards = self._tracker.guards
         self._masks = masks.Masks(self._tracker)
+        self.state: dict[str, tuple[Node, Array | None]] = {}
+        """The parameter and the initial value of each."""
 
     def declare(
-        self, program: programs.Program, params: Mapping[str, ArrayLike]
+        self,
+        program: programs.Program,
+        params: Mapping[str, ArrayLike],
+        carried: Mapping[_Call, Carried],
     ) -> tuple[list[Node], _Values]:
-        """Defines the weights and the inputs, and returns those that stay inputs."""
-        weights = {**program.state_dict, **program.constants}
+        """Defines the weights, the state and the inputs, and returns those that stay inputs."""
+        weights = programs.weights(program)
         given = programs.user_inputs(program)
         placeholders = program.graph.find_nodes(op="placeholder")
         inputs = []
         values: _Values = {}
         for spec, call in zip(program.graph_signature.input_specs, placeholders, strict=True):
             name, traced = spec.target or call.name, given.get(call.name)
+            if call in carried:
+                with self.blockers.recording("State", state := carried[call].name):
+                    if call.name in params:
+                        raise ModelError("The model changes it, so params= cannot freeze it.")
+                    if call.name not in given and state in tensors_in(given):
+                        raise ModelError("An input has the same name. Rename one of them.")
+                    values[call] = self._state(state, call.meta["val"], weights.get(spec.target))
+                continue
             with self.blockers.recording("Input", name):
                 if call.name not in given:
                     if call.users:
@@ -178,6 +227,28 @@ class _Importer:
                 else:
                     values[call] = traced
         return inputs, values
+
+    def _state(self, name: str, traced: Any, first: Any) -> Node | Complex:
+        """Halves are kept as float32, so that no cast of the whole stands around a write."""
+        type = _type(traced)
+        if traced.is_complex():
+            type = TensorType((*type.shape, 2), type.dtype)
+        if name not in self.state:
+            initial = None if first is None else _array(first)
+            initial = initial if initial is not None and initial.any() else None
+            self.state[name] = self._tracker.input(name, type, {}), initial
+        param = self.state[name][0]
+        if traced.is_complex():
+            return Complex(*self._define([pick(param, -1, part) for part in (0, 1)], name, (name,)))
+        return param
+
+    def update(self, carried: Carried, values: _Values) -> Node:
+        value = self._resolve(carried.end, values)
+        if masks.picked_among(value):
+            raise ModelError(masks.VARYING)
+        whole = stack(value, -1) if isinstance(value, Complex) else value
+        whole = cast(whole, self.state[carried.name][0].dtype)
+        return self._tracker.define(whole, f"{carried.name}/next", (carried.name,))
 
     def output(self, name: str, end: Any, values: _Values) -> Node:
         value = self._resolve(end, values)
@@ -241,6 +312,8 @@ class _Importer:
             return results[position]
         if call.target is torch.ops.higher_order.cond:
             return self._cond(*self._resolve(call.args, values))
+        if scalar_indices.is_index(call):
+            return self._resolve(call.args[0], values)
         traced = self._masks.resolved(call.meta.get("val"))
         if isinstance(traced, int):
             return traced
@@ -249,7 +322,10 @@ class _Importer:
         operands = map_arg((call.args, call.kwargs), lambda x: x.meta.get("val"))
         has_complex = any(map(_is_complex, pytree.tree_leaves((operands, traced))))
         converters = ON_COMPLEX if has_complex else CONVERTERS
-        if (converter := converters.get(programs.op_type_of(call.target))) is None:
+        converter = converters.get(programs.op_type_of(call.target))
+        if by_tensor := scalar_indices.converter_of(call):
+            converter = None if has_complex else by_tensor
+        if converter is None:
             return self._fold(call, values, traced, " on complex tensors" * has_complex)
         compute = functools.partial(self._compute, call, converter)
         arguments = self._resolve(_arguments(call), values)

@@ -1,20 +1,24 @@
 """From a module, a file or an exported program to a program of static, functional ATen calls."""
 
+import copy
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from clmlc.errors import ModelError, OptionError
 from clmlc.frontends.pytorch import reading, tracing
+from clmlc.frontends.pytorch.aliasing import on_shared_storage
 from clmlc.frontends.pytorch.registry import CONVERTERS
-from clmlc.frontends.pytorch.state import preserved
+from clmlc.frontends.pytorch.repeating import Arguments
+from clmlc.frontends.pytorch.state import preserved, tensors_in
 from clmlc.frontends.pytorch.unrolling import UnrollingLimit
 from clmlc.frontends.shapes import Shapes
 
@@ -26,6 +30,7 @@ _CHECK_SIZES = "clmlc_check_sizes"
 _DECLARED = "clmlc_declared_keywords"
 """Keys of what we note in a program's `meta`."""
 _COUNTS = "unbacked_bindings"
+_CANNOT_CHANGE = re.compile(r"Constant .+ is mutated|expected compiled_fn to be GraphModule")
 
 
 @contextmanager
@@ -41,8 +46,6 @@ def _explained(failure: str, remedy: str) -> Iterator[None]:
     except ModelError:
         raise
     except Exception as error:
-        if mutated := re.match(r"Constant (.+) is mutated", str(error)):
-            raise tracing.refusal([mutated[1]]) from error
         lines = [line for line in str(error).splitlines() if line.strip()][:_MOST_QUOTED_LINES]
         cause = "\n  ".join([f"{type(error).__name__}:", *lines])
         raise ModelError(f"{failure}. {cause}\n{remedy}") from error
@@ -65,15 +68,50 @@ def load(path: Path) -> Program:
 
 
 def export(
-    module: Any, example_inputs: object, shapes: Shapes = {}, state: Collection[str] = ()
+    module: Any, example_inputs: object, shapes: Shapes | None = None, state: Collection[str] = ()
 ) -> Program:
-    """`example_inputs` is one tensor, the positional arguments, or a dict of keyword arguments."""
+    """`example_inputs` is one tensor, the positional arguments, or a dict of keyword arguments.
+
+    Inputs take the `shapes` given for them. What `state` names is state, even if it is only read.
+    """
+    return export_together([(module, example_inputs, shapes or {})], state)[0]
+
+
+def export_together(
+    entries: Sequence[tuple[Any, object, Shapes]], state: Collection[str] = ()
+) -> list[Program]:
+    """`export` for all the modules of one compile, which may hold the same tensors and objects.
+
+    What one changes and another reads is state in both, by one name, whatever each calls it.
+    """
+    calls = [(module, _arguments(module, examples)) for module, examples, _ in entries]
+    remedy = "Check that it runs on example_inputs, and that no Python branch reads a tensor."
+    with _explained("torch.export cannot trace the module", remedy):
+        traced = tracing.trace(calls, state)
+    # Only a trace tells the names of the inputs.
+    sizes = [
+        _other_sizes(program, shapes) for program, (*_, shapes) in zip(traced, entries, strict=True)
+    ]
+    if any(sizes):
+        calls = [
+            (module, _resized(arguments, program, shapes))
+            for (module, arguments), program, shapes in zip(calls, traced, sizes, strict=True)
+        ]
+        wanted = ", ".join(str(shapes) for shapes in sizes if shapes)
+        with _explained(f"The module does not take the shapes {wanted}", "Give shapes that fit."):
+            traced = tracing.trace(calls, state)
+    for program, (module, (_, keywords)) in zip(traced, calls, strict=True):
+        declared = [name for name in tracing.declared_keywords(module) if name in keywords]
+        program.graph_module.meta[_DECLARED] = declared
+    return traced
+
+
+def _arguments(module: Any, example_inputs: object) -> Arguments:
     if isinstance(example_inputs, torch.Tensor | np.ndarray):
         example_inputs = (example_inputs,)
-    declared = []
     if isinstance(example_inputs, Mapping):
         declared = [name for name in tracing.declared_keywords(module) if name in example_inputs]
-        arguments: tracing.Arguments = (), {**dict.fromkeys(declared), **example_inputs}
+        arguments: Arguments = (), {**dict.fromkeys(declared), **example_inputs}
     elif isinstance(example_inputs, list | tuple):
         arguments = tuple(example_inputs), {}
     else:
@@ -81,11 +119,33 @@ def export(
             "A torch.nn.Module needs arguments to be traced with. Pass example_inputs=(x,), "
             "or a dict of keyword arguments."
         )
-    remedy = "Check that it runs on example_inputs, and that no Python branch reads a tensor."
-    with _explained("torch.export cannot trace the module", remedy):
-        program = tracing.trace(module, pytree.tree_map_only(np.ndarray, torch.tensor, arguments))
-    program.graph_module.meta[_DECLARED] = declared
-    return program
+    try:
+        arguments = pytree.tree_map_only(np.ndarray, torch.tensor, arguments)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"PyTorch cannot take an array of example_inputs: {error}") from error
+    return arguments
+
+
+def _other_sizes(program: Program, shapes: Shapes) -> Shapes:
+    tensors = tensors_in(user_inputs(program))
+    return {n: shapes[n] for n, x in tensors.items() if n in shapes and shapes[n] != x.shape}
+
+
+def _resized(arguments: Arguments, program: Program, shapes: Shapes) -> Any:
+    leaves, structure = pytree.tree_flatten(arguments)
+    pairs = zip(user_inputs(program), leaves, strict=True)
+    resized = [x.new_zeros(shapes[name]) if name in shapes else x for name, x in pairs]
+    return pytree.tree_unflatten(resized, structure)
+
+
+def weights(program: Program) -> dict[str, Any]:
+    return {**program.state_dict, **program.constants}
+
+
+def state_names(program: Program) -> Mapping[str, str | None]:
+    """The state that a weight stands for, where `export` made it so. None for no state."""
+    names: Mapping[str, str | None] = program.graph_module.meta.get(tracing.STATE_NAMES, {})
+    return names
 
 
 def user_inputs(program: Program) -> dict[str, Any]:
@@ -134,7 +194,40 @@ def decompose(program: Program) -> Program:
         del table[overload]
     remedy = "Export the model to ONNX instead."
     with _explained("PyTorch cannot decompose the program", remedy), _counts_unnamed(program):
-        return program.run_decompositions(table)
+        try:
+            return program.run_decompositions(table)
+        except (AssertionError, RuntimeError) as error:
+            if not _CANNOT_CHANGE.match(str(error)):
+                raise
+        decomposed = _changeable(program).run_decompositions(table)
+    # They show which weights share memory.
+    for tensors in (decomposed.state_dict, decomposed.constants):
+        tensors.update({name: x for name, x in weights(program).items() if name in tensors})
+    return decomposed
+
+
+def _alone(weight: Any) -> Any:
+    alone = weight.detach().clone()
+    is_parameter = isinstance(weight, torch.nn.Parameter)
+    return torch.nn.Parameter(alone, weight.requires_grad) if is_parameter else alone
+
+
+def _changeable(program: Program) -> Program:
+    """PyTorch lets no plain attribute change, nor a weight that shares its storage with another."""
+
+    def apart(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {**tensors, **{n: _alone(x) for n, x in tensors_in(tensors).items() if n in shared}}
+
+    shared = on_shared_storage(tensors_in(weights(program)))
+    changeable = copy.copy(program)
+    changeable._state_dict, changeable._constants = map(
+        apart, (program.state_dict, program.constants)
+    )
+    changeable._graph_signature = signature = copy.deepcopy(program.graph_signature)
+    for spec in signature.input_specs:
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+    return changeable
 
 
 @contextmanager

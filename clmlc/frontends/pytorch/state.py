@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from attrs import define
 
 from clmlc.frontends.pytorch import variables
 
@@ -64,39 +65,92 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     attributes |= {f"<{kind.__qualname__}>": kind for kind in kinds if _is_own(kind)}
     attributes |= {name: getattr(value, name) for name in _WRAPPERS.get(type(value), ())}
     yield from ((f".{name}", part) for name, part in attributes.items())
+    yield from _items(value)
+
+
+def _items(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         yield from ((f"[{key!r}]", part) for key, part in value.items())
     elif isinstance(value, (*_CONTAINERS, tuple)):
         yield from ((f"[{position}]", part) for position, part in enumerate(value))
 
 
-def state_of(module: Any) -> State:
-    state: State = {}
+@define(eq=False)
+class Slot:
+    """An attribute or an item, and what it holds."""
+
+    value: Any
+    step: str
+    owner: "Slot | None" = None
+
+    @property
+    def steps(self) -> list[str]:
+        return [*(self.owner.steps if self.owner else ()), self.step]
+
+    @property
+    def is_held(self) -> bool:
+        """Whether attributes and items of plain objects alone lead to it, and no code."""
+        owner = self.owner
+        return not owner or (not isinstance(owner.value, (type, set, *_WRAPPERS)) and owner.is_held)
+
+    def put(self, value: Any) -> None:
+        """Goes past `__setattr__`, in which modules check kinds, and export takes notes."""
+        assert self.owner
+        self.value, holder, name = value, self.owner.value, self.step[1:]
+        if self.step.startswith("."):
+            is_module = isinstance(holder, torch.nn.Module)
+            tables = [vars(holder)[n] for n in _REGISTRIES if is_module and name in vars(holder)[n]]
+            if tables:
+                tables[0][name] = value
+            else:
+                object.__setattr__(holder, name, value)
+            return
+        keys = holder if isinstance(holder, dict) else range(len(holder))
+        key = next(key for key in keys if f"[{key!r}]" == self.step)
+        if isinstance(holder, tuple):
+            items = (*holder[:key], value, *holder[key + 1 :])
+            self.owner.put(getattr(holder, "_make", type(holder))(items))
+        else:
+            holder[key] = value
+
+
+def slots_of(module: Any) -> dict[str, Slot]:
+    slots: dict[str, Slot] = {}
     seen: set[int] = set()
-    pending = deque([("self", module)])
+    pending = deque([("self", Slot(module, "self"))])
     # A method counts once some code names it, so those that train or load a model do not.
     named = {"forward", "__call__", "__getitem__", "__next__"}
-    methods: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+    methods: dict[str, list[tuple[str, Slot]]] = defaultdict(list)
     while pending:
-        path, value = pending.popleft()
-        state[path] = value
-        if not isinstance(value, _PLAIN) and id(value) not in seen:
+        path, slot = pending.popleft()
+        slots[path], value = slot, slot.value
+        # To change a tuple is to replace it, under each of its names.
+        if not isinstance(value, _PLAIN) and (isinstance(value, tuple) or id(value) not in seen):
+            parts = _parts(value) if id(value) not in seen else _items(value)
             seen.add(id(value))
-            pending.extend((path + step, part) for step, part in _parts(value))
+            pending.extend((path + step, Slot(part, step, slot)) for step, part in parts)
             if isinstance(value, types.FunctionType):
                 named |= variables.names_in(value)
             elif isinstance(value, type) and _is_own(value):
                 for name, member in vars(value).items():
                     if type(member) in _WRAPPERS:
-                        methods[name].append((f"{path}.{name}", member))
+                        methods[name].append((f"{path}.{name}", Slot(member, f".{name}", slot)))
         if not pending:
             pending.extend(x for name in sorted(named & {*methods}) for x in methods.pop(name))
-    return state
+    return slots
 
 
-def weights_of(module: Any) -> dict[str, Any]:
+def state_of(module: Any) -> State:
+    return {path: slot.value for path, slot in slots_of(module).items()}
+
+
+def tensors_in(state: Mapping[str, Any]) -> State:
+    return {path: x for path, x in state.items() if isinstance(x, torch.Tensor)}
+
+
+def weights_of(module: Any, path: str = "self") -> dict[str, Any]:
     return {
-        f"self.{name}": tensor
+        f"{path}.{name}": tensor
         for named in (module.named_parameters, module.named_buffers)
         for name, tensor in named(remove_duplicate=False)
     }
@@ -119,9 +173,9 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
 
 
 @contextmanager
-def preserved(module: Any) -> Iterator[None]:
+def preserved(module: Any, *others: Any) -> Iterator[None]:
     """`torch.export` leaves new attributes behind, and changes to objects and to some tensors."""
-    values = list({id(value): value for value in state_of(module).values()}.values())
+    values = list({id(value): value for value in state_of([module, *others]).values()}.values())
     values += [vars(m)[n] for m in values if isinstance(m, torch.nn.Module) for n in _REGISTRIES]
     weights = {id(tensor) for tensor in weights_of(module).values()}
     attributes = [(x, _attributes(x)) for x in values if not isinstance(x, _PLAIN)]

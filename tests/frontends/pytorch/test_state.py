@@ -1,280 +1,300 @@
-"""What a call of a PyTorch model changes is refused by name, unless it is only a cache."""
+"""What a PyTorch model changes stays between runs, as it does between calls."""
 
 import copy
-import re
 import types
-from collections import deque
+from collections import deque, namedtuple
 
 import numpy as np
 import pytest
 
 import clmlc
+from clmlc.debug.verification.frameworks import open_framework
 from clmlc.frontends import import_model
+from clmlc.frontends.pytorch import programs
+from clmlc.frontends.pytorch.importer import from_torch
 from clmlc.ir import interpret
 from clmlc.testing import assert_close
-from tests.support.pytorch import nn, torch
+from tests.support.pytorch import Cell, contents, nn, torch
 from tests.support.sweeps import mostly_slow, one_in
 
 
-class Cell(nn.Module):
-    def __init__(self, step):
-        super().__init__()
-        self.step, self.count, self.cached, self.array = step, 0, None, np.ones(3, np.float32)
-        self.plain, self.weight = torch.ones(3), nn.Parameter(torch.ones(3), requires_grad=False)
-        self.register_buffer("buffer", torch.ones(3))
-        self.history, self.table = [], {"h": torch.ones(3)}
-        self.delay, self.box = deque([0, 0, 0], 3), types.SimpleNamespace(h=torch.ones(3))
+class Interpreted:
+    """Functions that share their state by name."""
 
-    def forward(self, x):
-        scope = {"self": self, "x": x, "torch": torch, "y": x * 2}
-        exec(self.step, scope)
-        return scope["y"] + self.plain + self.buffer + self.weight
+    def __init__(self, *functions):
+        self.state = {
+            name: np.zeros(x.type.shape, x.type.dtype) if x.initial is None else x.initial
+            for function in functions
+            for name, x in function.state.items()
+        }
 
-
-def contents(cell):
-    return repr([{**vars(cell), "_modules": None}, type(cell.plain)])
+    def run(self, function, *xs):
+        names = [param.name for param in function.params if param.name not in function.state]
+        outputs = interpret(function, self.state | dict(zip(names, xs, strict=True)))
+        self.state |= {n: outputs.pop(x.update) for n, x in function.state.items() if x.update}
+        return outputs
 
 
-IN_THE_GRAPH = [
+def check_stream(function, call, shape=(3,), runs=4):
+    stream = Interpreted(function)
+    for x in torch.randn(runs, *shape):
+        with torch.no_grad():
+            assert_close(stream.run(function, x.numpy())["output"], call(x), 1e-5)
+
+
+IN_PLACE = [
     ("self.buffer.add_(x)", "buffer"),
+    ("self.plain.add_(x)", "plain"),
     ("self.buffer[1:].mul_(2)", "buffer"),
     ("self.weight.add_(x)", "weight"),
-    ("self.plain.add_(x)", "plain"),
-    ("x.add_(1)", "'input'"),
-    ("x.view(3, 1)[1] = 5", "'input'"),
-    ("x.relu_()", "'input'"),
 ]
-ON_THE_MODULE = [
+OTHERS = [
     ("self.buffer = self.buffer + x", "buffer"),
+    ("self.plain = self.plain + x", "plain"),
     ("self.buffer += x", "buffer"),
     ("self.buffer.data.add_(x)", "buffer"),
-    ("self.weight.data = self.weight + x", "weight"),
-    ("self.weight = torch.nn.Parameter(self.weight + x)", "weight"),
-    ("self.plain = self.plain + x", "self.0.plain"),
     ("self.plain += 1", "plain"),
     ("self.plain.data += 1", "plain"),
-    ("self.plain.data = self.plain + x", "plain"),
-    ("x.data = x + 1", "input"),
-    ("x.unsqueeze_(0)", "input"),
-    ("self.count += 1; y = y * (self.count > 100)", "self.0.count"),
-    ("self.history.append(x); y = sum(self.history)", "self.0.history"),
-    ("y = self.table['h'] = self.table['h'] + x", "self.0.table['h']"),
-    ("y = self.box.h = self.box.h + x", "self.0.box.h"),
+    ("y = self.table['h'] = self.table['h'] + x", "table.h"),
+    ("y = self.box.h = self.box.h + x", "box.h"),
     ("self.box.h.add_(1); y = y + self.box.h", "box.h"),
-    ("y = y + self.delay[0]; self.delay.append(x)", "self.0.delay"),
-    ("y = y + getattr(self, 'last', 0); self.last = x", "self.0.last"),
-    ("self.cached = x if self.cached is None else self.cached; y = self.cached", "self.0.cached"),
-    ("self.array += 1; y = y * float(self.array[0])", "self.0.array"),
+    ("y = self.box.h; self.box.h = x", "box.h"),
+    ("self.plain, self.buffer = self.buffer * x, self.plain", "buffer plain"),
+    ("self.table = {'h': self.table['h'] * x}; y = self.table['h']", "table.h"),
+    ("self.buffer.mul_(x); self.buffer = self.buffer + 1; self.cached = y", "buffer"),
+    ("self.box.h = y; self.plain = self.plain + x", "plain"),
+    ("self.weight = torch.nn.Parameter(self.weight + x, False)", "weight"),
 ]
 
 
-@one_in(3, "step, name", IN_THE_GRAPH + ON_THE_MODULE)
-def test_a_module_with_state_is_refused_and_left_as_it_was(step, name):
-    model, x = nn.Sequential(Cell(step)), torch.ones(3)
-    before = contents(model[0])
-    with pytest.raises(clmlc.ModelError, match=re.escape(name)) as caught:
-        import_model(model, example_inputs=x)
-    assert "A call changes it" in str(caught.value)
-    assert contents(model[0]) == before
-    assert x.tolist() == [1, 1, 1]
+@one_in(3, "step, names", IN_PLACE + OTHERS)
+@pytest.mark.parametrize("prefix", ["", "0."])
+def test_a_module_keeps_what_it_changes_and_is_left_as_it_was(step, names, prefix):
+    cell = Cell(step)
+    model, before = nn.Sequential(cell) if prefix else cell, contents(cell)
+    function = import_model(model, example_inputs=torch.ones(3))
+    assert contents(cell) == before
+    assert sorted(function.state) == [prefix + name for name in names.split()]
+    check_stream(function, model)
 
 
-@mostly_slow("step, name", IN_THE_GRAPH, quick=[0, 2, 3, 5])
-def test_a_program_with_state_is_refused(step, name, tmp_path):
-    model, dynamic = nn.Sequential(Cell(step)), [{0: torch.export.Dim.AUTO}]
-    program = torch.export.export(model, (torch.ones(3),), dynamic_shapes=dynamic)
+@mostly_slow("step, name", [*IN_PLACE, OTHERS[0]], quick=[0, 1])
+def test_a_program_keeps_what_it_changes_and_is_left_as_it_was(step, name, tmp_path):
+    dynamic = [{0: torch.export.Dim.AUTO}]
+    program = torch.export.export(Cell(step), (torch.ones(3),), dynamic_shapes=dynamic)
     torch.export.save(program, tmp_path / "m.pt2")
-    before = repr([program.state_dict, program.constants])
+    before = repr([program.state_dict, program.constants, program.graph_signature])
     for source in (program, tmp_path / "m.pt2"):
-        with pytest.raises(clmlc.ModelError, match=name) as caught:
-            import_model(source, {"input": (3,)})
-        assert "A call changes it" in str(caught.value)
-    assert repr([program.state_dict, program.constants]) == before
+        function = import_model(source, {"x": (3,)})
+        assert list(function.state) == [name]
+        check_stream(function, Cell(step))
+        _, run = open_framework(source, ["output"], None)
+        check_stream(function, lambda x, run=run: run({"x": x.numpy()})["output"])
+    assert repr([program.state_dict, program.constants, program.graph_signature]) == before
 
 
-def test_state_on_a_class_is_refused():
-    class Base(Cell):
-        calls = 0
-
-    class Derived(Base):
-        def forward(self, x):
-            Base.calls += 1
-            return x * self.calls
-
-    with pytest.raises(clmlc.ModelError, match=r"state: .*Base>\.calls"):
-        import_model(Derived(""), example_inputs=torch.ones(3))
-    assert Base.calls == 0
+def holding(step, **attributes):
+    cell = Cell(step)
+    vars(cell).update(attributes)
+    return cell
 
 
-OUTSIDE = """
-import functools, itertools, random, types
-import numpy as np
-import torch
+Pair = namedtuple("Pair", "h c")
 
-count, total, log, cached = 0, torch.ones(3), [], None
-settings, numbers = types.ModuleType("settings"), itertools.count()
-settings.count = 0
 
-class Tally:
-    calls = 0
-    def add(self):
-        Tally.calls += 1
-        return Tally.calls
+def one_tensor_twice(step):
+    cell = Cell(step)
+    cell.box.h = cell.buffer
+    return cell
 
-def closure():
-    h = 0
-    def step(x):
-        nonlocal h
-        h = h + x
-        return h
-    return step
 
-def default(x, seen=[]):
-    seen.append(x)
-    return sum(seen)
+HOLDERS = {
+    "views of one block": (
+        lambda: holding("self.rows[1].add_(x); y = sum(self.rows)", rows=[*torch.randn(2, 3)]),
+        "rows.1",
+    ),
+    "tuple": (
+        lambda: holding(
+            "h, c = self.pair; self.pair = self.pair._make([c + x, h * x]); y = h",
+            pair=Pair(*[torch.ones(3)] * 2),
+        ),
+        "pair.0 pair.1",
+    ),
+    "delay line": (
+        lambda: holding("y = self.line[0]; self.line.append(x)", line=deque(torch.randn(2, 3), 2)),
+        "line.0 line.1",
+    ),
+    "written by one name and read by another": (
+        lambda: one_tensor_twice("self.box.h.add_(x); y = y * self.box.h"),
+        "buffer",
+    ),
+    "names that part": (
+        lambda: one_tensor_twice("y = self.box.h = self.box.h + x"),
+        "box.h",
+    ),
+    "counter": (
+        lambda: holding("self.n += 1; y = y * self.n", n=torch.tensor(5)),
+        "n",
+    ),
+    "complex": (
+        lambda: holding("self.z = self.z * 1j + x; y = self.z.imag", z=torch.randn(3) * (1 + 2j)),
+        "z",
+    ),
+    "half": (
+        lambda: holding("self.n.mul_(2); y = y * self.n", n=torch.ones(3, dtype=torch.bfloat16)),
+        "n",
+    ),
+}
 
-tally, accumulate = Tally(), closure()
 
-class Net(torch.nn.Module):
+@one_in(2, "kind", list(HOLDERS))
+def test_state_may_be_held_in_many_ways(kind):
+    make, names = HOLDERS[kind]
+    model = make()
+    function = import_model(model, example_inputs=torch.ones(3))
+    assert sorted(name for name, x in function.state.items() if x.update) == names.split()
+    check_stream(function, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step, name", IN_PLACE + OTHERS[:2])
+def test_state_is_found_in_inference_mode(step, name):
+    with torch.inference_mode():
+        model = Cell(step)
+        function = import_model(model, example_inputs=torch.ones(3))
+        assert list(function.state) == [name]
+        check_stream(function, model)
+
+
+def test_tied_buffers_of_a_program_are_one_state():
+    model = nn.Sequential(Cell("self.buffer.add_(x)"), Cell("self.buffer.mul_(0.5)"))
+    model[1].buffer = model[0].buffer
+    function = import_model(torch.export.export(model, (torch.ones(3),)))
+    assert list(function.state) == ["0.buffer"]
+    check_stream(function, model)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.hidden = nn.LSTM(3, 5), (torch.randn(1, 5), torch.zeros(1, 5))
+
     def forward(self, x):
-        return self.step(x)
-
-    @torch.no_grad()
-    def step(self, x):
-        global count, total, cached, fresh
-        {}
-"""
+        y, self.hidden = self.rnn(x, self.hidden)
+        return y
 
 
-def net_that_does(step):
-    scope = {"__name__": "script"}
-    exec(OUTSIDE.format(step), scope)
-    return scope["Net"](), scope
+def test_the_reference_is_a_stream_from_the_initial_state():
+    model, x = Recurrent(), torch.randn(2, 3)
+    twin, first = copy.deepcopy(model), model.hidden
+    _, run = open_framework(model, ["output", "hidden.1/next"], x)
+    for x in torch.randn(3, 4, 3):
+        outputs = run({"x": x.numpy()})
+        assert_close(outputs["output"], twin(x).detach(), 1e-6)
+        assert_close(outputs["hidden.1/next"], twin.hidden[1].detach(), 1e-6)
+    assert model.hidden is first
+    again = run({"x": x.numpy(), "hidden.0": first[0].numpy(), "hidden.1": first[1].numpy()})
+    assert_close(again["output"], model(x).detach(), 1e-6)
 
 
-@one_in(
-    3,
-    "step, name",
-    [
-        ("count += 1; return x * (count > 100)", "count"),
-        ("total = total + x; return total", "total"),
-        ("total += 1; return x * total", "total"),
-        ("log.append(x); return sum(log)", "log"),
-        ("fresh = globals().get('fresh', 0) + x; return fresh", "fresh"),
-        ("settings.count += 1; return x * settings.count", "settings.count"),
-        ("return x * tally.add()", "calls"),
-        ("return accumulate(x)", "accumulate.h"),
-        ("return default(x)", "default"),
-        ("return x * next(numbers)", "numbers"),
-        ("return x * random.random()", "random"),
-        ("return x + torch.tensor(np.random.rand(3), dtype=x.dtype)", "numpy.random"),
-    ],
-)
-def test_state_outside_the_module_is_refused_and_left_as_it_was(step, name):
-    model, scope = net_that_does(step)
-    with pytest.raises(clmlc.ModelError, match=f"has state: .*{name}"):
-        import_model(model, example_inputs=torch.ones(3))
-    assert [scope["count"], scope["settings"].count, scope["tally"].calls] == [0, 0, 0]
-    assert [scope["total"].tolist(), scope["log"], "fresh" in scope] == [[1, 1, 1], [], False]
-    assert [scope["accumulate"](2), scope["default"](2)] == [2, 2]
+def test_a_module_is_traced_again_for_other_shapes():
+    model, x = Recurrent(), torch.randn(2, 3)
+    with pytest.raises(clmlc.ModelError, match=r"does not take the shapes \{'x': \(2, 4\)\}"):
+        programs.export(model, x, {"x": (2, 4)})
+    check_stream(import_model(programs.export(model, x, {"x": (7, 3)})), model, (7, 3))
 
 
-def test_what_a_first_import_registers_stays(tmp_path, monkeypatch):
-    (tmp_path / "late_table.py").write_text("OPS = {}")
-    (tmp_path / "late_op.py").write_text("import late_table\nlate_table.OPS['f'] = lambda x: -x")
-    monkeypatch.syspath_prepend(tmp_path)
-    model, scope = net_that_does("import late_op; return OPS['f'](x)")
-    scope["OPS"] = __import__("late_table").OPS
-    check_later_calls(model, (3,), reference=model)
+class Appending(nn.Module):
+    def forward(self, x, cache):
+        cache[:-1] = cache[1:].clone()
+        cache[-1] = x
+        return cache.sum(0)
 
 
-def test_state_in_a_hook_is_refused():
-    model, scope = net_that_does("return x")
-    model.register_forward_hook(lambda module, inputs, y: scope["accumulate"](y))
-    with pytest.raises(clmlc.ModelError, match=r"has state: .*accumulate"):
-        import_model(model, example_inputs=torch.ones(3))
+def test_a_changed_input_is_state_that_starts_at_zero():
+    examples = torch.ones(3), torch.ones(2, 3)
+    function, cache = import_model(Appending(), example_inputs=examples), torch.zeros(2, 3)
+    assert {name: x.initial for name, x in function.state.items()} == {"cache": None}
+    assert examples[1].sum() == 6
+    check_stream(function, lambda x: Appending()(x, cache))
+    _, run = open_framework(Appending(), ["output"], examples)
+    check_stream(function, lambda x: run({"x": x.numpy()})["output"])
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        "cached = torch.arange(3.0) if cached is None else cached; return x * cached * total",
-        "return x if random.random() < 0.1 and self.training else x.sin()",
-    ],
-)
-def test_what_changes_no_answer_outside_the_module_is_not_state(step):
-    model, _ = net_that_does(step)
-    check_later_calls(model.eval(), (3,), reference=model)
+@one_in(2, "step", ["x.add_(1)", "x.view(3, 1)[1] = 5", "x.relu_()", "x.data.add_(1)"])
+def test_a_warning_tells_when_the_only_input_becomes_state(step):
+    with pytest.warns(clmlc.ClmlcWarning, match=r"x\.clone\(\)"):
+        assert list(import_model(Cell(step), example_inputs=torch.ones(3)).state) == ["x"]
 
 
-@pytest.mark.parametrize(
-    "step", ["x.relu_()", "torch.nn.ReLU6(True)(x)", "x.float().clamp_(-0.5, 0.5)"]
-)
-def test_an_input_may_change_in_a_way_that_no_later_call_can_tell(step, tmp_path):
-    model, _ = net_that_does(f"{step}; return x + 1")
-    x = torch.tensor([-7, 0.25, 7])
-    torch.export.save(torch.export.export(model, (x.clone(),)), tmp_path / "m.pt2")
-    functions = import_model(model, example_inputs=x), import_model(tmp_path / "m.pt2")
-    array = x.numpy().copy()
-    assert array.tolist() == [-7, 0.25, 7]
-    for function in functions:
-        assert interpret(function, {"x": array})["output"].tolist() == model(x).tolist()
+def imported(model, state):
+    return from_torch(programs.export(model, torch.ones(3), state=state), {}, {}, state)
 
 
-def test_a_dict_among_the_inputs_may_gain_results_but_hold_no_state():
-    class Features(nn.Module):
-        def forward(self, features, key):
-            features[key] = features["h"] + 1
-            return features
-
-    features = {"h": torch.ones(3)}
-    assert list(import_model(Features(), example_inputs=(features, "y")).outputs) == ["h", "y"]
-    with pytest.raises(clmlc.ModelError, match="state in its input 'features'"):
-        import_model(Features(), example_inputs=(features, "h"))
-    assert {name: x.tolist() for name, x in features.items()} == {"h": [1, 1, 1]}
+def test_what_is_named_is_state_even_if_it_is_only_read():
+    model, names = Cell("y = y * self.box.h"), ["buffer", "box.h", "elsewhere"]
+    function = imported(model, names)
+    assert {name: x.update for name, x in function.state.items()} == dict.fromkeys(names[:2])
+    check_stream(function, model)
+    program = torch.export.export(Cell(""), (torch.ones(3),))
+    assert set(from_torch(program, {}, {}, ["buffer", "plain"]).state) == {"buffer", "plain"}
+    assert list(imported(Cell("y = x.relu_()"), ()).state) == []
+    assert list(imported(nn.Sequential(nn.ReLU(True)), ["input"]).state) == ["input"]
 
 
-def test_batch_norm_in_training_is_refused():
-    model, x = nn.BatchNorm1d(3), torch.randn(4, 3)
-    for source, example in ((model, x), (torch.export.export(model, (x,)), None)):
-        with pytest.raises(clmlc.ModelError, match=r"eval\(\).*running_mean"):
-            import_model(source, example_inputs=example)
-    assert model.num_batches_tracked == 0
-    assert not model.running_mean.any()
+def sharing_an_object(write, read):
+    box = types.SimpleNamespace(h=torch.randn(3), memory=None)
+    return holding(write, box=box), holding(read, box=None, past=box)
 
 
-def check_later_calls(model, shape, reference=None):
-    reference = reference or copy.deepcopy(model)
-    function = import_model(model, example_inputs=torch.randn(shape))
-    for x in torch.randn(3, *shape):
-        (actual,) = interpret(function, {function.params[0].name: x.numpy()}).values()
-        assert_close(actual, reference(x).detach(), 1e-5)
+@mostly_slow("write", ["self.box.h = x.sin()", "self.box.h.copy_(x)"], quick=[0])
+def test_modules_share_a_tensor_whatever_each_calls_it(write):
+    modules = sharing_an_object(write, "y = y * self.past.h")
+    exported = programs.export_together([(module, torch.ones(3), {}) for module in modules])
+    functions = [import_model(program) for program in exported]
+    stream = Interpreted(*functions)
+    assert list(stream.state) == ["box.h"]
+    for turn, x in zip([1, 0, 1, 1, 0, 1], torch.randn(6, 3), strict=True):
+        assert_close(stream.run(functions[turn], x.numpy())["output"], modules[turn](x), 1e-5)
+
+
+def test_what_one_module_leaves_for_another_must_be_state():
+    read = "y = y if self.past.memory is None else self.past.memory"
+    modules = sharing_an_object("self.box.memory = x", read)
+    with pytest.raises(clmlc.ModelError, match=r"has state: self\.box\.memory"):
+        programs.export_together([(module, torch.ones(3), {}) for module in modules])
 
 
 @one_in(
-    3,
-    "step",
+    2,
+    "write",
     [
-        "y.add_(1); y[1:].mul_(3); y.data += self.weight.data",
-        "self.cached = y; self.count = len(x); y = y * torch.tensor([1.0, 2, 3])",
-        "if self.cached is None: self.cached = torch.arange(3) * self.weight\ny = y * self.cached",
-        "self.history.clear(); self.history.append(y.sin()); y = self.history[0]",
-        "y = y + self.table.setdefault(len(x), torch.ones(3).cumsum(0))",
-        "self.cached = y = torch.cond(x.sum() > 0, torch.sin, torch.exp, (x,))",
+        "self.keys[:, 2] = x",
+        "self.keys[:, self.at] = x",
+        "self.keys.index_copy_(1, self.at, x.expand(2, 1, 3))",
+        "self.keys = self.keys.index_copy(1, self.at, x.expand(2, 1, 3))",
+        "self.keys[:, self.at[0]] = x",
+        "self.keys[:, -self.at[0]] += x",
+        "self.keys[1, self.at[0], 1:] = 4",
+        "self.keys[..., None, self.at[0], :] = x",
     ],
 )
-def test_caches_are_not_state(step):
-    model = Cell(step)
-    before = contents(model)
-    check_later_calls(model, (3,))
-    assert contents(model) == before
+def test_a_write_to_a_slice_only_moves_the_rest(write):
+    step = f"{write}; self.at += 1; y = self.keys.sum((0, 1))"
+    model = holding(step, keys=torch.randn(2, 7, 3), at=torch.tensor([1]))
+    function = import_model(model, example_inputs=torch.ones(3))
+    check_stream(function, model)
+    update = clmlc.ir.Function(function.params, function.outputs["keys/next"])
+    whole = {node.op.name for node in update.nodes() if node.type.size == 42}
+    assert whole <= {"var", "reshape", "transpose", "scatter", "concatenate"}
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
-def test_weights_that_each_call_computes_are_not_state(norm):
-    model = getattr(nn.utils, norm)(nn.Linear(3, 2)).eval()
-    # With random signs, the spectral norm's estimate can cancel to little but rounding.
-    for tensor in model.state_dict().values():
-        tensor.abs_()
-    check_later_calls(model, (4, 3), reference=model)
+def test_a_position_of_no_axes_picks_a_view_and_is_checked():
+    step = "y = self.rows[self.at]; self.rows[self.at] = y * x; self.at += 1"
+    model = holding(step, rows=torch.randn(4, 3), at=torch.tensor(0))
+    function = import_model(model, example_inputs=torch.ones(3))
+    check_stream(function, model)
+    stream = Interpreted(function)
+    stream.state["at"] = np.array(4)
+    with pytest.raises(clmlc.RunError, match="<= 3"):
+        stream.run(function, np.ones(3, np.float32))

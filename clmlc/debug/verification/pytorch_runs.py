@@ -1,0 +1,98 @@
+"""Runs a model in PyTorch, on copies of all that it may change."""
+
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from clmlc.compiler.inputs import Arrays
+from clmlc.frontends.pytorch import programs
+from clmlc.frontends.pytorch.aliasing import place
+from clmlc.frontends.pytorch.repeating import ends_of
+from clmlc.frontends.pytorch.state import tensors_in
+
+
+class Stream:
+    """Each call finds the buffers, and the inputs that it is not given, as the last left them."""
+
+    def __init__(self, model: Any, example_inputs: object) -> None:
+        self._model, self._example_inputs = model, example_inputs
+        self._program: Any = None
+        self._inputs: dict[str, Any] = {}
+        self._copies: dict[Hashable, Any] = {}
+
+    def __call__(self, feeds: Arrays) -> Arrays:
+        if self._program is None:
+            self._start(feeds)
+        program, traced = self._program, programs.user_inputs(self._program)
+        for name, x in tensors_in(traced).items():
+            if name in feeds:
+                self._inputs[name] = torch.tensor(feeds[name], dtype=x.dtype)
+            elif name not in self._inputs:
+                self._inputs[name] = torch.zeros([*map(int, x.shape)], dtype=x.dtype)
+        for name in feeds.keys() & self._paths.keys() - traced.keys():
+            _as_real(self._own(self._paths[name])).copy_(torch.tensor(feeds[name]))
+        weights = {path: self._copies.get(place(x), x) for path, x in self._weights.items()}
+        copies = {path: x for path, x in weights.items() if x is not self._weights[path]}
+        leaves = (traced | self._inputs).values()
+        args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        with torch.no_grad():
+            result = torch.func.functional_call(
+                self._module, copies, args, kwargs, tie_weights=False
+            )
+        state = {name: weights[path] for name, path in self._paths.items()} | self._inputs
+        results = zip(programs.output_names(program), pytree.tree_leaves(result), strict=True)
+        return _Readable({f"{name}/next": x for name, x in state.items()} | dict(results))
+
+    def _start(self, feeds: Arrays) -> None:
+        program = self._model
+        if isinstance(program, str | os.PathLike):
+            program = programs.load(Path(program))
+        elif isinstance(program, torch.nn.Module):
+            shapes = {name: np.shape(x) for name, x in feeds.items()}
+            program = programs.export(program, self._example_inputs, shapes)
+        self._program, self._module = program, program.module()
+        self._weights = tensors_in(programs.weights(program))
+        names = programs.state_names(program)
+        self._paths = {path: path for path in self._weights}
+        self._paths |= {name: path for path, name in names.items() if name}
+        for path in _changeable(program) & self._weights.keys():
+            self._own(path)
+
+    def _own(self, path: str) -> Any:
+        weight = self._weights[path]
+        if place(weight) not in self._copies:
+            self._copies[place(weight)] = weight.detach().clone()
+        return self._copies[place(weight)]
+
+
+def _changeable(program: Any) -> set[str]:
+    """Leaves out the weights that no op writes to or makes a view of, which are most."""
+
+    def only_reads(user: Any) -> bool:
+        schema = getattr(user.target, "_schema", None)
+        return schema is not None and not any(x.alias_info for x in schema.arguments)
+
+    placeholders = program.graph.find_nodes(op="placeholder")
+    pairs = zip(program.graph_signature.input_specs, placeholders, strict=True)
+    return {spec.target for spec, _ in ends_of(program)} | {
+        spec.target for spec, node in pairs if not all(map(only_reads, node.users))
+    }
+
+
+def _as_real(tensor: Any) -> Any:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class _Readable(dict[str, Any]):
+    """Copies a tensor when it is asked for, since the next call may change it."""
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(x := super().__getitem__(name), torch.Tensor):
+            return x
+        # NumPy has no bfloat16, nor the lazy sign of a conjugate's imaginary part.
+        return _as_real(x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True).copy()
