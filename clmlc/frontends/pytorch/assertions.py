@@ -25,7 +25,15 @@ _ON_NUMBERS = {
 
 
 def is_assertion(call: Any) -> bool:
-    return op_type_of(call.target) in _ASSERTIONS
+    return op_type_of(call.target) in _ASSERTIONS and not _is_of_storage(call.args[0])
+
+
+def _is_of_storage(value: Any) -> bool:
+    """Export asserts where in memory a view by a tensor's index starts. The index has a check."""
+    if not isinstance(value, torch.fx.Node) or isinstance(value.meta.get("val"), torch.Tensor):
+        return False
+    is_offset = value.target is torch.ops.aten.sym_storage_offset.default
+    return is_offset or any(map(_is_of_storage, value.all_input_nodes))
 
 
 def tensors_behind(value: Any) -> Iterator[Any]:

@@ -296,5 +296,5 @@ def test_a_position_of_no_axes_picks_a_view_and_is_checked():
     check_stream(function, model)
     stream = Interpreted(function)
     stream.state["at"] = np.array(4)
-    with pytest.raises(clmlc.RunError, match="<= 3"):
+    with pytest.raises(clmlc.RunError, match="from -4 to 3"):
         stream.run(function, np.ones(3, np.float32))
