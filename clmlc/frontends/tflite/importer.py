@@ -74,7 +74,10 @@ class Signatures:
 
 
 def signatures_of(path: Path) -> Signatures:
+    """If there are several, this gives the warning that holds for them all."""
     model = _read(path)
+    if len(model.signatures) > 1:
+        _warn_of_floats(path, model)
     inputs = {
         name: {*signature.inputs, *(tensor.name for tensor in signature.subgraph.inputs)}
         for name, signature in model.signatures.items()
@@ -92,7 +95,6 @@ def _read(path: Path) -> Model:
 def from_tflite(
     path: Path, shapes: Shapes, params: Mapping[str, ArrayLike], signature: str | None = None
 ) -> Function:
-    """What there is to say of the whole file comes as a warning with its first signature."""
     model = _read(path)
     chosen = model.signature(signature)
     main, aliases = chosen.subgraph, chosen.aliases["input"]
@@ -120,7 +122,7 @@ def from_tflite(
             stored = to_stored(importer.value(tensor, values), tensor.quantization)
             outputs[tensor.name] = tracker.define(stored, tensor.name, (tensor.name,))
     importer.blockers.raise_any("Convert the model again without these ops, or export it to ONNX.")
-    if signature in (None, next(iter(model.signatures))):
+    if signature is None or len(model.signatures) == 1:
         _warn_of_floats(path, model)
     state, current, updates = importer.variables.declared()
     function = Function([*inputs, *current], outputs | updates)

@@ -88,7 +88,7 @@ class TfliteNode(OpView):
         if not ((tensor := self.operator.inputs[position]) and tensor.is_variable):
             raise ModelError(f"Its input {position} must be a variable tensor.")
         value = self.tracker.define(value, f"{self.operator.name}/state", (self.operator.name,))
-        self.variables.assign_tensor(tensor, reshape(value, tensor.shape))
+        self.variables.assign_tensor(tensor, reshape(value, self[position].shape))
 
     def option(self, name: str) -> Any:
         """An operator with no table of options has zeros, as in LiteRT."""

@@ -79,7 +79,11 @@ class Variables:
     def declared(self) -> tuple[dict[str, State], list[Node], dict[str, Node]]:
         """The state that the signature uses, with the parameters and the outputs that it adds."""
         state, outputs = {}, dict[str, Node]()
+        # A variable tensor that each run fills before it reads it carries nothing over.
+        scratch = {n for key, n in self._names.items() if isinstance(key, Tensor)} - {*self._params}
         for name, value in (self._params | self._written).items():
+            if name in scratch:
+                continue
             update = None if value is self._params.get(name) else f"{name}/next"
             state[name] = State(value.type, update, self._initial_value(name))
             outputs |= {update: value} if update else {}

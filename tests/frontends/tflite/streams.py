@@ -3,8 +3,7 @@
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from clmlc import ir
-from clmlc.frontends.tflite import from_tflite, signatures_of
+import clmlc
 from tests.support.comparing import assert_same
 from tests.support.tflite_builder import run_signature
 
@@ -31,18 +30,11 @@ def compared(m, *outputs, keys=("main",) * 4, **options):
     if not m.file.signatureDefs:
         m.save(*outputs)
         m.sign("main", 0)
-    path, runs = m.save(*outputs), in_litert(m, keys)
-    functions = {k: from_tflite(path, {}, {}, k) for k in signatures_of(path).names}
-    st = {
-        k: np.zeros(v.type.shape, v.type.dtype) if v.initial is None else v.initial
-        for f in functions.values()
-        for k, v in f.state.items()
-    }
-    for key, feeds, expected in runs:
-        f = functions[key]
-        o = ir.interpret(f, feeds | {q.name: st[q.name] for q in f.params if q.name in st})
-        st |= {k: o.pop(v.update) for k, v in f.state.items() if v.update}
-        yield o, expected
+    module, runs = clmlc.compile(m.save(*outputs), **options), in_litert(m, keys)
+    for _ in range(2):
+        for key, feeds, expected in runs:
+            yield module.entry(key).run(feeds), expected
+        module.reset()
 
 
 def check(m, *outputs, tolerance=1e-5, **options):

@@ -235,6 +235,32 @@ def test_signatures_are_listed_with_the_default_first(m, keys, names, has_defaul
         from_tflite(m.path, {}, {}, "absent")
 
 
+@pytest.mark.parametrize("entry", [None, "two"])
+def test_the_warning_about_quantisation_comes_once(m, entry):
+    buffer = m.graph.tensors[m.weight(96, 5, low=-99, high=99, dtype="int8")].buffer
+
+    def layer(x):
+        return [m.FULLY_CONNECTED(x, m.tensor((96, 5), "int8", (0.01, 0), buffer=buffer), -1)]
+
+    for key in ("one", "two"):
+        m.sign(key, m.subgraph([((1, 5),)], layer))
+    with pytest.warns(clmlc.ClmlcWarning, match="2 FULLY_CONNECTED") as caught:
+        clmlc.compile(m.save(m.input(1)), entry=entry)
+    assert len(caught) == 1
+
+
+def test_signatures_that_use_one_buffer_share_its_weights(m):
+    buffer = m.graph.tensors[m.weight(256, 256)].buffer
+
+    def layer(x):
+        return [m.FULLY_CONNECTED(x, m.tensor((256, 256), buffer=buffer), -1)]
+
+    for key in ("one", "two", "three"):
+        m.sign(key, m.subgraph([((1, 256),)], layer))
+    clmlc.compile(m.save(m.input(1))).save(saved := m.path.with_suffix(".clmlc"))
+    assert saved.stat().st_size < 1.25 * m.path.stat().st_size
+
+
 def test_a_signature_can_call_the_first_subgraph(m):
     first = m.SIN(m.input(5))
     call = options("StableHLOComposite", name="sine", decompositionSubgraphIndex=0)

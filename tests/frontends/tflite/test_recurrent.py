@@ -8,6 +8,7 @@ from clmlc import ir
 from clmlc.frontends import import_model
 from clmlc.testing import assert_close
 from tests.frontends.tflite.streams import check, compared, in_litert
+from tests.support.comparing import TIGHT
 from tests.support.tflite_builder import RELU, RELU6, Model, options
 
 TANH, SIGN_BIT = 4, 5
@@ -88,6 +89,21 @@ def tolerance_of(features):
 )
 def test_sequence_lstm(m, features):
     check(m, sequence_lstm(m, features), tolerance=tolerance_of(features))
+
+
+def test_a_step_of_an_lstm_takes_three_launches(m):
+    short, long = (
+        len(clmlc.compile(m.save(sequence_lstm(m, x=m.input(BATCH, steps, FEATURES)))).steps)
+        for m, steps in ((m, 3), (Model(m.path), 7))
+    )
+    assert long - short <= 3 * 4
+
+
+@pytest.mark.parametrize("precision", ["float16_acc32", "float16"])
+def test_stacked_lstms_in_half(m, precision):
+    first = m.SLICE(sequence_lstm(m), m.const([0, 0, 0]), m.const([-1, -1, FEATURES]))
+    y = sequence_lstm(m, "peepholes", x=first)
+    check(m, y, precision=precision, tolerance=TIGHT[precision])
 
 
 @pytest.mark.parametrize("features", ["", "norms cifg peepholes projection clips", "hybrid"])
@@ -294,10 +310,11 @@ def test_a_half_constant_starts_the_state_only_once(m):
     check(m, m.RNN(x, *weights, state, options=options("RNN", fusedActivationFunction=TANH)))
 
 
-def test_an_ordinary_op_fills_a_variable_tensor_in_every_run(m):
+def test_a_variable_tensor_that_each_run_fills_is_no_state(m):
     x, (*weights, _) = m.input(BATCH, FEATURES), rnn_weights(m)
-    state = m.SIN(m.input(BATCH, CELLS), shape=(BATCH, CELLS), isVariable=True)
+    state = m.SIN(m.input(BATCH, CELLS), shape=(1, CELLS), isVariable=True)
     check(m, m.RNN(x, *weights, state, options=options("RNN", fusedActivationFunction=TANH)))
+    assert not import_model(m.path).state
 
 
 def test_what_is_not_done_is_refused_by_name(m):
