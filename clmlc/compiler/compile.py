@@ -2,18 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from attrs import evolve
 from numpy.typing import ArrayLike
 
 from clmlc.backends.libraries import PartitionedModel
-from clmlc.compiler.entries import Entry, blaming
 from clmlc.compiler.inputs import GivenInputs
 from clmlc.compiler.options import DEFAULT_TARGET, GivenShapes
-from clmlc.compiler.pipeline import build_plan, partition_model
+from clmlc.compiler.pipeline import build_plans, partition_model
 from clmlc.compiler.preparation import prepare, prepare_entries
 from clmlc.files import PathLike
 from clmlc.plan import Artifact
-from clmlc.plan.blobs import BlobStore
 from clmlc.plan.memory import share_slots
 from clmlc.preprocess import Pipeline
 from clmlc.runtime.device import DeviceRequest
@@ -66,17 +63,9 @@ def compile(
         keep_small_regions: with `-libs=clml`, offloads even what cannot pay for its copies.
         device: where the module runs; overrides `CLMLC_DEVICE`.
     """
-    return Module(build_artifact(prepare_entries(**locals())), device)
-
-
-def build_artifact(entries: Sequence[Entry]) -> Artifact:
-    store, plans = BlobStore(), {}
-    for entry in entries:
-        with blaming(entry.name, entry.source, len(entries)):
-            plan = build_plan(entry.function, entry.options, store=store)
-            noted = {"is_default": True} if entry.source.is_default else {}
-            plans[entry.name] = evolve(plan, notes={**plan.notes, **noted})
-    return Artifact(share_slots(plans))
+    entries = prepare_entries(**locals())
+    plans = {entry.name: plan for entry, plan in build_plans(entries)}
+    return Module(Artifact(share_slots(plans)), device)
 
 
 def partition_for_clml(

@@ -18,6 +18,7 @@ from clmlc.runtime.device import DeviceRequest
 from clmlc.target import Target
 
 if TYPE_CHECKING:
+    from clmlc.backends.opencl.packings import Packings
     from clmlc.backends.opencl.tuning_records import TuningRecord
     from clmlc.preprocess import Pipeline
 
@@ -153,6 +154,8 @@ class Options:
     """The pipelines that the model's metadata asks for, by input."""
     failed_templates: tuple[str, ...] = ()
     """Those that the calibrated device gets wrong."""
+    packings: "Packings" = field(factory=dict)
+    """Those of the module's earlier entries."""
 
     @property
     def unusable_templates(self) -> tuple[str, ...]:

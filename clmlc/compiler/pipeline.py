@@ -1,9 +1,9 @@
 """The passes in their order: from a function to a plan."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from attrs import asdict, evolve
+from attrs import asdict, define, evolve, field
 
 from clmlc.backends.assembly import assemble
 from clmlc.backends.external import lower_regions
@@ -11,10 +11,12 @@ from clmlc.backends.libraries import BACKENDS, PartitionedModel
 from clmlc.backends.opencl.bundles import with_bundles
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.lowering import lower
+from clmlc.backends.opencl.packings import Packings, knowing, with_those_of
 from clmlc.backends.opencl.pricing import Schedule
 from clmlc.backends.opencl.scheduling import choose_schedules
 from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
+from clmlc.compiler.entries import Entry, blaming
 from clmlc.compiler.options import DEFAULTS, Kept, Options, kept_in
 from clmlc.frontends.binding import needs_names
 from clmlc.graph import Function
@@ -47,18 +49,45 @@ from clmlc.plan.memory import plan_memory
 from clmlc.plan.validation import validate
 
 
+@define
+class Weights:
+    """What the entries of one module have stored so far."""
+
+    store: BlobStore = field(factory=BlobStore)
+    packings: Packings = field(factory=dict)
+
+    def note(self, kernels: Sequence[tuple[KernelSpec, Schedule | None]]) -> None:
+        layers = ((spec, own.template, own.config) for spec, own in kernels if own)
+        self.packings = with_those_of(self.packings, layers)
+
+
+def build_plans(
+    entries: Sequence[Entry], stages: Mapping[str, Stages] | None = None
+) -> list[tuple[Entry, Plan]]:
+    """Each entry comes back with the packings that it was compiled under."""
+    weights, built = Weights() if entries[1:] else None, []
+    for entry in entries:
+        options = evolve(entry.options, packings=weights.packings if weights else {})
+        with blaming(entry.name, entry.source, len(entries)):
+            plan = build_plan(entry.function, options, (stages or {}).get(entry.name), weights)
+            noted = {"is_default": True} if entry.source.is_default else {}
+            built.append(
+                (evolve(entry, options=options), evolve(plan, notes={**plan.notes, **noted}))
+            )
+    return built
+
+
 def build_plan(
-    source: Function, options: Options, stages: Stages | None = None, store: BlobStore | None = None
+    source: Function, options: Options, stages: Stages | None = None, weights: Weights | None = None
 ) -> Plan:
-    """The entries of one module have one `store`."""
-    store = store or BlobStore()
+    """`weights` is for an entry that is not its module's only one."""
     stages = stages or Stages(is_kept=False)
     stages.note("import", source)
     function, specs = partition_into_kernels(source, options, stages)
     kernels = choose_schedules(specs, options.records, options.unusable_templates)
-    plan = generate(function, kernels, options, stages, store)
+    plan = generate(function, kernels, options, stages, weights)
     if options.target.libs:
-        plan = _with_regions(source, plan, options, stages, store)
+        plan = _with_regions(source, plan, options, stages, weights)
     given = asdict(options, recurse=False)
     noted = {name: given[name] for name in kept_in(Kept.NOTES) if given[name] != DEFAULTS[name]}
     if options.preprocess:
@@ -83,7 +112,7 @@ def partition_model(function: Function, options: Options) -> PartitionedModel:
 
 
 def _with_regions(
-    source: Function, plain: Plan, options: Options, stages: Stages, store: BlobStore
+    source: Function, plain: Plan, options: Options, stages: Stages, weights: Weights | None
 ) -> Plan:
     """The plan that uses the target's libraries, with `plain` as its fallback."""
     plan, partitioned = plain, partition_model(source, options)
@@ -92,7 +121,7 @@ def _with_regions(
         options = evolve(options, keep_float32=sorted(partitioned.pins))
         function, specs = partition_into_kernels(convert_borders(partitioned), options, stages)
         kernels = choose_schedules(specs, options.records, options.unusable_templates)
-        plan = generate(function, kernels, options, stages, store)
+        plan = generate(function, kernels, options, stages, weights)
         plan = evolve(plan, steps=_with_region_estimates(plan.steps, plain), fallback=plain)
     printed = plan.notes["ir"] + format_reasons(partitioned.reasons)
     return evolve(plan, notes={**plan.notes, "ir": printed, "reasons": partitioned.reasons})
@@ -154,7 +183,8 @@ def partition_into_kernels(
     if function.state:
         function, scoped = store_updates(function, scoped)
         note("state", function, scoped)
-    return function, KernelSpec.of_all(scoped, options.target, options.precision, options.sparse)
+    specs = KernelSpec.of_all(scoped, options.target, options.precision, options.sparse)
+    return function, knowing(specs, options.packings)
 
 
 def generate(
@@ -162,13 +192,21 @@ def generate(
     kernels: Sequence[tuple[KernelSpec, Schedule | None]],
     options: Options,
     stages: Stages | None = None,
-    store: BlobStore | None = None,
+    weights: Weights | None = None,
 ) -> Plan:
     """The passes that work on kernels."""
+    if weights:
+        weights.note(kernels)
     lowered = lower_regions(lower(kernels), BACKENDS)
     if stages and stages.is_kept:
         stages.lowered.append((function, lowered))
-    plan = assemble(function, lowered, options.target.text, options.precision, store or BlobStore())
+    plan = assemble(
+        function,
+        lowered,
+        options.target.text,
+        options.precision,
+        weights.store if weights else BlobStore(),
+    )
     plan = plan_memory(with_bundles(plan))
     validate(plan)
     return plan

@@ -6,6 +6,7 @@ import random
 from collections.abc import Collection, Iterator
 
 from clmlc.backends.opencl.kernel_spec import KernelSpec
+from clmlc.backends.opencl.packings import surcharge
 from clmlc.backends.opencl.pricing import Schedule, candidates, default_schedule, ranked
 from clmlc.backends.opencl.scheduling import knobs_of, schedule_from
 from clmlc.backends.opencl.tuning_records import TuningRecord
@@ -74,7 +75,7 @@ class Search:
             schedule = self._candidate()
             if _key(schedule) in self._seen:
                 continue
-            if schedule is self.default or schedule.template.allows(self.spec, schedule.config):
+            if schedule is self.default or self._is_allowed(schedule):
                 self._seen.add(_key(schedule))
                 self.trials += 1
                 return schedule
@@ -89,6 +90,11 @@ class Search:
         self.failures += 1
         # If even the default fails the check, the layer cannot be checked on random data.
         self.exhausted |= schedule is self.default
+
+    def _is_allowed(self, schedule: Schedule) -> bool:
+        """A record would win at any price, so it may not ask for more copies than the default."""
+        own, usual = (surcharge(self.spec, s.template, s.config) for s in (schedule, self.default))
+        return bool(schedule.template.allows(self.spec, schedule.config)) and own <= usual
 
     def _candidate(self) -> Schedule:
         if self._queue:

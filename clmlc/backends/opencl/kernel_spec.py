@@ -29,6 +29,8 @@ class KernelSpec:
     """Whether a pruned layer runs sparse; None leaves that to tuning."""
     may_overflow: bool = False
     """Whether its kernel has to watch the values that it stores."""
+    packed: frozenset[Placement] = frozenset()
+    """How the module's earlier entries store its constants."""
     is_sketch: bool = False
     """It is only to be priced, so the constants that a template derives need no values."""
     own: Any = None

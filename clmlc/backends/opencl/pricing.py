@@ -12,6 +12,7 @@ from clmlc.arrays import Array
 from clmlc.backends.cost.model import demand_of, microseconds_of, risks_a_spill
 from clmlc.backends.cost.needs import Needs
 from clmlc.backends.opencl.kernel_spec import KernelSpec
+from clmlc.backends.opencl.packings import surcharge
 from clmlc.backends.opencl.templates import TEMPLATES, Config, Template
 from clmlc.backends.opencl.templates.base import LAYOUT_KNOBS, Choices
 from clmlc.errors import OptionError
@@ -82,7 +83,8 @@ def _ranked_batch(
     launches = needs_of(spec, template, {**layout, **table})
     spills = sum(risks_a_spill(needs, spec.target.profile.hardware) for needs in launches) > 0
     # Rounded, so that the last bits of a machine's `pow` choose nothing.
-    times = (_total(launches, spec) * template.handicap).astype(np.float32)
+    copy = surcharge(spec, template, {**layout, **table})
+    times = (_total(launches, spec) * template.handicap + copy).astype(np.float32)
     spills, times = np.broadcast_arrays(spills, times)
     for row in _ascending(np.where(spills, times * 1e9, times)):
         config = {**{name: int(column[row]) for name, column in table.items()}, **layout}

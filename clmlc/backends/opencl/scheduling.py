@@ -106,7 +106,7 @@ def choose_schedules(
     chosen: dict[Hashable, Schedule] = {}
 
     def choose(spec: KernelSpec, workload: str) -> Schedule:
-        key = (workload, *(tensor.placement for tensor in spec.tensors.values()))
+        key = (workload, spec.packed, *(tensor.placement for tensor in spec.tensors.values()))
         if key not in chosen:
             tuned = workload in latest and schedule_from(spec, latest[workload], disabled)
             chosen[key] = tuned or default_schedule(spec, disabled)

@@ -160,7 +160,9 @@ def test_peak_memory_is_what_loading_allocates(monkeypatch, arena):
     def size(o):
         return o.width * o.height * o.element_size if isinstance(o, cl.Image) else o.size
 
-    assert foretold == sum(map(size, [*owners, *memory._owners[:1]]))
+    assert foretold == sum(
+        map(size, [*owners, *internals(module).shared.loaded.memory._owners[:1]])
+    )
 
 
 def test_qualcomm_features_are_harmless_elsewhere(app, device):
