@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from clmlc.compiler.accuracy import TOLERANCES, relative_error
 from clmlc.compiler.compile import compile
+from clmlc.compiler.inputs import initial_state
 from clmlc.compiler.options import DEFAULT_TARGET
-from clmlc.compiler.preparation import prepare
+from clmlc.compiler.preparation import read_entries
 from clmlc.errors import OptionError, unknown
 from clmlc.ir import interpret
-from clmlc.runtime.module import Module, internals
+from clmlc.runtime.module import Module, entry_taking, internals
 from clmlc.text import text_table
 
 __all__ = ["TOLERANCES", "assert_close", "assert_scopes", "build_run_compare", "relative_error"]
@@ -88,7 +89,13 @@ def build_run_compare(
     inputs = internals(module).sample_inputs() if inputs is None else inputs
     outputs = module.run(inputs)
     if expected is None:
-        expected = interpret(prepare(model, target, **{**options, "samples": None})[0], inputs)
+        (name,), entries = (
+            entry_taking(module, inputs).entries,
+            read_entries(model, target, **options),
+        )
+        function = next(entry.function for entry in entries if entry.name == name)
+        results = interpret(function, {**inputs, **initial_state(function)})
+        expected = {name: results[name] for name in outputs}
     if not expected:
         raise OptionError("expected= is empty, so nothing would be compared. Leave it out.")
     for name, wanted in expected.items():

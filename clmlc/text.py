@@ -63,3 +63,9 @@ def text_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
 def finite_or_none(value: Any) -> Any:
     """JSON has no infinity."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def about_entries(names: Sequence[str]) -> str:
+    """For a tool that takes the first of several."""
+    first, *others = map(printable, names)
+    return wrap(f"This is the entry {first}. Choose another with --entry: {', '.join(others)}.")

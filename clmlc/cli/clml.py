@@ -110,7 +110,7 @@ def explain(
 
     if not is_artifact(model):
         options.setdefault("target", f"{DEFAULT_TARGET} -libs=clml")
-    module = compiling.open_module(model, options)
+    module = compiling.first_entry(compiling.open_module(model, options))
     reasons = internals(module).plan.notes.get("reasons")
     if reasons is None:
         raise OptionError(f"The target {module.target!r} has no CLML. Add -libs=clml to it.")

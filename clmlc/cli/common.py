@@ -16,6 +16,7 @@ from clmlc.progress import spinner
 from clmlc.text import escape_controls
 
 if TYPE_CHECKING:
+    from clmlc.frontends.shapes import Shapes
     from clmlc.plan import Step
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, or a saved .clmlc.")]
@@ -26,25 +27,41 @@ InputFile = Annotated[
 ]
 
 
-def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
-    """Takes `x=1,3,8,8`, `x=1x3x8x8` and `x=[1, 3, 8, 8]`, and each without `x=`."""
+def parse_shapes(texts: Sequence[str] | None) -> "Shapes | Sequence[Shapes]":
+    """Takes `x=1,3,8,8`, `x=1x3x8x8` and `x=[1, 3, 8, 8]`, and each without `x=`.
+
+    An input's n-th shape is for the n-th entry, and its only one for all.
+    """
     from clmlc.frontends.shapes import UNNAMED
 
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, list[tuple[int, ...]]] = {}
     for text in texts or ():
         name, equals, extents = (part.strip() for part in text.rpartition("="))
         words = re.split(r"\s*[,xX\u00d7]\s*|\s+", extents.strip(" []()").rstrip(","))
         is_readable = all(word.isdecimal() for word in words) or (name and words == [""])
         if not is_readable or (equals and not name):
             raise OptionError(f"Cannot read --shape {text!r}. Write it as NAME=1,3,224,224.")
-        shape = tuple(int(word) for word in words if word)
-        if shapes.setdefault(name or UNNAMED, shape) != shape:
-            raise OptionError(
-                f"--shape gives {name!r} two shapes. Leave one out."
-                if name
-                else "Two shapes name no input. Write each as --shape NAME=1,3,224,224."
-            )
-    return shapes
+        shapes.setdefault(name or UNNAMED, []).append(tuple(int(word) for word in words if word))
+    counts = {name or "the unnamed input": len(own) for name, own in shapes.items() if own[1:]}
+    if len(set(counts.values())) > 1:
+        raise OptionError(
+            f"--shape gives inputs unlike numbers of shapes: {counts}. Give each input one, or "
+            "one for each entry."
+        )
+    turns = range(max(counts.values(), default=1))
+    sets = [{name: own[turn % len(own)] for name, own in shapes.items()} for turn in turns]
+    return sets if counts else sets[0]
+
+
+def parse_state(texts: Sequence[str] | None) -> dict[str, str]:
+    state: dict[str, str] = {}
+    for text in texts or ():
+        name, _, output = (part.strip() for part in text.partition("="))
+        if not (name and output):
+            raise OptionError(f"Cannot read --state {text!r}. Write it as INPUT=OUTPUT.")
+        if state.setdefault(name, output) != output:
+            raise OptionError(f"--state gives {name!r} two outputs. Leave one out.")
+    return state
 
 
 def beside(model: Path, suffix: str) -> Path:

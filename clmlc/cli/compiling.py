@@ -34,6 +34,7 @@ def takes_only(*names: str) -> Callable[[Command], Command]:
             preprocess = arguments.get("preprocess")
             options = {flag.name: arguments.pop(flag.name) for flag in flags}
             options["shapes"] = common.parse_shapes(options.get("shapes")) or None
+            options["state"] = common.parse_state(options.get("state")) or None
             options["samples"] = input_files(options.get("samples"), preprocess)
             given = {name: value for name, value in options.items() if value is not None}
             command(**arguments, options=given)
@@ -82,14 +83,25 @@ def open_with_inputs(
 ) -> tuple["Module", dict[str, Any]]:
     from clmlc.cli import arrays, frames
     from clmlc.preprocess.parsing import declared_in, from_notes
-    from clmlc.runtime.module import internals
+    from clmlc.runtime.module import entry_taking, internals
 
     text = options.get("preprocess")
     others = {name: value for name, value in options.items() if name != "preprocess"}
     pipeline = frames.pipeline_for(text, path, input_file)
     module = open_module(path, {**others, "preprocess": pipeline} if pipeline else others)
     if input_file is None:
+        module = first_entry(module)
         return module, internals(module).sample_inputs()
     notes = internals(module).plan.notes
     own, declared = from_notes(notes), declared_in(notes)
-    return module, arrays.read_inputs(input_file, module.inputs, own, declared, text)
+    inputs = arrays.read_inputs(input_file, module.inputs, own, declared, text)
+    return entry_taking(module, inputs), inputs
+
+
+def first_entry(module: "Module") -> "Module":
+    from clmlc.runtime.module import entry_taking
+    from clmlc.text import about_entries
+
+    if module.entries[1:]:
+        common.say(about_entries(module.entries))
+    return entry_taking(module, None)

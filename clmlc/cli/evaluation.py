@@ -21,7 +21,7 @@ Scheduler = Annotated[
 ]
 
 
-@compiling.takes_options("preprocess")
+@compiling.takes_options("preprocess", "state")
 def evaluate(
     model: common.ModelPath,
     options: compiling.Options,
@@ -75,6 +75,8 @@ def evaluate(
     from clmlc.runtime.selection import resolve_target
 
     require_pillow()
+    if isinstance(options.get("shapes"), list):
+        raise InputError("eval runs one entry. Give each input one --shape.")
     device = options.pop("device", None)
     selection = dataset.Selection(shuffle, seed, num_shards, shard_id, num_samples)
     data = dataset.find_samples(folder, split, labels)
@@ -83,7 +85,7 @@ def evaluate(
     with ExitStack() as stack:
         remote = stack.enter_context(cluster.connect(scheduler)) if scheduler else None
         if is_artifact(model):
-            compiled = classifier.load_classifier(model, preprocess)
+            compiled = classifier.load_classifier(model, preprocess, options.pop("entry", None))
             unused = {"preprocess": preprocess} if compiled.on_device and preprocess else {}
             refuse_changes(model.name, options | unused, compiled.plan)
         else:

@@ -27,7 +27,7 @@ def inspect(
             "--ir",
             metavar="PASS",
             help="Print the IR after import, partition, simplify, decompose, layout, fuse, pair, "
-            "copies, scopes, views, siblings, rows or final.",
+            "copies, scopes, views, siblings, rows, state or final.",
         ),
     ] = None,
     kernels: Annotated[

@@ -46,11 +46,14 @@ def compile_model(
         "precision": module.precision,
         "keep_float32": list(module.keep_float32),
         "launches": len(module.steps),
+        "entries": module.entries,
+        "state": [tensor.name for tensor in module.state],
     }
+    work = f"the entries {' '.join(module.entries)}" if module.entries[1:] else _launches(module)
     common.report(
         as_json,
         result,
-        f"Wrote {output}: {filesize.decimal(result['bytes'])}, {_launches(module)}, "
+        f"Wrote {output}: {filesize.decimal(result['bytes'])}, {work}, "
         f"{module.precision}, for {module.target!r}",
     )
 

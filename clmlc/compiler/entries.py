@@ -14,7 +14,7 @@ from clmlc.compiler.options import Options
 from clmlc.errors import ClmlcWarning, InputError, ModelError, OptionError, unknown
 from clmlc.frontends import import_model, state
 from clmlc.frontends.formats import format_of, parsed
-from clmlc.graph import Function
+from clmlc.graph import Function, Node
 from clmlc.plan import MAIN
 from clmlc.plan.names import entries_named
 
@@ -28,8 +28,11 @@ class Source:
 
     name: str
     model: object
+    parsed: object
     options: Options
     signature: str | None = None
+    has_siblings: bool = False
+    """It is one of a dict of models, or of a file's signatures."""
     is_default: bool = False
     """It takes the inputs that fit other entries too."""
     is_optional: bool = False
@@ -42,6 +45,9 @@ class Entry:
     source: Source
     function: Function
     options: Options
+    """Of the shapes, they hold only those of state, which no input of the plan would tell."""
+    params: tuple[Node, ...]
+    """The model's own, before any pipeline."""
 
 
 def import_entries(model: object, options: Options) -> list[Entry]:
@@ -62,11 +68,25 @@ def import_entries(model: object, options: Options) -> list[Entry]:
             # A buffer that only another function changes has been taken for a constant.
             functions = _import(source, {*own, *kept})
         for name, function in zip(_names(source.name, functions), functions, strict=True):
-            entries.append(Entry(name, source, state.with_state(function, own), source.options))
+            entries.append(_entry(name, source, state.with_state(function, own)))
     by_name = {entry.name: entry for entry in entries}
     state.check_shared({name: entry.function for name, entry in by_name.items()})
     chosen = by_name if options.entry is None else entries_named(options.entry, by_name)
     return [by_name[name] for name in chosen]
+
+
+def _entry(name: str, source: Source, function: Function) -> Entry:
+    sized = {name for shapes in _listed(source.options.shapes) for name in shapes or ()}
+    options = evolve(
+        source.options,
+        shapes={name: own.type.shape for name, own in function.state.items() if name in sized},
+        state=dict(source.options.state or {}) or None,
+        # A tuner pickles the options for its cluster, and these can be any object of the user's.
+        params=None,
+        example_inputs=None,
+        samples=None,
+    )
+    return Entry(name, source, function, options, function.params)
 
 
 @contextmanager
@@ -105,12 +125,14 @@ def _share(
     """The function's own part of each option that is given by function."""
 
     def is_by_function(given: object) -> bool:
-        return isinstance(given, Mapping) and all(
-            key in names and _holds_dicts(value) for key, value in given.items()
+        return (
+            isinstance(given, Mapping)
+            and bool(given)
+            and all(key in names and _holds_dicts(value) for key, value in given.items())
         )
 
     given = {option: getattr(options, option) for option in _BY_FUNCTION}
-    split = {o: v.get(name) for o, v in given.items() if v and (o in always or is_by_function(v))}
+    split = {o: v.get(name) for o, v in given.items() if is_by_function(v) or (o in always and v)}
     return evolve(options, **split)
 
 
@@ -128,17 +150,19 @@ def _signatures(name: str, model: object, options: Options) -> list[Source]:
         options = evolve(options, target=evolve(options.target, libs=libs), keep_small_regions=keep)
         model = model.source
     if not (isinstance(model, str | os.PathLike) and format_of(Path(model)) == "tflite"):
-        return [Source(name or MAIN, parsed(model), options)]
+        return [Source(name or MAIN, model, parsed(model), options, has_siblings=bool(name))]
     from clmlc.frontends.tflite import signatures_of
 
     found = signatures_of(Path(model))
     if len(found.names) == 1:
-        return [Source(name or found.names[0], model, options)]
+        return [Source(name or found.names[0], model, model, options, has_siblings=bool(name))]
     sources = []
     for signature in found.names:
         is_first = signature == found.names[0]
         own = _share(options, signature, found.names)
-        is_wanted = own != options or options.entry is not None or not found.has_default
+        parts = ((getattr(own, option), getattr(options, option)) for option in _BY_FUNCTION)
+        is_named = any(part is not None and part is not whole for part, whole in parts)
+        is_wanted = is_named or options.entry is not None or not found.has_default
         # A name that no signature has goes to the first, which refuses it.
         known = {name for names in found.inputs.values() for name in names}
         foreign = known - {*found.inputs[signature]}
@@ -152,8 +176,10 @@ def _signatures(name: str, model: object, options: Options) -> list[Source]:
             Source(
                 f"{name}/{signature}" if name else signature,
                 model,
+                model,
                 evolve(own, **filtered),
                 signature,
+                has_siblings=True,
                 is_default=is_first and found.has_default and not name,
                 is_optional=not (is_first or is_wanted),
             )
@@ -179,16 +205,15 @@ def _is_from_pytorch(model: object) -> bool:
     return any(kind.__module__.startswith("torch.") for kind in type(model).__mro__)
 
 
+def _listed(shapes: Any) -> Sequence[Any]:
+    return shapes if isinstance(shapes, list | tuple) and _holds_dicts(shapes) else [shapes]
+
+
 def _import(source: Source, kept: Collection[str]) -> list[Function]:
-    options = source.options
-    listed: Sequence[Any] = [options.shapes]
-    if isinstance(options.shapes, list | tuple) and options.shapes and _holds_dicts(options.shapes):
-        listed = options.shapes
+    params, examples = source.options.params, source.options.example_inputs
     return [
-        import_model(
-            source.model, shapes, options.params, options.example_inputs, kept, source.signature
-        )
-        for shapes in listed
+        import_model(source.parsed, shapes, params, examples, kept, source.signature)
+        for shapes in _listed(source.options.shapes)
     ]
 
 

@@ -73,13 +73,16 @@ def named_inputs(
     return as_stream(function, named)
 
 
-def as_stream(function: Function, sets: Mapping[str, Arrays]) -> dict[str, Arrays]:
-    """Each set also gets the state that the sets before it leave, as NumPy computes it."""
-    state = {
+def initial_state(function: Function) -> dict[str, Array]:
+    return {
         name: np.zeros(own.type.shape, own.type.dtype) if own.initial is None else own.initial
         for name, own in function.state.items()
     }
-    streamed: dict[str, Arrays] = {}
+
+
+def as_stream(function: Function, sets: Mapping[str, Arrays]) -> dict[str, Arrays]:
+    """Each set also gets the state that the sets before it leave, as NumPy computes it."""
+    state, streamed = initial_state(function), dict[str, Arrays]()
     for name, inputs in sets.items():
         streamed[name] = {**inputs, **state}
         if updates := function.updates:

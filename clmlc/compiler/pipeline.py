@@ -70,11 +70,19 @@ def build_plans(
         options = evolve(entry.options, packings=weights.packings if weights else {})
         with blaming(entry.name, entry.source, len(entries)):
             plan = build_plan(entry.function, options, (stages or {}).get(entry.name), weights)
-            noted = {"is_default": True} if entry.source.is_default else {}
-            built.append(
-                (evolve(entry, options=options), evolve(plan, notes={**plan.notes, **noted}))
-            )
+            notes = {**plan.notes, **_place_among_others(entry)}
+            built.append((evolve(entry, options=options), evolve(plan, notes=notes)))
     return built
+
+
+def _place_among_others(entry: Entry) -> dict[str, object]:
+    source = entry.source
+    facts = {
+        "function": source.has_siblings and source.name,
+        "is_default": source.is_default,
+        "state_shapes": entry.options.shapes,
+    }
+    return {name: fact for name, fact in facts.items() if fact}
 
 
 def build_plan(

@@ -7,7 +7,9 @@ from typing import Any
 from attrs import evolve
 
 from clmlc.compiler.compile import compile
+from clmlc.compiler.entries import Entry
 from clmlc.compiler.options import DEFAULTS, Kept, check_names, kept_in
+from clmlc.compiler.preparation import read_entries
 from clmlc.errors import OptionError
 from clmlc.frontends.shapes import UNNAMED, check_shapes
 from clmlc.plan import Plan
@@ -15,7 +17,7 @@ from clmlc.plan.artifact import is_artifact
 from clmlc.plan.names import aliases_of, by_own_names
 from clmlc.preprocess.models import model_shapes
 from clmlc.preprocess.parsing import as_pipeline, from_notes
-from clmlc.runtime.module import Module, internals, load
+from clmlc.runtime.module import Module, artifact_of, load, narrowed
 from clmlc.target import Target, needs_device, parse_target
 
 
@@ -30,38 +32,80 @@ def as_module(model: Any, options: Mapping[str, Any]) -> Module:
     check_names(options)
     if not is_compiled(model):
         return compile(model, **options)
-    if isinstance(model, Module):
-        refuse_changes("The module", options, internals(model).plan)
-        return Module(internals(model).plan, options["device"]) if "device" in options else model
-    module = load(model, options.get("device"))
-    refuse_changes(os.path.basename(model), options, internals(module).plan)
-    return module
+    if not isinstance(model, Module):
+        return as_asked(os.path.basename(model), options, load(model, options.get("device")))
+    module = as_asked("The module", options, model)
+    return Module(artifact_of(module), options["device"]) if "device" in options else module
+
+
+def as_asked(name: str, options: Mapping[str, Any], module: Module) -> Module:
+    """The entries that `entry` and `shapes` mean. No option may differ from theirs."""
+    if (entry := options.get("entry")) is not None:
+        module = module.entry(entry)
+    plans, shapes, chosen = artifact_of(module).entries, options.get("shapes"), list[str]()
+    for each in shapes if isinstance(shapes, list | tuple) and shapes else [shapes]:
+        asked = {**options, "entry": None, "shapes": each}
+        fitting = [n for n, plan in plans.items() if not _changes({"shapes": each}, plan)]
+        refuse_changes(name, asked, plans[fitting[0] if fitting else module.entries[0]])
+        chosen += fitting
+    return narrowed(module, chosen)
 
 
 def options_of(plan: Plan) -> dict[str, Any]:
     """The arguments of `compile` that made the plan, as far as it tells them."""
     noted, pipeline = plan.notes.get("options", {}), from_notes(plan.notes)
     inputs = [plan.tensors[index] for index in plan.inputs]
+    shapes = model_shapes(pipeline, inputs) if pipeline else {t.name: t.shape for t in inputs}
+    shapes |= {name: tuple(shape) for name, shape in plan.notes.get("state_shapes", {}).items()}
     return {
         "target": plan.target,
         "precision": plan.precision,
-        "shapes": model_shapes(pipeline, inputs) if pipeline else {t.name: t.shape for t in inputs},
+        "shapes": shapes,
         **{name: noted[name] for name in kept_in(Kept.NOTES) if name in noted},
     }
 
 
+def read_as_compiled(
+    model: object, plans: Mapping[str, Plan], options: Mapping[str, Any]
+) -> list[Entry]:
+    """The entries of `model` that these plans were made from, with the options that made them."""
+    entries = []
+    for name, plan in plans.items():
+        arguments = {**options, **options_of(plan), "entry": plan.notes.get("function")}
+        if arguments["entry"]:
+            # The other functions are read too, since they may change this one's buffers.
+            by_function = {each.notes["function"]: each for each in (*plans.values(), plan)}
+            for option in ("shapes", "state"):
+                arguments[option] = _by_function(by_function, option, isinstance(model, Mapping))
+        entries.append(evolve(read_entries(model, **arguments)[0], name=name))
+    return entries
+
+
+def _by_function(plans: Mapping[str, Plan], option: str, is_dict: bool) -> dict[str, Any]:
+    """In a dict of models, the signatures of a file go one level deeper."""
+    values: dict[str, Any] = {}
+    for function, plan in plans.items():
+        outer, _, signature = function.partition("/") if is_dict else (function, "", "")
+        own = options_of(plan).get(option, {})
+        values[outer] = {**values.get(outer, {}), signature: own} if signature else own
+    return values
+
+
 def refuse_changes(name: str, options: Mapping[str, Any], plan: Plan) -> None:
     """An option of something compiled can only repeat what it was compiled with."""
-    own = {**DEFAULTS, **options_of(plan)}
-    aliases = aliases_of(plan.tensors[index] for index in plan.inputs)
-    if options.get("shapes"):
-        options = {**options, "shapes": by_own_names(check_shapes(options["shapes"]), aliases)}
-    changed = [o for o, v in options.items() if o != "device" and not _repeats(o, v, own[o])]
-    if changed:
+    if changed := _changes(options, plan):
         raise OptionError(
             f"{name} is already compiled, so its {' and '.join(changed)} cannot change. "
             f"Leave {'them' if changed[1:] else 'that'} out, or give the model itself."
         )
+
+
+def _changes(options: Mapping[str, Any], plan: Plan) -> list[str]:
+    own = {**DEFAULTS, **options_of(plan)}
+    aliases = aliases_of(plan.tensors[index] for index in plan.inputs)
+    if options.get("shapes"):
+        options = {**options, "shapes": by_own_names(check_shapes(options["shapes"]), aliases)}
+    return [o for o, v in options.items() if o != "device" and not _repeats(o, v, own[o])]
 
 
 def _repeats(option: str, asked: Any, own: Any) -> bool:

@@ -46,7 +46,7 @@ def read_entries(model: object, target: str = DEFAULT_TARGET, **arguments: Any) 
     # With `entry=`, a pin may be for one of the others.
     if options.entry is None:
         check_pins([entry.function for entry in entries], options.keep_float32)
-    return list(map(_finished, entries))
+    return [evolve(entry, function=overwrite_slices(entry.function)) for entry in entries]
 
 
 def samples_of(entries: Sequence[Entry]) -> dict[str, dict[str, Arrays]]:
@@ -88,20 +88,13 @@ def _with_pipelines(entries: list[Entry]) -> list[Entry]:
                 function = prepend(pipeline, function)
                 options = evolve(options, preprocess=pipeline)
         elif any(param.type.rank == 4 and 3 in param.shape for param in function.params):
-            options = evolve(options, declared=declared_pipelines(entry.source.model))
+            options = evolve(options, declared=declared_pipelines(entry.source.parsed))
         done.append(evolve(entry, function=function, options=options))
     served = {entry.source.name for entry in done if entry.options.preprocess}
     for name, failure in failures:
         if not served or name in served:
             raise failure
     return done
-
-
-def _finished(entry: Entry) -> Entry:
-    # A tuner pickles the options for its cluster, and these can be any object of the user's.
-    options = evolve(entry.options, shapes=None, params=None, example_inputs=None, samples=None)
-    options = evolve(options, state=dict(options.state) if options.state else None)
-    return evolve(entry, function=overwrite_slices(entry.function), options=options)
 
 
 def _read_options(target: str, arguments: Mapping[str, Any]) -> Options:

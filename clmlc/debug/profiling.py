@@ -17,7 +17,7 @@ from clmlc.output_files import FileKind, write_text
 from clmlc.plan import Plan
 from clmlc.runtime.executor import Executor
 from clmlc.runtime.inputs import prepare_inputs
-from clmlc.runtime.module import internals
+from clmlc.runtime.module import entry_taking, internals
 from clmlc.runtime.profile import Profile, StepTime
 from clmlc.runtime.timeline import PROBE_LAUNCHES, Span, Timeline, duration, probe_plan
 from clmlc.text import printable, shorten, tail, text_table
@@ -147,7 +147,7 @@ def profile(
         inputs: by default, seeded random ones.
         runs: by default, as many as fit in a second, and at least five.
     """
-    module = as_module(model, options)
+    module = entry_taking(as_module(model, options), inputs)
     inputs = internals(module).sample_inputs() if inputs is None else inputs
     warm_up = module.benchmark(inputs, runs)
     runs = runs or min(max(warm_up.runs, _FEWEST_RUNS), _MOST_RUNS)

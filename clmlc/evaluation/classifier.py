@@ -15,6 +15,7 @@ from clmlc.compiler.samples import pinned_for
 from clmlc.errors import ModelError
 from clmlc.frontends.shapes import Declared, OpenShapesError, Shapes
 from clmlc.plan import Plan, artifact
+from clmlc.plan.names import entries_named
 from clmlc.preprocess.models import prepend, resolve, resolve_for
 from clmlc.preprocess.parsing import as_pipeline, declared_in, for_photos, from_notes
 from clmlc.preprocess.pipeline import Pipeline
@@ -91,9 +92,10 @@ def compile_classifier(
     return evolve(classifier, reference=build_plan(function, exact))
 
 
-def load_classifier(path: Path, preprocess: str | None) -> Classifier:
+def load_classifier(path: Path, preprocess: str | None, entry: str | None = None) -> Classifier:
     """`preprocess` serves a module that was compiled with none."""
-    plan = artifact.load(path).first
+    plans = artifact.load(path).entries
+    plan = plans[next(iter(plans if entry is None else entries_named(entry, plans)))]
     if own := from_notes(plan.notes):
         return Classifier(plan, None, own)
     inputs = [plan.tensors[number] for number in plan.inputs]

@@ -3,10 +3,16 @@
 from collections.abc import Mapping
 
 import numpy as np
+from attrs import frozen
 
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.graph import Function, Input, Node, State
 from clmlc.plan.names import own_name
+
+
+@frozen(eq=False)
+class UnreadState(Input):
+    """The parameter of a state that a model only writes, and so does not know."""
 
 
 def check_pairs(pairs: object) -> dict[str, str]:
@@ -44,7 +50,7 @@ def with_state(function: Function, pairs: Mapping[str, str]) -> Function:
     if not state:
         return function
     for name, each in state.items():
-        params.setdefault(name, Node(Input(), (), each.type, name))
+        params.setdefault(name, Node(UnreadState(), (), each.type, name))
     updates = {each.update for each in state.values()}
     outputs = sorted(function.outputs.items(), key=lambda item: item[0] in updates)
     stateful = function.reporting(function.status)

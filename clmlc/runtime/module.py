@@ -1,6 +1,6 @@
 """The compiled model, as users hold it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from attrs import evolve
@@ -65,9 +65,7 @@ class Module:
 
     def entry(self, name: str) -> "Module":
         """One entry, or all shapes of one function, on this module's own memory and state."""
-        names, view = entries_named(name, self._artifact.entries), Module.__new__(Module)
-        view._hold([entry for entry in self._entries if entry.name in names])
-        return view
+        return narrowed(self, entries_named(name, self._artifact.entries))
 
     @property
     def state(self) -> tuple[Tensor, ...]:
@@ -248,3 +246,16 @@ def internals(module: Module) -> ModuleInternals:
 
 def artifact_of(module: Module) -> Artifact:
     return module._artifact
+
+
+def narrowed(module: Module, names: Collection[str]) -> Module:
+    """Some of its entries, on its own memory and state."""
+    view = Module.__new__(Module)
+    view._hold([entry for entry in module._entries if entry.name in names])
+    return view
+
+
+def entry_taking(module: Module, inputs: Mapping[str, ArrayLike] | None) -> Module:
+    """The one that `run` would choose. With no inputs, the first."""
+    chosen = module._internals if inputs is None else entry_for(module._entries, inputs)
+    return narrowed(module, [chosen.name])

@@ -6,18 +6,20 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from attrs import evolve, frozen
 
-from clmlc.backends.opencl.scheduling import describe, workload_of
+from clmlc.backends.opencl.scheduling import choose_schedules, describe, workload_of
+from clmlc.backends.opencl.templates.overwrite import InPlace
 from clmlc.backends.opencl.tuning_records import TuningRecord, append_records, read_records
 from clmlc.compiler.calibrated import with_calibration
-from clmlc.compiler.inputs import named_inputs
-from clmlc.compiler.options import DEFAULT_TARGET, Options
-from clmlc.compiler.preparation import prepare
-from clmlc.compiler.samples import pinned_for
+from clmlc.compiler.options import DEFAULT_TARGET, GivenShapes, Options
+from clmlc.compiler.pipeline import Weights, partition_into_kernels
+from clmlc.compiler.preparation import read_entries, samples_of, with_pins
+from clmlc.compiler.trial import quietly
 from clmlc.errors import ClmlcWarning, OptionError
 from clmlc.files import PathLike, as_path
 from clmlc.graph import Function
@@ -36,6 +38,8 @@ _SAVE_INTERVAL_SECONDS = 5
 
 @frozen
 class TuningReport:
+    """Counts and times are sums over the entries."""
+
     records: str
     log: str
     """The file that has a line for every trial."""
@@ -56,7 +60,7 @@ def tune(
     *,
     seconds: float = 120,
     device: str | int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: GivenShapes | None = None,
     precision: str = "float32",
     progress: bool | None = None,
     scheduler: str | None = None,
@@ -67,7 +71,7 @@ def tune(
     Pass that file to `compile` as `tuning=`. Tuning into it again goes on from where it stopped.
 
     Args:
-        seconds: the time budget.
+        seconds: the time budget, which the entries share equally.
         progress: whether to draw a bar on stderr; by default, if it is a terminal.
         scheduler: the address of a Dask scheduler, whose workers' devices time the candidates.
         options: passed on as to `compile`.
@@ -79,17 +83,19 @@ def tune(
     earlier = read_records(records) if os.path.isfile(as_path(records)) else []
     protect(records, FileKind.RECORDS, [model])
     log = log_beside(records)
-    given, calibration = options.pop("samples", None), options.pop("calibration", None)
-    function, settings = prepare(
-        model, DEFAULT_TARGET, shapes=shapes, precision=precision, **options
-    )
-    samples = named_inputs(given, "samples", function, settings)
+    calibration = options.pop("calibration", None)
+    entries = read_entries(model, DEFAULT_TARGET, shapes=shapes, precision=precision, **options)
+    samples = samples_of(entries)
     benches = rent(scheduler, device) if scheduler else nullcontext(LocalBench(device))
     with benches as bench:
         own = evolve(bench.target(target), libs=())
-        settings = with_calibration(evolve(settings, target=own, calibration=calibration))
+        settings = with_calibration(evolve(entries[0].options, target=own, calibration=calibration))
+        on_device = partial(
+            evolve, target=settings.target, failed_templates=settings.failed_templates
+        )
+        entries = [evolve(entry, options=on_device(entry.options)) for entry in entries]
         # With a scheduler, `device` names one of its workers'.
-        settings = pinned_for(samples, function, settings, None if scheduler else device)
+        entries = with_pins(entries, samples, None if scheduler else device)
         if settings.target.kind != bench.device.kind:
             message = (
                 f"The target {target!r} means an Adreno, so it will not use times from "
@@ -98,7 +104,29 @@ def tune(
             )
             warnings.warn(message, ClmlcWarning, stacklevel=2)
         append_records(records, [])
-        return _tune(bench, function, settings, records, log, earlier, start, seconds, progress)
+        reports, weights, end = [], Weights(), start + seconds
+        for left, entry in zip(range(len(entries), 0, -1), entries, strict=True):
+            settings = evolve(entry.options, packings=weights.packings)
+            budget = start, (end - start) / left
+            reports.append(
+                _tune(bench, entry.function, settings, records, log, earlier, *budget, progress)
+            )
+            if left > 1:
+                # The later entries keep the packings that this one's records have chosen.
+                earlier, (_, specs) = (
+                    read_records(records),
+                    partition_into_kernels(entry.function, settings),
+                )
+                with quietly():
+                    weights.note(choose_schedules(specs, earlier, settings.unusable_templates))
+                start = time.monotonic()
+        return _summed(reports)
+
+
+def _summed(reports: Sequence[TuningReport]) -> TuningReport:
+    counts = ("layers", "trials", "failures", "untuned_ms", "tuned_ms")
+    sums: dict[str, Any] = {name: sum(getattr(r, name) for r in reports) for name in counts}
+    return evolve(reports[0], **sums)
 
 
 def _tune(
@@ -116,7 +144,7 @@ def _tune(
     key = (chosen.name, chosen.driver, precision)
     resumed = {r.workload: r for r in earlier if (r.device, r.driver, r.precision) == key}
     judge = bench.judge_of(function, settings)
-    specs = [spec for spec in judge.specs if spec.needs_kernel]
+    specs = [spec for spec in judge.specs if spec.needs_kernel and not InPlace().accepts(spec)]
     uses = Counter(map(workload_of, specs))
     searches = {
         workload: Search(spec, uses[workload], resumed.get(workload), settings.unusable_templates)

@@ -70,7 +70,7 @@ def test_ways_to_write_a_shape():
     for text in ("a=b=1,3,8", "a=b=1x3x8", "a=b=[1, 3, 8]", "a=b=(1,3,8,)"):
         assert parse_shapes([text]) == {"a=b": (1, 3, 8)}
     assert parse_shapes(["1x3x8", "b="]) == {UNNAMED: (1, 3, 8), "b": ()}
-    for texts in (["=1,3,8"], [""], ["x"], ["1,-3"], ["1,3", "1,4"]):
+    for texts in (["=1,3,8"], [""], ["x"], ["1,-3"]):
         with pytest.raises(clmlc.OptionError, match="NAME=1,3,224,224"):
             parse_shapes(texts)
 

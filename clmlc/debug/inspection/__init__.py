@@ -7,7 +7,7 @@ from typing import Any
 from clmlc.backends.stages import Stages
 from clmlc.compiler.pipeline import build_plan
 from clmlc.compiler.precompiled import as_module, is_compiled
-from clmlc.compiler.preparation import prepare
+from clmlc.compiler.preparation import prepare_entries
 from clmlc.debug import roofline
 from clmlc.debug.inspection.page import render_page
 from clmlc.debug.inspection.terminal import summary
@@ -21,13 +21,15 @@ from clmlc.plan.memory import live_bytes
 from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.module import internals
 from clmlc.target import needs_device
-from clmlc.text import escape_controls
+from clmlc.text import about_entries, escape_controls
 
 
 class Inspection:
     """The attributes that `as_dict` names are plain data. `str` gives a summary."""
 
-    def __init__(self, times: Times, stages: Stages, title: str) -> None:
+    def __init__(self, times: Times, stages: Stages, title: str, entries: list[str]) -> None:
+        self.entries, self.entry = entries, entries[0]
+        """All else is about `entry`."""
         self.plan = plan = times.plan
         self._times, self._title = times, title
         self.estimate, self.measurement = times.estimate, times.measurement
@@ -48,6 +50,8 @@ class Inspection:
 
     def as_dict(self) -> dict[str, Any]:
         return {
+            "entry": self.entry,
+            "entries": self.entries,
             "target": self.plan.target,
             "precision": self.plan.precision,
             "passes": list(self.passes),
@@ -82,7 +86,8 @@ class Inspection:
         write_text(path, FileKind.PAGE, render_page(self._title, self._times, self.memory))
 
     def __str__(self) -> str:
-        return summary(self._times, self.memory)
+        others = f"\n{about_entries(self.entries)}" if self.entries[1:] else ""
+        return summary(self._times, self.memory) + others
 
 
 def inspect(model: object, *, measure: bool | None = None, **options: Any) -> Inspection:
@@ -100,12 +105,14 @@ def inspect(model: object, *, measure: bool | None = None, **options: Any) -> In
     if is_compiled(model):
         module = as_module(model, options)
         times = _times(internals(module).plan, internals(module).device_request, measure)
-        found = Inspection(times, stages, title)
+        found = Inspection(times, stages, title, module.entries)
         if internals(module).loaded:
             found.memory["loaded_bytes"] = module.peak_memory
         return found
-    plan = build_plan(*prepare(model, **options), stages)
-    return Inspection(_times(plan, options.get("device"), measure), stages, title)
+    entries = prepare_entries(model, **options)
+    plan = build_plan(entries[0].function, entries[0].options, stages)
+    times = _times(plan, options.get("device"), measure)
+    return Inspection(times, stages, title, [entry.name for entry in entries])
 
 
 def _times(plan: Plan, device: DeviceRequest, measure: bool | None) -> Times:
@@ -143,13 +150,11 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
 
 
 def _memory(plan: Plan) -> dict[str, Any]:
-    def total(*roles: Role) -> int:
-        return sum(tensor.nbytes for tensor in plan.tensors if tensor.role in roles)
-
     in_regions = sum(len(step.program) for step in plan.steps if isinstance(step, ClmlStep))
     return {
-        "weight_bytes": total(Role.CONSTANT) + in_regions,
-        "input_output_bytes": total(Role.INPUT, Role.OUTPUT),
+        "weight_bytes": plan.fixed_bytes(Role.CONSTANT) + in_regions,
+        "state_bytes": plan.fixed_bytes(Role.STATE),
+        "input_output_bytes": plan.fixed_bytes(Role.INPUT, Role.OUTPUT),
         "arena_bytes": plan.activation_bytes(arena=True),
         "pool_bytes": plan.activation_bytes(arena=False),
         "live_bytes": live_bytes(plan),

@@ -77,6 +77,7 @@ def summary(times: Times, memory: Mapping[str, Any]) -> str:
             wrap(f"{len(plan.steps)} steps, {plan.precision}, for {plan.target!r}"),
             f"Weights {size(memory['weight_bytes'])}. Activations {size(memory['arena_bytes'])} "
             f"in an arena, or {size(memory['pool_bytes'])} pooled.",
+            *([f"State {size(memory['state_bytes'])}."] if plan.state else []),
             *([f"Loaded, it holds {size(loaded)} on its device."] if loaded else []),
         ]
     )

@@ -2,19 +2,21 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from attrs import evolve
 
 from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES
 from clmlc.compiler.accuracy import default_tolerance, difference
-from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, named_inputs
+from clmlc.compiler.entries import Entry
+from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, as_stream, inputs_by_entry
 from clmlc.compiler.options import Kept, check_names, kept_in
 from clmlc.compiler.pin_search import find_pins
-from clmlc.compiler.precompiled import is_compiled, options_of, refuse_changes
-from clmlc.compiler.preparation import prepare
-from clmlc.compiler.samples import pinned_for
+from clmlc.compiler.pipeline import build_plans
+from clmlc.compiler.precompiled import as_asked, is_compiled, read_as_compiled
+from clmlc.compiler.preparation import read_entries, samples_of, with_pins
 from clmlc.compiler.trial import Case, Task, Trial
 from clmlc.debug.verification.frameworks import onnx_intermediates
 from clmlc.debug.verification.made_up_inputs import NOISE, fair_part, made_up_inputs
@@ -26,7 +28,9 @@ from clmlc.graph import Node
 from clmlc.graph.interpreter import evaluate
 from clmlc.ir import interpret
 from clmlc.ops.suppression import Suppress
-from clmlc.runtime.module import Module, internals, load
+from clmlc.plan import Plan
+from clmlc.runtime.device import DeviceRequest
+from clmlc.runtime.module import Module, artifact_of, internals, load
 
 
 def verify(
@@ -42,6 +46,7 @@ def verify(
     Args:
         model: whatever `compile` takes with `options`.
         inputs: a dict, or a list of them. By default noise, and smooth, tonal and constant ones.
+            Each entry gets those that fit it, one after the other from the initial state.
         compiled: a module made from `model`, or its file, to check instead of a new one.
         tolerance: the largest relative L2 error. The default depends on the precision.
     """
@@ -65,44 +70,66 @@ def run_verification(
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise OptionError(f"The tolerance must be a number from 0, not {tolerance!r}.")
     shipped = compiled if compiled is None or isinstance(compiled, Module) else load(compiled)
-    arguments = dict(options)
+    tell("Reading the model")
     if shipped:
         fixed = {name: v for name, v in options.items() if name not in kept_in(Kept.NOWHERE)}
-        refuse_changes("The module", fixed, internals(shipped).plan)
-        arguments = {
-            "device": internals(shipped).device_request,
-            **options,
-            **options_of(internals(shipped).plan),
-        }
-    tell("Reading the model")
-    # The samples are tried too, so they are read here.
-    given_samples = arguments.pop("samples", None)
-    source, settings = prepare(model, **arguments)
-    samples = named_inputs(given_samples, "samples", source, settings)
-    given = named_inputs(inputs, "inputs", source, settings)
-    sets = (given or made_up_inputs(source)) | samples
-    optional = sets.keys() - {*given, *samples, NOISE}
+        chosen = as_asked("The module", fixed, shipped).entries
+        device = options.get("device", internals(shipped).device_request)
+        plans = artifact_of(shipped).entries
+        entries = read_as_compiled(model, plans, {**options, "device": device})
+    else:
+        entries, plans, device = read_entries(model, **options), {}, options.get("device")
+        chosen = [entry.name for entry in entries]
+    samples = samples_of(entries)
+    given = inputs_by_entry(inputs, "inputs", [e for e in entries if e.name in chosen])
+    given_pins = {entry.name: entry.options.keep_float32 for entry in entries}
+    entries = with_pins(entries, samples, device)
+    results = {}
+    for entry in [entry for entry, _ in build_plans(entries)] if entries[1:] else entries:
+        name = entry.name
+        if name in chosen and (inputs is None or given[name]):
+            told = tell if len(entries) == 1 else partial(_tell_with_name, tell, name)
+            sets = (given[name] or made_up_inputs(entry.function)) | samples[name]
+            optional = sets.keys() - {*given[name], *samples[name], NOISE}
+            result = _verify_entry(entry, sets, optional, plans.get(name), tolerance, device, told)
+            if not result.keep_float32 and entry.options.keep_float32 != given_pins[name]:
+                result = evolve(result, keep_float32=entry.options.keep_float32)
+            results[name] = result
+    shown = next((name for name, result in results.items() if not result), next(iter(results)))
+    verdicts = {name: results[name].ok if name in results else None for name in chosen}
+    return evolve(results[shown], entry=shown, entries=verdicts)
+
+
+def _tell_with_name(tell: Callable[[str], None], name: str, activity: str) -> None:
+    tell(f"{name}: {activity}")
+
+
+def _verify_entry(
+    entry: Entry,
+    sets: Mapping[str, Arrays],
+    optional: Collection[str],
+    shipped: Plan | None,
+    tolerance: float | None,
+    device: DeviceRequest,
+    tell: Callable[[str], None],
+) -> Verification:
+    source, settings = entry.function, entry.options
+    sets = as_stream(source, sets)
     tell("Running the reference")
-    to_feeds = feeds_maker(model, settings.preprocess, arguments)
-    reference = run_reference(
-        model, source, sets, optional, to_feeds, options.get("example_inputs")
-    )
+    reference = run_reference(entry, sets, optional)
     limit = default_tolerance(source, settings) if tolerance is None else tolerance
     tell("Compiling and running")
-    given_pins = settings.keep_float32
-    settings = pinned_for(samples, source, settings, arguments.get("device"))
-    task = Task(source, list(reference.cases), limit, arguments.get("device"))
-    trial = Trial.of(task, settings, internals(shipped).plan if shipped else None)
+    task = Task(source, list(reference.cases), limit, device)
+    trial = Trial.of(task, settings, shipped)
     if not trial.passes and optional:
         tell("Checking that the made-up inputs are fair")
         task.cases[:] = [fair_part(task, c) if c.name in optional else c for c in reference.cases]
     tell("Checking each step")
     case = trial.failed or task.cases[0]
     result = _with_cause(_findings(trial, case, reference, sets), trial, case)
-    if settings.keep_float32 != given_pins:
-        result = evolve(result, keep_float32=settings.keep_float32)
     if result.cause == "import" and reference.name == "onnxruntime":
-        misread = _misread_node(model, task, case.inputs, to_feeds(case.inputs))
+        feeds = feeds_maker(entry)(case.inputs)
+        misread = _misread_node(entry.source.model, task, case.inputs, feeds)
         return evolve(result, misread_node=misread)
     if not result.ok and result.first_wrong:
         try:

@@ -20,7 +20,9 @@ class NoReferenceError(Exception):
     """The model's framework gave no outputs. The message says how to mend that."""
 
 
-def open_framework(model: Any, names: Iterable[str], example_inputs: object) -> tuple[str, Run]:
+def open_framework(
+    model: Any, names: Iterable[str], example_inputs: object, signature: str | None = None
+) -> tuple[str, Run]:
     """The framework that `model` comes from, and what computes the outputs `names` in it.
 
     The runs of a PyTorch model with state are one stream, from the initial state. Feeds may set a
@@ -34,7 +36,9 @@ def open_framework(model: Any, names: Iterable[str], example_inputs: object) -> 
             f"{name} cannot be imported ({_first_line(error)}). "
             f"Run `pip install {package.replace('_', '-')}`."
         ) from error
-    started = functools.cache(lambda: start(model, example_inputs))
+    started = functools.cache(
+        lambda: start(model, signature if name == "LiteRT" else example_inputs)
+    )
     if name == "onnxruntime" and _lacks_a_kernel(started):
         from clmlc.debug.verification.onnx_runs import in_reference
 
@@ -88,10 +92,10 @@ def _lacks_a_kernel(start: Callable[[], Run]) -> bool:
     return False
 
 
-def _litert(model: Any, example_inputs: object) -> Run:
+def _litert(model: Any, signature: str | None) -> Run:
     from clmlc.debug.verification.litert import open_in_litert
 
-    return open_in_litert(Path(model))
+    return open_in_litert(Path(model), signature)
 
 
 def _pytorch(model: Any, example_inputs: object) -> Run:

@@ -1,6 +1,6 @@
 """Runs a TFLite file in LiteRT."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,7 @@ from clmlc.plan.names import by_own_names
 
 
 def open_in_litert(path: Path, entry: str | None = None) -> Callable[[Arrays], Arrays]:
-    """Runs the signature `entry`, or the default one, always from the initial state."""
-    stream = open_stream_in_litert(path, entry)
-    return lambda feeds: stream([feeds])[0]
-
-
-def open_stream_in_litert(
-    path: Path, entry: str | None = None
-) -> Callable[[Iterable[Arrays]], list[Arrays]]:
-    """Each call starts from the initial state, and carries the state through its runs."""
+    """Runs the signature `entry`, or the default one. Each run finds the state of the last."""
     model = read_tflite(path)
     signature = model.signature(entry)
     # Only XNNPACK, the default delegate, knows these.
@@ -37,14 +29,10 @@ def open_stream_in_litert(
     content = _with_weights_inside(path)
     # Only a signature's runner reaches a subgraph other than the first.
     run = _invoke if signature.subgraph is model.subgraphs[0] else _run_signature
-
-    def stream(runs: Iterable[Arrays]) -> list[Arrays]:
-        # No call of LiteRT's resets its resource variables.
-        interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
-        aliases = signature.aliases["input"]
-        return [run(interpreter, signature, by_own_names(feeds, aliases)) for feeds in runs]
-
-    return stream
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=resolver)
+    return lambda feeds: run(
+        interpreter, signature, by_own_names(feeds, signature.aliases["input"])
+    )
 
 
 def _run_signature(interpreter: Any, signature: Signature, feeds: Arrays) -> Arrays:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from attrs import evolve, frozen
 
-from clmlc.compiler.inputs import Arrays, ports_of
+from clmlc.compiler.inputs import Arrays, initial_state, ports_of
 from clmlc.compiler.trial import Case, Task
 from clmlc.errors import RunError
 from clmlc.graph import Array, Function, Kind, Node, Op, TensorType
@@ -27,7 +27,8 @@ def made_up_inputs(source: Function) -> dict[str, Arrays]:
     ports = ports_of(source)
     noise = seeded = seeded_inputs(ports)
     if source.status and source.status.faults:
-        noise = accepted_inputs(ports, lambda inputs: interpret(source, inputs))
+        state = initial_state(source)
+        noise = accepted_inputs(ports, lambda inputs: interpret(source, inputs | state))
     signals = [port for port in ports if port.dtype in (*_NUDGES, "uint8") and all(port.shape)]
     # Bytes that had to be replaced are no pixels: they may stand for 4-bit values.
     signals = [port for port in signals if np.array_equal(noise[port.name], seeded[port.name])]

@@ -1,20 +1,23 @@
 """The right outputs for the inputs that `verify` tries."""
 
 import functools
+import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from attrs import frozen
 
+from clmlc.arrays import Array
+from clmlc.compiler.entries import Entry
 from clmlc.compiler.inputs import Arrays, naming
-from clmlc.compiler.trial import Case, quietly
+from clmlc.compiler.trial import Case
 from clmlc.debug.verification.frameworks import NoReferenceError, open_framework
 from clmlc.errors import RunError
-from clmlc.frontends import import_model
+from clmlc.frontends.formats import format_of
+from clmlc.frontends.state import UnreadState
 from clmlc.graph import Function
 from clmlc.ir import interpret
-from clmlc.preprocess import Pipeline
 
 INTERPRETER = "clmlc's NumPy interpreter"
 
@@ -27,15 +30,16 @@ class Reference:
     """Why the interpreter stands in for the model's own framework."""
 
 
-def run_reference(
-    model: object,
-    source: Function,
-    sets: Mapping[str, Arrays],
-    optional: Collection[str],
-    to_feeds: Callable[[Arrays], Arrays],
-    example_inputs: object,
-) -> Reference:
+def run_reference(entry: Entry, sets: Mapping[str, Arrays], optional: Collection[str]) -> Reference:
     """A set among `optional` that the reference rejects gets no case."""
+    model, source, to_feeds = entry.source.model, entry.function, feeds_maker(entry)
+    if isinstance(model, str | os.PathLike) and format_of(Path(model)) == "tflite":
+        # LiteRT shows none of its own state. The outputs of the later sets vouch for it.
+        paired = entry.options.state or {}
+        hidden = {update for update in source.updates.values() if update not in paired.values()}
+    else:
+        hidden = set()
+    shown = [name for name in source.outputs if name not in hidden]
 
     def cases(run: Callable[[Arrays], Arrays]) -> list[Case]:
         found = []
@@ -54,29 +58,34 @@ def run_reference(
     not_verified = ""
     if not isinstance(model, Function):
         try:
-            framework, run = open_framework(model, source.outputs, example_inputs)
-            return Reference(framework, cases(lambda inputs: run(to_feeds(inputs))))
+            examples = entry.source.options.example_inputs
+            framework, run = open_framework(model, shown, examples, entry.source.signature)
+
+            def outputs(inputs: Arrays) -> Arrays:
+                own = interpret(source, inputs) if hidden else {}
+                return {**own, **run(to_feeds(inputs))}
+
+            return Reference(framework, cases(outputs))
         except NoReferenceError as error:
             not_verified = str(error)
     return Reference(INTERPRETER, cases(functools.partial(interpret, source)), not_verified)
 
 
-def feeds_maker(
-    model: object, pipeline: Pipeline | None, options: Mapping[str, Any]
-) -> Callable[[Arrays], Arrays]:
-    """The model's own framework knows nothing of frozen inputs, or of a pipeline."""
-    frozen_inputs = {k: np.asarray(v) for k, v in (options.get("params") or {}).items()}
-    if pipeline is None:
-        return lambda inputs: {**frozen_inputs, **inputs}
-    with quietly():
-        bare = import_model(
-            model, options.get("shapes"), options.get("params"), options.get("example_inputs")
-        )
-    (fed,) = (param for param in bare.params if param.name == pipeline.input)
+def feeds_maker(entry: Entry) -> Callable[[Arrays], Arrays]:
+    """The model's own framework knows no frozen input, no pipeline and no state that is unread."""
+    frozen_inputs = {k: np.asarray(v) for k, v in (entry.source.options.params or {}).items()}
+    unread = {param.name for param in entry.params if isinstance(param.op, UnreadState)}
+
+    def known(inputs: Arrays) -> dict[str, Array]:
+        return frozen_inputs | {name: x for name, x in inputs.items() if name not in unread}
+
+    if (pipeline := entry.options.preprocess) is None:
+        return known
+    (fed,) = (param for param in entry.params if param.name == pipeline.input)
     graph = pipeline.function(fed.shape[0], fed.dtype)
 
     def to_feeds(inputs: Arrays) -> Arrays:
-        feeds = {**frozen_inputs, **inputs}
+        feeds = known(inputs)
         added = {param.name: feeds.pop(param.name) for param in graph.params[1:]}
         return {**feeds, fed.name: interpret(graph, {"frame": feeds[fed.name], **added})["image"]}
 

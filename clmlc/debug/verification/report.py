@@ -7,6 +7,7 @@ from attrs import asdict, field, frozen
 
 from clmlc.compiler.options import as_flags
 from clmlc.compiler.step_checks import StepCheck
+from clmlc.plan import MAIN
 from clmlc.text import finite_or_none, printable, shorten, text_table, wrap
 
 _MOST_NODES = 6
@@ -48,6 +49,10 @@ class Verification:
     """Made-up inputs on which a verdict on some or all outputs would not be fair, and why."""
     run_error: str = ""
     """The message with which the run on `failed_input` failed, if it did."""
+    entry: str = MAIN
+    """What all the above is about: the first entry that failed, or else the first."""
+    entries: dict[str, bool | None] = field(factory=dict)
+    """Whether each passed. None if none of the given inputs fits it."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -58,6 +63,7 @@ class Verification:
 
     def __str__(self) -> str:
         lines = [
+            *self._entries(),
             wrap(f"{self.precision} on {printable(self.device)}, against {self.reference}"),
             self._table("output", self.outputs),
             "",
@@ -75,6 +81,12 @@ class Verification:
         if self.not_verified:
             lines += ["", wrap(f"The model is not verified: {self.not_verified}")]
         return "\n".join(lines)
+
+    def _entries(self) -> list[str]:
+        words = {True: "ok", False: "FAILED", None: "no input fits it"}
+        rows = [(shorten(name, 50), words[passed]) for name, passed in self.entries.items()]
+        table = text_table([("entry", "verdict"), *rows], "<<")
+        return [table, "", f"Of {printable(self.entry)}:"] if rows[1:] else []
 
     def _table(self, what: str, errors: Mapping[str, float]) -> str:
         within = "not verified" if self.not_verified else "ok"

@@ -4,7 +4,7 @@ import pytest
 from flatbuffers import flexbuffers
 
 import clmlc
-from clmlc.debug.verification.litert import open_in_litert, open_stream_in_litert
+from clmlc.debug.verification.litert import open_in_litert
 from clmlc.frontends import import_model
 from clmlc.frontends.tflite import from_tflite, signatures_of
 from tests.frontends.tflite.streams import check, in_litert
@@ -184,8 +184,7 @@ def test_what_state_cannot_do_is_refused(m):
 @pytest.mark.parametrize("key", ["add", "peek"])
 def test_the_reference_starts_each_stream_from_the_initial_state(m, key):
     path, runs = m.save(*signatures(m)), in_litert(m, [key] * 3)
-    stream, alone = open_stream_in_litert(path, key), open_in_litert(path, key)
     for _ in range(2):
-        for actual, (_, _, expected) in zip(stream(f for _, f, _ in runs), runs, strict=True):
-            assert_identical(actual, expected)
-        assert_identical(alone(runs[0][1]), runs[0][2])
+        run = open_in_litert(path, key)
+        for _, feeds, expected in runs:
+            assert_identical(run(feeds), expected)
