@@ -29,6 +29,7 @@ class Cell(nn.Module):
         self.step, self.count, self.cached, self.array = step, 0, None, np.ones(3, np.float32)
         self.plain, self.weight = torch.ones(3), nn.Parameter(torch.ones(3), requires_grad=False)
         self.register_buffer("buffer", torch.ones(3))
+        self.learnt = nn.Parameter(torch.full([3], 0.5))
         self.history, self.table = [], {"h": torch.ones(3)}
         self.delay, self.box = deque([0, 0, 0], 3), types.SimpleNamespace(h=torch.ones(3))
 

@@ -99,7 +99,7 @@ class Findings:
             if slots[path].is_held and x.layout == torch.strided
         }
         """Of each path that can be state."""
-        self._named = {path for path, name in self.names.items() if name in names}
+        self._given = set(names)
         self.written: set[str] = set()
         self.assigned: set[str] = set()
         self.optional: set[str] = set()
@@ -111,28 +111,37 @@ class Findings:
         aliases = defaultdict(list)
         for path in self.names:
             aliases[place(self._tensors[path])].append(path)
-        kept = [self._record(paths) for same in aliases.values() for paths in self._split(same)]
+        # Entries share state by name, even where each has a tensor of its own.
+        needed = self._given | {self.names[path] for path in self.written | self.assigned}
+        named = needed | {self.names[path] for path in self.optional}
+        kept = [
+            Kept(
+                name := self.names[paths[0]],
+                paths,
+                self._tensors[paths[0]],
+                is_written=not self.written.isdisjoint(paths),
+                is_optional=name not in needed and self.written.isdisjoint(paths),
+            )
+            for same in aliases.values()
+            for paths in self._split(same, named)
+        ]
         _check_unshared([state.paths for state in kept if state.is_written], self._tensors)
         self._check_names(kept)
         return kept
 
-    def _split(self, paths: list[str]) -> list[list[str]]:
+    def _split(self, paths: list[str], named: set[str]) -> list[list[str]]:
         """The names of one tensor stay together under a write, and part at an assignment."""
         if not self.written.isdisjoint(paths):
-            return [sorted(paths, key=lambda path: path not in self._named)]
+            return [sorted(paths, key=lambda path: self.names[path] not in self._given)]
         apart = [path for path in paths if path in self.assigned or path in self.optional]
-        groups = [[path] for path in paths if path in self._named and path not in apart]
+        rest = [path for path in paths if path not in apart]
+        groups = [[path] for path in rest if self.names[path] in named]
         if groups:
-            groups[0] += [path for path in paths if path not in self._named and path not in apart]
+            groups[0] += [path for path in rest if self.names[path] not in named]
         return groups + [[path] for path in apart]
 
-    def _record(self, paths: list[str]) -> Kept:
-        first, is_written = paths[0], not self.written.isdisjoint(paths)
-        is_needed = is_written or first in self.assigned or first in self._named
-        return Kept(self.names[first], paths, self._tensors[first], is_written, not is_needed)
-
     def _check_names(self, kept: list[Kept]) -> None:
-        """Entries share state by name, but the tensors of one module must stay apart."""
+        """The tensors of one module must stay apart."""
         by_name = defaultdict(list)
         for state in kept:
             by_name[state.name].append(state)

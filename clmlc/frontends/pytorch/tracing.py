@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import random
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -38,6 +39,7 @@ _CHANGES_INPUT = (
 _SETS_DATA = "A call changes it by `x.data = y`, which export cannot trace. Write `x.copy_(y)`."
 _OPAQUE = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 """What these hold shows only in the results."""
+_IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv|pow))__")
 _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
 
 
@@ -81,16 +83,15 @@ def _lasting_changes(root: list[Any], kept: list[Kept], watches: list["_Watch"])
 
 
 def _name_state(programs: list[Any], root: list[Any], kept: list[Kept]) -> None:
-    read = set()
+    carriers = {_CARRIER.format(position): state for position, state in enumerate(kept)}
+    needed = {state.name for state in kept if not state.is_optional}
     for program in programs:
         placeholders = program.graph.find_nodes(op="placeholder")
         for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
-            if any(
-                user.target is torch.ops.aten.clone.default and user.users for user in node.users
-            ):
-                read.add(spec.target)
-    carriers = {_CARRIER.format(position): state for position, state in enumerate(kept)}
-    names = {c: x.name if c in read or not x.is_optional else None for c, x in carriers.items()}
+            copies = [user for user in node.users if user.target is torch.ops.aten.clone.default]
+            if spec.target in carriers and any(copy.users for copy in copies):
+                needed.add(carriers[spec.target].name)
+    names = {carrier: x.name if x.name in needed else None for carrier, x in carriers.items()}
     paths = {path for state in kept for path in state.paths}
     for program, module in zip(programs, root, strict=True):
         # Export also makes a write of each assignment to a buffer of the outermost module.
@@ -239,6 +240,10 @@ class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return self._refuse_new_data(*args)
         if function is torch.Tensor.__setitem__ and self._depth:
             args = *scalar_indices.selected(*args[:2]), args[2]
+        if self._depth and _writes_to_real(function, args):
+            # Your tensor would keep this trace as its history, and need a gradient.
+            with torch.no_grad():
+                return function(*args, **kwargs or {})
         return function(*args, **kwargs or {})
 
     def _refuse_new_data(self, x: Any, data: Any) -> None:
@@ -251,6 +256,13 @@ class _Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if paths := [path for path, value in self._state.items() if value is x]:
             raise refusal(paths, _SETS_DATA)
         raise ModelError("torch.export cannot trace `x.data = y`. Write `x = y` instead.")
+
+
+def _writes_to_real(function: Any, args: Sequence[Any]) -> bool:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if not (_IN_PLACE.fullmatch(name) and args and isinstance(x := args[0], torch.Tensor)):
+        return False
+    return not isinstance(x if x._base is None else x._base, FakeTensor)
 
 
 def _random_states() -> dict[str, object]:

@@ -52,6 +52,9 @@ OTHERS = [
     ("self.buffer = self.buffer + x", "buffer"),
     ("self.plain = self.plain + x", "plain"),
     ("self.buffer += x", "buffer"),
+    ("self.plain[1:] = (x * self.learnt)[1:]", "plain"),
+    ("self.plain[1:].copy_((x * self.learnt)[1:])", "plain"),
+    ("self.plain += x * self.learnt", "plain"),
     ("self.buffer.data.add_(x)", "buffer"),
     ("self.plain += 1", "plain"),
     ("self.plain.data += 1", "plain"),
@@ -298,3 +301,58 @@ def test_a_position_of_no_axes_picks_a_view_and_is_checked():
     stream.state["at"] = np.array(4)
     with pytest.raises(clmlc.RunError, match="from -4 to 3"):
         stream.run(function, np.ones(3, np.float32))
+
+
+def test_a_compiled_module_streams_and_resets():
+    model, frames = Recurrent(), torch.randn(5, 2, 3)
+    module = clmlc.compile(model, example_inputs=frames[0])
+    assert [[x.name for x in side] for side in (module.inputs, module.outputs)] == [
+        ["x"],
+        ["output"],
+    ]
+    with torch.no_grad():
+        expected = [model(x) for x in frames]
+    for _ in range(2):
+        for x, y in zip(frames, expected, strict=True):
+            assert_close(module.run({"x": x})["output"], y, 1e-5)
+        assert_close(module.get_state()["hidden.1"], model.hidden[1], 1e-5)
+        module.reset()
+
+
+def test_the_shapes_of_one_module_share_its_state():
+    model = Recurrent()
+    shapes = [{"x": (1, 3)}, {"x": (4, 3)}]
+    module = clmlc.compile(model, example_inputs=torch.ones(2, 3), shapes=shapes)
+    for x in map(torch.randn, [(4, 3), (1, 3), (1, 3), (4, 3)]):
+        assert_close(module.run({"x": x})["output"], model(x).detach(), 1e-5)
+
+
+@mostly_slow("state", [None, {"cache": "cache"}], quick=[1])
+def test_a_cache_that_is_an_argument_stays_on_the_device(state):
+    cache = torch.zeros(2, 3)
+    module = clmlc.compile(Appending(), example_inputs=(torch.ones(3), cache), state=state)
+    for x in torch.randn(4, 3):
+        assert_close(module.run({"x": x})["output"], Appending()(x, cache), 1e-6)
+    assert_close(module.get_state()["cache"], cache, 0)
+
+
+@mostly_slow("dtype", [torch.float32, torch.float16], quick=[0])
+def test_entries_share_a_buffer_whose_rows_are_written_in_place(dtype):
+    steps = {"write": "self.rows[1, :, self.at] = x; self.at += 1", "read": "y = self.rows * x"}
+    models = {name: holding(step, at=torch.tensor(0)) for name, step in steps.items()}
+    rows = torch.randn(2, 2, 5, 3).to(dtype)
+    for model in models.values():
+        model.register_buffer("rows", rows)
+    module = clmlc.compile(models, example_inputs=dict.fromkeys(models, torch.ones(3)))
+    assert [step.template for step in module.entry("write").steps].count("overwrite") == 1
+    for name in ["read", "write", "write", "read", "write", "read"]:
+        x = torch.randn(3).to(dtype).float()
+        assert_close(module.entry(name).run({"x": x})["output"], models[name](x), 1e-5)
+
+
+def test_tensors_of_one_name_are_one_state():
+    writer, reader = (
+        holding(step, h=[torch.ones(3)]) for step in ("self.h[0] += x", "y = self.h[0]")
+    )
+    exported = programs.export_together([(m, torch.ones(3), {}) for m in (writer, reader)])
+    assert [list(import_model(program).state) for program in exported] == [["h.0"]] * 2
