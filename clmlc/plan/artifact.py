@@ -127,7 +127,7 @@ class _Content:
 
 
 def _decode(content: _Content, name: str) -> Artifact:
-    header = bytes(content.read(0, _HEADER.size))
+    header = bytes(content.read(0, min(_HEADER.size, content.size)))
     if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise ArtifactError(f"{name} is not a .clmlc file. Make one with `clmlc compile`.")
     _, version, checksum, size, blobs_start = _HEADER.unpack(header)

@@ -58,9 +58,9 @@ class Blob:
         """`content` must never change."""
         return cls(len(content), zlib.crc32(content), memoryview(content))
 
-    def chunks(self, size: int = CHUNK_BYTES) -> Iterator[Bytes]:
+    def chunks(self, size: int | None = None) -> Iterator[Bytes]:
         """Raises in place of the last one if the file has changed."""
-        checksum, end = 0, self.start + self.nbytes
+        checksum, end, size = 0, self.start + self.nbytes, size or CHUNK_BYTES
         for start in range(self.start, end, size):
             stop = min(start + size, end)
             if isinstance(self.source, memoryview):
@@ -73,7 +73,7 @@ class Blob:
             yield chunk
 
     def read(self) -> Bytes:
-        return next(self.chunks(max(self.nbytes, 1)), b"")
+        return next(self.chunks(self.nbytes), b"")
 
     def __hash__(self) -> int:
         return hash((self.nbytes, self.checksum))

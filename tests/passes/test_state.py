@@ -8,6 +8,7 @@ import pytest
 import clmlc
 from tests.support.onnx_builder import Model
 from tests.support.streams import check_stream, frames
+from tests.support.sweeps import one_in
 from tests.support.targets import BUFFERS, CLML, TEXTURES
 
 SHAPE = (2, 3, 37, 5)
@@ -215,3 +216,42 @@ def test_a_convolution_feeds_its_own_input(target, monkeypatch):
     model = m.proto(m.Erf(m.Mul(m.Erf(m.conv(x, 6, 6)), held)), state[held])
     module = clmlc.compile(model, target, state=state, keep_small_regions=True)
     check_stream(module, model, m.feeds, state, frames(m.feeds, state, 4))
+
+
+def random_stream(seed):
+    """Writes, reads and whole updates of three caches, each of any version so far."""
+    m = Model(opset=24, seed=seed)
+    versions = {name: [name] for name in [m.input(*SHAPE) for _ in range(3)]}
+    rows, at = [m.input(2, 3, 1, 5)], m.input(value=np.array([0]))
+
+    def any_of(values):
+        """Mostly the latest."""
+        values = list(values)
+        return values[-1 if m.rng.random() < 0.5 else m.rng.integers(len(values))]
+
+    for _ in range(m.rng.integers(3, 11)):
+        cache, row, kind = versions[m.rng.choice([*versions])], any_of(rows), m.rng.random()
+        if kind < 0.45:
+            write = {**WRITES, **NO_SLICES} if m.rng.random() < 0.2 else WRITES
+            cache.append(write[m.rng.choice([*write])](m, cache[-1], m.Tanh(row), at))
+        elif kind < 0.65:
+            rows.append(attend(m, row, any_of(cache)))
+        elif kind < 0.9:
+            rows.append(m.Add(row, evicted(m, any_of(cache), at)))
+        else:
+            rows.append(m.ReduceMax(m.Sub(any_of(cache), any_of(cache)), m.ints(2)))
+    outputs = [m.Identity(any_of(rows)) for _ in range(2)]
+    outputs += [m.Identity(any_of(versions["x0"]))] * (m.rng.random() < 0.2)
+    state = {name: m.Identity(own[-1]) for name, own in versions.items()}
+    return m, m.proto(*outputs, *state.values()), state, at
+
+
+@one_in(40, "seed", range(400))
+def test_random_orders_of_reads_and_writes(seed):
+    m, model, state, at = random_stream(seed)
+    target, opt_level = (TEXTURES, BUFFERS)[seed % 2], 3 * (seed % 7 > 0)
+    module = clmlc.compile(model, target, state=state, opt_level=opt_level)
+    inputs = [
+        x | {at: np.array([n])} for x, n in zip(frames(m.feeds, state, 3), (9, 8, 9), strict=True)
+    ]
+    check_stream(module, model, m.feeds, state, inputs)

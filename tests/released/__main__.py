@@ -15,6 +15,7 @@ from clmlc.compiler.preparation import prepare
 from clmlc.plan.artifact import FORMAT_VERSION
 from tests.support.calibrations import write_calibration
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.streams import frames, onnxruntime_stream, recurrent
 from tests.support.targets import CLML, TEXTURES
 
 HERE = Path(__file__).parent
@@ -46,6 +47,17 @@ def write_artifacts(folder):
     clmlc.compile(model).save(folder / "float32.clmlc")
     half = clmlc.compile(model, CLML, precision="float16_acc32", keep_small_regions=True)
     half.save(folder / "clml.clmlc")
+    write_entries(folder, model)
+
+
+def write_entries(folder, model):
+    cell, feeds, state = recurrent()
+    module = clmlc.compile({"small": model, "cell": cell}, state={"cell": state})
+    module.save(folder / "entries.clmlc", {"labels": b"cat\ndog"})
+    inputs = frames(feeds, state, 3)
+    outputs = [own for own, _ in onnxruntime_stream(cell, feeds, state, inputs)]
+    for name, runs in (("stream_inputs.npz", inputs), ("stream_outputs.npz", outputs)):
+        np.savez(folder / name, **{key: [run[key] for run in runs] for key in runs[0]})
 
 
 def write_records(folder):

@@ -37,6 +37,30 @@ def test_an_artifact_runs(folder, runtime):
     assert "conv2d" in module.ir
 
 
+@in_both_runtimes
+@pytest.mark.parametrize("folder", ARTIFACTS[:3])
+def test_an_artifact_from_before_entries_is_saved_again_whole(folder, runtime, tmp_path):
+    old = clmlc.load(RELEASED / folder / "float32.clmlc")
+    old.save(tmp_path / "m.clmlc")
+    new = clmlc.load(tmp_path / "m.clmlc", runtime)
+    assert (new.entries, new.steps, new.tensors) == (["main"], old.steps, old.tensors)
+    check(new, folder)
+
+
+@in_both_runtimes
+@pytest.mark.parametrize("folder", ARTIFACTS[3:])
+def test_entries_state_and_attachments(folder, runtime):
+    module = clmlc.load(RELEASED / folder / "entries.clmlc", runtime)
+    assert module.attachments == {"labels": b"cat\ndog"}
+    inputs, outputs = (
+        dict(np.load(RELEASED / folder / f"stream_{n}puts.npz")) for n in ("in", "out")
+    )
+    for turn in range(3):
+        frame, expected = ({n: x[turn] for n, x in side.items()} for side in (inputs, outputs))
+        assert_same(module.entry("cell").run(frame), expected, TIGHT["float32"])
+        check(module, folder)
+
+
 @pytest.mark.needs("cc")
 @in_both_runtimes
 @pytest.mark.parametrize("folder", ARTIFACTS)

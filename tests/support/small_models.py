@@ -1,5 +1,7 @@
 """Small models that tests of several packages run."""
 
+import numpy as np
+
 import clmlc
 from clmlc import ir
 from tests.support.onnx_builder import Model
@@ -76,3 +78,20 @@ def heavy():
 def tanh_module():
     x = ir.var("x", (4,))
     return clmlc.compile(ir.Function([x], ir.tanh(x)))
+
+
+def any_width():
+    """A model whose input `x0` leaves its width open, with weights that several kernels suit."""
+    m = Model()
+    y = m.Relu(m.conv(m.Relu(m.conv(m.input(1, 5, 9, 1), 5, 40)), 40, 36))
+    model = m.proto(m.conv(m.Erf(y), 36, 7, size=1))
+    model.graph.input[0].type.tensor_type.shape.dim[3].dim_param = "width"
+    return model
+
+
+def of_width(width):
+    return {"x0": np.random.default_rng(width).uniform(-1, 1, (1, 5, 9, width)).astype("f")}
+
+
+def widths(*values):
+    return [{"x0": (1, 5, 9, width)} for width in values]
