@@ -58,6 +58,8 @@ def is_like(value: Any, tensor: Any) -> bool:
 def install(root: list[Any], kept: Sequence[Kept], values: Sequence[Any]) -> None:
     slots = slots_of(root) if kept else {}
     for state, value in zip(kept, values, strict=True):
+        # `self.weight += x` assigns it, and a module takes only a parameter there.
+        value._is_param = isinstance(state.initial, torch.nn.Parameter)
         for path in state.paths:
             slots[path].put(value)
 

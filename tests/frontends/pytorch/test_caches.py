@@ -66,3 +66,23 @@ def test_a_cache_that_is_given_or_asked_for_is_refused():
     for extra, role in (({"use_cache": True}, "output"), ({"past_key_values": past}, "input")):
         with pytest.raises(clmlc.ModelError, match=f"cache object cannot be an {role}"):
             import_model(model, example_inputs=inputs | extra)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_static_cache_that_a_wrapper_holds_is_state():
+    class Decoder(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model, self.cache = model, transformers.StaticCache(model.config, max_cache_len=8)
+            self.cache.early_initialization(1, 2, 8, torch.float32, "cpu")
+
+        def forward(self, ids):
+            return self.model(ids, past_key_values=self.cache).last_hidden_state
+
+    config = transformers.AutoConfig.for_model("llama", **SMALL, intermediate_size=24)
+    model, ids = transformers.AutoModel.from_config(config).eval(), torch.randint(3, 50, (1, 5))
+    module = clmlc.compile(Decoder(model), example_inputs=ids[:, :1])
+    for position, wanted in enumerate(model(ids).last_hidden_state[0].detach()):
+        assert_close(module.run({"ids": ids[:, [position]]})["output"][0, 0], wanted, 1e-5)
+    assert [step.template for step in module.steps].count("overwrite") == 2

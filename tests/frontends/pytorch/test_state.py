@@ -57,6 +57,7 @@ OTHERS = [
     ("self.plain += x * self.learnt", "plain"),
     ("self.buffer.data.add_(x)", "buffer"),
     ("self.plain += 1", "plain"),
+    ("with torch.no_grad(): self.learnt += x\nself.cached = y = y * self.learnt", "learnt"),
     ("self.plain.data += 1", "plain"),
     ("y = self.table['h'] = self.table['h'] + x", "table.h"),
     ("y = self.box.h = self.box.h + x", "box.h"),
