@@ -54,7 +54,7 @@ class Stream:
             program = programs.load(Path(program))
         elif isinstance(program, torch.nn.Module):
             shapes = {name: np.shape(x) for name, x in feeds.items()}
-            program = programs.export(program, self._example_inputs, shapes)
+            program = programs.export(program, self._example_inputs, shapes, state=feeds)
         self._program, self._module = program, program.module()
         self._weights = tensors_in(programs.weights(program))
         names = programs.state_names(program)

@@ -4,7 +4,7 @@ import copy
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from clmlc.errors import ModelError, OptionError
 from clmlc.frontends.pytorch import reading, tracing
 from clmlc.frontends.pytorch.aliasing import on_shared_storage
 from clmlc.frontends.pytorch.registry import CONVERTERS
-from clmlc.frontends.pytorch.repeating import Arguments
+from clmlc.frontends.pytorch.repeating import Arguments, Call
 from clmlc.frontends.pytorch.state import preserved, tensors_in
 from clmlc.frontends.pytorch.unrolling import UnrollingLimit
 from clmlc.frontends.shapes import Shapes
@@ -30,6 +30,10 @@ _CHECK_SIZES = "clmlc_check_sizes"
 _DECLARED = "clmlc_declared_keywords"
 """Keys of what we note in a program's `meta`."""
 _COUNTS = "unbacked_bindings"
+_UNTRACEABLE = (
+    "torch.export cannot trace the module",
+    "Check that it runs on example_inputs, and that no Python branch reads a tensor.",
+)
 _CANNOT_CHANGE = re.compile(r"Constant .+ is mutated|expected compiled_fn to be GraphModule")
 
 
@@ -78,32 +82,44 @@ def export(
 
 
 def export_together(
-    entries: Sequence[tuple[Any, object, Shapes]], state: Collection[str] = ()
+    entries: Sequence[tuple[Any, object, Shapes]],
+    state: Collection[str] = (),
+    blaming: tracing.Around = nullcontext,
 ) -> list[Program]:
     """`export` for all the modules of one compile, which may hold the same tensors and objects.
 
     What one changes and another reads is state in both, by one name, whatever each calls it.
     """
-    calls = [(module, _arguments(module, examples)) for module, examples, _ in entries]
-    remedy = "Check that it runs on example_inputs, and that no Python branch reads a tensor."
-    with _explained("torch.export cannot trace the module", remedy):
-        traced = tracing.trace(calls, state)
+    calls = []
+    for position, (module, examples, _) in enumerate(entries):
+        with blaming(position):
+            calls.append((module, _arguments(module, examples)))
+    traced = _trace(calls, state, blaming, [{}] * len(calls))
     # Only a trace tells the names of the inputs.
-    sizes = [
-        _other_sizes(program, shapes) for program, (*_, shapes) in zip(traced, entries, strict=True)
-    ]
+    sizes = [_other_sizes(p, shapes) for p, (*_, shapes) in zip(traced, entries, strict=True)]
     if any(sizes):
         calls = [
             (module, _resized(arguments, program, shapes))
             for (module, arguments), program, shapes in zip(calls, traced, sizes, strict=True)
         ]
-        wanted = ", ".join(str(shapes) for shapes in sizes if shapes)
-        with _explained(f"The module does not take the shapes {wanted}", "Give shapes that fit."):
-            traced = tracing.trace(calls, state)
+        traced = _trace(calls, state, blaming, sizes)
     for program, (module, (_, keywords)) in zip(traced, calls, strict=True):
         declared = [name for name in tracing.declared_keywords(module) if name in keywords]
         program.graph_module.meta[_DECLARED] = declared
     return traced
+
+
+def _trace(
+    calls: list[Call], state: Collection[str], blaming: tracing.Around, sizes: Sequence[Shapes]
+) -> list[Program]:
+    @contextmanager
+    def around(position: int) -> Iterator[None]:
+        resized = f"The module does not take the shapes {sizes[position]}", "Give shapes that fit."
+        with blaming(position), _explained(*(resized if sizes[position] else _UNTRACEABLE)):
+            yield
+
+    with _explained(*_UNTRACEABLE):
+        return tracing.trace(calls, state, around)
 
 
 def _arguments(module: Any, example_inputs: object) -> Arguments:

@@ -4,8 +4,8 @@ import inspect
 import itertools
 import random
 import re
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,9 @@ from clmlc.frontends.pytorch.state import (
     weights_of,
 )
 
+Around = Callable[[int], AbstractContextManager[object]]
+"""Gives the context for the work on one of several modules, by its position."""
+
 STATE_NAMES = "clmlc_state_names"
 """In a program's `meta`: the state that each weight stands for, or None if its change is moot."""
 _CARRIER = "clmlc_state_{}"
@@ -48,7 +51,7 @@ def declared_keywords(module: Any) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def trace(calls: Sequence[Call], state: Collection[str]) -> list[Any]:
+def trace(calls: Sequence[Call], state: Collection[str], around: Around) -> list[Any]:
     """A program for each call. Each round of tracing finds more state, until none is left."""
     for _, arguments in calls:
         caches.refuse_any(arguments, "an input")
@@ -57,7 +60,10 @@ def trace(calls: Sequence[Call], state: Collection[str]) -> list[Any]:
     while True:
         kept = findings.kept()
         watches = [_Watch(root, call, kept, findings) for call in calls]
-        programs = [watch.export() for watch in watches]
+        programs = []
+        for position, watch in enumerate(watches):
+            with around(position):
+                programs.append(watch.export())
         if any(program is None for program in programs):
             continue
         if not (lasting := _lasting_changes(root, kept, watches)):

@@ -357,3 +357,13 @@ def test_tensors_of_one_name_are_one_state():
     )
     exported = programs.export_together([(m, torch.ones(3), {}) for m in (writer, reader)])
     assert [list(import_model(program).state) for program in exported] == [["h.0"]] * 2
+
+
+@mostly_slow("step", [OTHERS[1][0], IN_PLACE[3][0], "x.add_(1); self.plain += x"], quick=[0])
+@pytest.mark.filterwarnings("ignore:The model changes its input")
+def test_verify_compares_a_stream_and_leaves_the_module_as_it_was(step):
+    model = Cell(step)
+    before = contents(model)
+    report = clmlc.verify(model, example_inputs=torch.ones(3))
+    assert report.ok and "PyTorch" in str(report)
+    assert contents(model) == before
