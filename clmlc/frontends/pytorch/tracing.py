@@ -81,7 +81,8 @@ def _lasting_changes(root: list[Any], kept: list[Kept], watches: list["_Watch"])
     for watch in watches:
         if watch.changed and (found := changes_on_repeat(root, kept, watch.call)):
             return [path for path in watch.changed if path in found] or watch.changed
-        if others := [other for other in watches if other.changed and other is not watch]:
+        # A table that grows with the shape has other formulas, and the same values.
+        if others := [x for x in watches if x.changed and x.call[0] is not watch.call[0]]:
             found = changes_on_repeat(root, kept, watch.call, [other.call for other in others])
             if any(path in paths or path.startswith("result") for path in found):
                 return [path for other in others for path in other.changed]
