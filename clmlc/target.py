@@ -20,6 +20,9 @@ ADRENO_COMPUTE_UNITS = {
     "840": 12,
     "x1-85": 6,
 }
+_SMALL_ALLOCATION, _LARGE_ALLOCATION = 2**28, 2**30
+_WITH_LARGE_ALLOCATIONS = ("750", "830", "840", "x1-85")
+"""Of the others, some allow less than a gigabyte, and for the rest no limit is published."""
 _LIBRARIES = ("clml",)
 # Attribute: (field, least value).
 _NUMBERS = {
@@ -29,6 +32,7 @@ _NUMBERS = {
     "max_shared_memory_per_block": ("local_bytes", 0),
     "thread_warp_size": ("wave_size", 1),
     "max_function_args": ("max_arguments", 8),
+    "max_allocation": ("max_allocation", 256),
 }
 _ATTRIBUTES = ("device", "model", "libs", "textures", "keys", *_NUMBERS)
 _BOOLEANS = {"0": False, "false": False, "1": True, "true": True}
@@ -50,6 +54,8 @@ class Target:
     local_bytes: int = 16384
     wave_size: int = 64
     max_arguments: int = 128
+    max_allocation: int = _SMALL_ALLOCATION
+    """In bytes. A larger weight is split."""
     compute_units: int = ADRENO_COMPUTE_UNITS["740"]
     device_name: str = ""
     driver: str = ""
@@ -75,6 +81,7 @@ class DeviceFacts:
     local_bytes: int
     max_image_side: int
     """0 without image support."""
+    max_allocation: int = _LARGE_ALLOCATION
 
 
 def needs_device(text: str) -> bool:
@@ -158,7 +165,10 @@ def _names_an_adreno(attributes: dict[str, str]) -> bool:
 def _named_adreno(text: str, model: str) -> Target:
     if model not in ADRENO_COMPUTE_UNITS:
         raise OptionError(unknown("Adreno model", model, ADRENO_COMPUTE_UNITS))
-    return Target(text, model=model, compute_units=ADRENO_COMPUTE_UNITS[model])
+    allocation = _LARGE_ALLOCATION if model in _WITH_LARGE_ALLOCATIONS else _SMALL_ALLOCATION
+    return Target(
+        text, model=model, compute_units=ADRENO_COMPUTE_UNITS[model], max_allocation=allocation
+    )
 
 
 def _device_at_hand(text: str, device: DeviceFacts) -> Target:
@@ -173,6 +183,7 @@ def _device_at_hand(text: str, device: DeviceFacts) -> Target:
         max_threads=min(device.max_work_group, 256),
         local_bytes=min(device.local_bytes, 16384 if adreno else 32768),
         wave_size=64 if adreno else 32,
+        max_allocation=device.max_allocation,
         compute_units=device.compute_units,
         device_name=device.name,
         driver=device.driver,

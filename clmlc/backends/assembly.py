@@ -160,8 +160,8 @@ def _in_tvm_order(
 
 
 def _packed(node: Node, placement: Placement, store: BlobStore) -> Blob:
-    content = placement.pack(node.value).reshape(-1).view("uint8").data
-    return store.add([content], content.nbytes)
+    pieces = (piece.reshape(-1).view("uint8").data for piece in placement.pack_in_pieces(node))
+    return store.add(pieces, placement.nbytes)
 
 
 def _tensor(

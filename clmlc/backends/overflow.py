@@ -49,7 +49,7 @@ def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
 
     def ceiling(node: Node) -> float:
         if node.is_constant and node not in ceilings:
-            ceilings[node] = finite_peak(node.value)
+            ceilings[node] = max(map(finite_peak, node.pieces()))
         return ceilings.get(node, math.inf)
 
     found = set()
@@ -99,7 +99,7 @@ def may_have_overflowed(tensor: DeviceTensor) -> bool:
         return () if node.op.kind is Kind.ANCHOR else node.args
 
     sources = post_order([owner.node], operands=terms)
-    return all(np.isfinite(node.value).all() for node in sources if node.is_constant)
+    return all(np.isfinite(p).all() for node in sources if node.is_constant for p in node.pieces())
 
 
 def is_overflow(error: RunError) -> bool:

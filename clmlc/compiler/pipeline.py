@@ -40,6 +40,7 @@ from clmlc.passes.row_storage import block_rows
 from clmlc.passes.scopes import assign_scopes
 from clmlc.passes.siblings import join_siblings
 from clmlc.passes.simplify import decompose, simplify
+from clmlc.passes.splitting import split_weights
 from clmlc.passes.state.ordering import order_overwrites
 from clmlc.passes.state.storage import overwrite_in_place, store_updates
 from clmlc.passes.views import share_storage
@@ -163,7 +164,9 @@ def partition_into_kernels(
         if "attention" not in options.unusable_templates:
             function = recognize_attention(function)
     note("simplify", function)
-    function = order_overwrites(check_runnable(decompose(function, target.max_arguments)))
+    function = decompose(function, target.max_arguments)
+    function = split_weights(function, target, options.precision, options.keep_float32)
+    function = order_overwrites(check_runnable(function))
     note("decompose", function)
     function, layouts = assign_layouts(function)
     note("layout", function)

@@ -44,9 +44,12 @@ def format_of(path: Path) -> Literal["onnx", "tflite", "archive"]:
 
 
 def parsed(model: object) -> object:
-    """An ONNX file as a `ModelProto`, which several can read for one parse. All else as it is."""
+    """An ONNX file as a `ModelProto`, which several can read for one parse. All else as it is.
+
+    A large model stays a path too: its weights stay in their files, and the rest is quick to parse.
+    """
     if not isinstance(model, str | os.PathLike) or format_of(Path(model)) != "onnx":
         return model
-    from clmlc.frontends.onnx import read_onnx
+    from clmlc.frontends.onnx.reading import LargeOnnx, read_onnx
 
-    return read_onnx(Path(model))
+    return model if isinstance(read := read_onnx(Path(model)), LargeOnnx) else read

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clmlc.frontends.formats import format_of, parsed
+from clmlc.frontends.formats import format_of
 
 if TYPE_CHECKING:
     import onnx
@@ -29,7 +29,7 @@ def declared_pipelines(model: object) -> dict[str, str]:
     """
     return {
         name: " ".join(["resize=stretch", *(f"{key}={_text(v)}" for key, v in fields.items())])
-        for name, fields in _fields(parsed(model)).items()
+        for name, fields in _fields(model).items()
     }
 
 
@@ -40,7 +40,12 @@ def _text(value: Any) -> str:
 def _fields(model: Any) -> dict[str, dict[str, Any]]:
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         return _from_onnx(model)
-    if isinstance(model, str | os.PathLike) and format_of(Path(model)) == "tflite":
+    kind = format_of(Path(model)) if isinstance(model, str | os.PathLike) else None
+    if kind == "onnx":
+        from clmlc.frontends.onnx.reading import read_structure
+
+        return _from_onnx(read_structure(Path(model)))
+    if kind == "tflite":
         from clmlc.frontends.tflite.metadata import declared_fields
 
         return declared_fields(Path(model))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 
 import numpy as np
@@ -13,6 +13,7 @@ from clmlc.arrays import Array
 from clmlc.errors import ModelError
 from clmlc.expr import Expr
 from clmlc.graph.elementwise_formulas import FORMULAS
+from clmlc.graph.lazy import Box, Lazy, all_of, piece_size, slabs
 from clmlc.graph.type_rules import broadcast_shape, check, common_dtype
 from clmlc.graph.types import Index, Operand, Shape, TensorType, broadcast_index
 
@@ -118,7 +119,7 @@ class Input(Op):
 class Constant(Op):
     name = "const"
     kind = Kind.LEAF
-    value: Array = field(repr=False)
+    content: Array | Lazy = field(repr=False)
 
 
 class Pointwise(Op):
@@ -196,8 +197,32 @@ class Node:
 
     @property
     def value(self) -> Array:
+        """All of a constant. For one that may be a weight, use `pieces` or `ops.derived`."""
         assert isinstance(self.op, Constant)
-        return self.op.value
+        content = self.op.content
+        return np.asarray(content.whole(), self.dtype) if isinstance(content, Lazy) else content
+
+    @property
+    def lazy(self) -> Lazy | None:
+        content = self.op.content if isinstance(self.op, Constant) else None
+        return content if isinstance(content, Lazy) else None
+
+    @property
+    def is_half(self) -> bool:
+        """Whether it is a lazy constant that `read` gives as halves, whatever its own dtype."""
+        return self.lazy is not None and self.lazy.dtype == np.float16
+
+    def read(self, box: Box) -> Array:
+        return self.lazy.read(box) if self.lazy else np.asarray(self.value[box])
+
+    def boxes(self) -> Iterator[Box]:
+        """They cover a constant, and each is small enough to read."""
+        size = self.type.size
+        return slabs(all_of(self.shape), piece_size(size) if self.lazy else size)
+
+    def pieces(self) -> Iterator[Array]:
+        """A constant's elements, flat and in any order."""
+        return (self.read(box).ravel("K") for box in self.boxes())
 
     def with_args(self, *args: Node) -> Node:
         """The same op under the same names, on other operands of the same types."""
@@ -236,7 +261,10 @@ class Node:
         return elementwise("negative", self)
 
 
-def constant(value: ArrayLike, dtype: str | None = None) -> Node:
+def constant(value: ArrayLike | Lazy, dtype: str | None = None) -> Node:
+    if isinstance(value, Lazy):
+        assert dtype in (None, value.dtype.name) or (dtype, value.dtype) == ("float32", np.float16)
+        return Node(Constant(value), (), TensorType(value.shape, dtype or value.dtype.name))
     array = np.asarray(value, dtype)
     return Node(Constant(array), (), TensorType(array.shape, array.dtype.name))
 

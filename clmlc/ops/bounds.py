@@ -120,12 +120,13 @@ class KernelBounds(Bounds):
 
 
 def _of_constant(node: Node) -> Span | None:
-    value = node.value
-    if value.dtype.kind not in "iub":
-        is_small = value.dtype.kind == "f" and value.size <= _LARGEST_FLOAT_TABLE
-        if not (is_small and (np.isfinite(value) & (np.floor(value) == value)).all()):
+    kind = np.dtype(node.dtype).kind
+    if kind not in "iub":
+        if kind != "f" or node.type.size > _LARGEST_FLOAT_TABLE:
             return None
-    return int(value.min()), int(value.max())
+        if not (np.isfinite(value := node.value) & (np.floor(value) == value)).all():
+            return None
+    return hull(*((int(piece.min()), int(piece.max())) for piece in node.pieces()))
 
 
 def _hull(spans: Sequence[Span | None]) -> Span | None:

@@ -4,11 +4,12 @@ import math
 
 from attrs import evolve
 
-from clmlc.graph import Node, constant
+from clmlc.graph import Node
 from clmlc.graph.patterns import per_channel, split_constant
 from clmlc.graph.rewriting import UseCount
 from clmlc.ops import movement
 from clmlc.ops.convolution import Conv
+from clmlc.ops.derived import derived
 from clmlc.ops.matmul import MatMul
 from clmlc.passes.matching import in_place_of
 
@@ -39,12 +40,9 @@ def patches_as_product(node: Node, uses: UseCount) -> Node | None:
     axes = range(first, first + len(sides))
     inner = (*axes[1::2], axes.stop) if op.channels_last else (1, *axes[1::2])
     rows = movement.reshape(movement.transpose(cells, (0, *axes[::2], *inner)), (batch, *grid, -1))
-    taps = (
-        weight.value.transpose(0, *range(2, weight.type.rank), 1)
-        if op.channels_last
-        else weight.value
-    )
-    matrix = evolve(constant(taps.reshape(outputs, -1).T), name=weight.name, origins=weight.origins)
+    taps = movement.move_axis(weight, 1, -1) if op.channels_last else weight
+    columns = derived(movement.transpose(movement.reshape(taps, (outputs, -1))))
+    matrix = evolve(columns, name=weight.name, origins=weight.origins)
     tokens = MatMul()(rows, matrix)
     tokens = tokens if biases is None else tokens + biases
     result = movement.move_axis(tokens, -1, op.channel_axis)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from clmlc.errors import OptionError
-from clmlc.graph import Array, Function, Group, Node
+from clmlc.graph import Function, Group, Node
 from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.convolution import Filter
 from clmlc.ops.matmul import MatMul
@@ -87,13 +87,13 @@ def _beyond_half(nodes: Sequence[Node]) -> set[Node]:
             return ranges[node].fits_half
         # Weights are summed, so the small ones hardly count. A factor stands alone.
         allowed = 0 if node in factors else _MOST_FLUSHED * ranges[node].typical
-        return ranges[node].peak < SMALLEST_MASK and _flushed(node.value) <= allowed
+        return ranges[node].peak < SMALLEST_MASK and _flushed(node) <= allowed
 
     floats = (node for node in nodes if node.dtype == "float32")
     return {node for node in floats if not fits(node)} | sensitive(nodes, ranges)
 
 
-def _flushed(value: Array) -> float:
+def _flushed(node: Node) -> float:
     """The root mean square of what flushing takes."""
-    lost = value[np.abs(value) < _SMALLEST_HALF].astype(float)
-    return float(np.sqrt(lost @ lost / max(value.size, 1)))
+    lost = (piece[np.abs(piece) < _SMALLEST_HALF].astype(float) for piece in node.pieces())
+    return float(np.sqrt(sum(values @ values for values in lost) / max(node.type.size, 1)))

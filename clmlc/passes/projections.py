@@ -9,8 +9,9 @@ from attrs import evolve, frozen
 from clmlc.graph import Array, Function, Kind, Node, Prologue, constant
 from clmlc.graph.patterns import per_channel, split_constant
 from clmlc.graph.rewriting import UseCount, merged_origins
+from clmlc.ops.derived import derived
 from clmlc.ops.matmul import MatMul
-from clmlc.ops.movement import split
+from clmlc.ops.movement import Concatenate, split
 from clmlc.passes.matching import split_scale
 
 _SMALLEST_HOISTED_SCALE = 2**-6
@@ -106,7 +107,7 @@ def _is_read_in_place(node: Node, users: Users, outputs: set[Node]) -> bool:
 
 
 def _side_by_side(weights: tuple[Node, ...]) -> Node:
-    joined = constant(np.concatenate([weight.value for weight in weights], axis=1))
+    joined = derived(Concatenate(1)(*weights))
     return evolve(joined, name="+".join(w.name for w in weights), origins=merged_origins(*weights))
 
 

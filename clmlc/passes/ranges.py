@@ -19,8 +19,9 @@ from clmlc.ops.bounds import Bounds
 from clmlc.ops.cast_and_select import BitCast, Where
 from clmlc.ops.convolution import Filter
 from clmlc.ops.cumulative import Cumulative
+from clmlc.ops.derived import derived
 from clmlc.ops.matmul import MatMul
-from clmlc.ops.movement import Concatenate, Pad, Take
+from clmlc.ops.movement import Concatenate, Pad, Take, slice_axes
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.overwrite import Overwrite
 from clmlc.ops.quantization import Dequantize, Quantize
@@ -107,7 +108,7 @@ class Ranges:
 
     def _estimate(self, node: Node) -> Range:
         if node.is_constant:
-            return _of_constant(node.value)
+            return _of_constant(node)
         depth = max((self[arg].depth for arg in node.args), default=0)
         if not node.type.is_float:
             return evolve(self._of_integers(node), depth=depth)
@@ -250,7 +251,8 @@ def _is_embedding(node: Node) -> bool:
     if not (isinstance(node.op, Take) and table.is_constant and table.type.size):
         return False
     is_wide = table.type.rank > 1 and table.shape[-1] >= _SHORTEST_EMBEDDING
-    return is_wide and not of_rows(table.value[:_SHORTEST_EMBEDDING]).is_formula
+    first = {0: slice(_SHORTEST_EMBEDDING)}
+    return is_wide and not of_rows(derived(slice_axes(table, first))).is_formula
 
 
 def _values_moved(node: Node) -> Sequence[Node]:
@@ -261,16 +263,19 @@ def _values_moved(node: Node) -> Sequence[Node]:
     return [arg for arg in node.args if arg.type.is_float] if joins else node.args[:1]
 
 
-def _of_constant(value: Array) -> Range:
+def _of_constant(node: Node) -> Range:
     """Half has infinities, so they need no wider type."""
-    values = value.reshape(-1).astype(np.float32, copy=False)
-    if values.size and not math.isfinite(float(values.max()) - float(values.min())):
-        values = values[np.isfinite(values)]
-    if not values.size:
-        return Range(0, 0, 0)
-    low, high = float(values.min()), float(values.max())
-    typical = math.sqrt(np.einsum("i,i", values, values, dtype=np.float64) / values.size)
-    return Range(low, high, typical)
+    low, high, squares, count = math.inf, -math.inf, 0.0, 0
+    for piece in node.pieces():
+        values = piece.astype(np.float32, copy=False)
+        ends = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
+        if not math.isfinite(ends[1] - ends[0]):
+            values = values[np.isfinite(values)]
+            ends = float(values.min(initial=np.inf)), float(values.max(initial=-np.inf))
+        low, high = min(low, ends[0]), max(high, ends[1])
+        squares += np.einsum("i,i", values, values, dtype=np.float64)
+        count += values.size
+    return Range(low, high, math.sqrt(squares / count)) if count else Range(0, 0, 0)
 
 
 def _scaled(x: Range, gain: float) -> Range:

@@ -6,11 +6,13 @@ all of its readers use textures. Where they disagree it is a buffer, with one co
 
 from collections import defaultdict
 
-from clmlc.graph import Group, Kind, Node
+from clmlc.errors import ModelError
+from clmlc.graph import Group, Input, Kind, Node, post_order
 from clmlc.ops.convolution import Filter
+from clmlc.ops.movement import Concatenate
 from clmlc.passes.layout import Layouts
 from clmlc.storage.placement import Placement
-from clmlc.storage.tensors import ScopedGroup, place
+from clmlc.storage.tensors import DeviceTensor, ScopedGroup, place
 from clmlc.target import Target
 
 
@@ -33,8 +35,23 @@ def assign_scopes(
             refused = not textures if node.is_constant else node in for_buffers
             refusal = "a kernel that uses no textures reads it" if refused else ""
             tensors[node] = place(node, Placement(node.shape, storage[node], axis), target, refusal)
+        _check_not_rejoined(group, tensors[group.root], target)
         scoped.append(ScopedGroup(group, textures, tensors))
     return scoped
+
+
+def _check_not_rejoined(group: Group, result: DeviceTensor, target: Target) -> None:
+    """The parts of a weight that was split are no use to an op that needs it stored."""
+    if result.placement.nbytes <= target.max_allocation:
+        return
+    joins = [node for node in group.nodes if isinstance(node.op, Concatenate)]
+    if joins and not any(isinstance(node.op, Input) for node in post_order([group.root])):
+        raise ModelError(
+            f"The weight {joins[-1].name!r} takes {result.placement.nbytes:,} bytes, over the "
+            f"target's largest allocation of {target.max_allocation:,}, and the op that reads it "
+            "cannot take it in parts. Split it in the model or, if the device allows more, say so "
+            "with -max_allocation in the target."
+        )
 
 
 def read_as_buffer(groups: list[Group], layouts: Layouts, target: Target) -> set[Node]:

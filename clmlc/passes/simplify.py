@@ -6,11 +6,12 @@ from collections.abc import Hashable
 import numpy as np
 from attrs import evolve
 
-from clmlc.graph import Array, Function, Kind, Node, constant, post_order
+from clmlc.graph import Function, Kind, Node, post_order
 from clmlc.graph.patterns import per_channel, split_constant
 from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
 from clmlc.ops import movement
 from clmlc.ops.convolution import Conv, Filter
+from clmlc.ops.derived import derived
 from clmlc.ops.matmul import MatMul
 from clmlc.passes.folding import fold_constants
 from clmlc.passes.matching import in_place_of
@@ -151,10 +152,10 @@ def fold_scale(node: Node, uses: UseCount) -> Node | None:
         return None
     if isinstance(product.op, Filter):
         factors = factors.reshape(-1, *(1,) * (weight.type.rank - 1))
-    folded = product.with_args(data, _folded(weight.value * factors, weight, scale))
+    folded = product.with_args(data, _folded(weight * factors, weight, scale))
     if bias is None:
         return evolve(folded, name=node.name, origins=merged_origins(product, node))
-    shifted = folded + _folded(bias.value * scale.value, bias, scale)
+    shifted = folded + _folded(bias * scale, bias, scale)
     return evolve(shifted, origins=merged_origins(operand, node))
 
 
@@ -170,9 +171,9 @@ def fold_shift(node: Node, uses: UseCount) -> Node | None:
     # Elsewhere the order of additions may be deliberate, as in rounding by adding 2**23.
     if grows or not isinstance(product.op, Filter | MatMul):
         return None
-    shifted = product + _folded(first.value + second.value, first, second)
+    shifted = product + _folded(first + second, first, second)
     return evolve(shifted, origins=merged_origins(outer[0], node))
 
 
-def _folded(value: Array, first: Node, second: Node) -> Node:
-    return evolve(constant(value), name=first.name, origins=merged_origins(first, second))
+def _folded(value: Node, first: Node, second: Node) -> Node:
+    return evolve(derived(value), name=first.name, origins=merged_origins(first, second))

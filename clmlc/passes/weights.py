@@ -1,9 +1,13 @@
 """What the weights of a convolution or a matrix product say about its result."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from attrs import frozen
 
-from clmlc.graph import Array, Node
+from clmlc.graph import Node
 from clmlc.ops.convolution import Filter
 
 FEWEST_TRAINED_TERMS = 5
@@ -50,26 +54,37 @@ def weights_of(layer: Node) -> Weights | None:
     if isinstance(layer.op, Filter):
         if not right.is_constant:
             return None
-        return of_rows(right.value.reshape(right.shape[0], -1), right.shape[1] == 1)
+        return of_rows(right, range(1, right.type.rank), right.shape[1] == 1)
     if right.is_constant:
-        return of_rows(right.value.swapaxes(-1, -2))
-    return of_rows(left.value) if left.is_constant else None
+        return of_rows(right, [-2])
+    return of_rows(left) if left.is_constant else None
 
 
-def of_rows(rows: Array, reads_one_channel: bool = False) -> Weights:
-    """The last axis is summed."""
+def of_rows(
+    weight: Node, summed: Sequence[int] = (-1,), reads_one_channel: bool = False
+) -> Weights:
+    axes = tuple(axis % weight.type.rank for axis in summed)
+    kept = [axis for axis in range(weight.type.rank) if axis not in axes]
+    shape = [weight.shape[axis] for axis in kept]
+    gains, sums, squares = np.zeros(shape, "f"), np.zeros(shape, "f"), np.zeros(shape)
+    has_negative = False
     with np.errstate(all="ignore"):
-        rows = rows.astype(np.float32, copy=False)
-        gains, nets = np.abs(rows).sum(-1), np.abs(rows.sum(-1))
-        squares = np.einsum("...k,...k->...", rows, rows, dtype=np.float64)
+        for box in weight.boxes():
+            piece: Any = weight.read(box).astype(np.float32, copy=False)
+            rows, every = tuple(box[axis] for axis in kept), list(range(piece.ndim))
+            gains[rows] += np.abs(piece).sum(axes)
+            sums[rows] += piece.sum(axes)
+            squares[rows] += np.einsum(piece, every, piece, every, kept, dtype=np.float64)
+            has_negative |= bool(piece.min() < 0)
+    nets = np.abs(sums)
     # An infinite weight gives infinities in any precision.
     finite = np.isfinite(gains)
     return Weights(
-        rows.shape[-1],
+        math.prod(weight.shape[axis] for axis in axes),
         float(np.sqrt(squares[finite].sum() / gains.size)),
         float(gains[finite].max(initial=0)),
         float(nets[finite].sum(dtype=float) / (gains[finite].sum(dtype=float) or 1)),
-        bool(rows.min() < 0),
+        has_negative,
         bool(2 * np.count_nonzero(nets < _CANCELLING * gains) >= gains.size),
         reads_one_channel,
     )

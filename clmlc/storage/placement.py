@@ -1,7 +1,7 @@
 """How a logical index becomes an address or a texel. It drives kernels and weight packing alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.expr import Expr
-from clmlc.graph import Array, Index, Shape
+from clmlc.graph import Array, Index, Node, Shape, lazy
 
 T = TypeVar("T")
 
@@ -47,6 +47,10 @@ class Placement:
     def elements(self) -> int:
         cells = math.prod(self.image_size if self.wrap else self.outer_shape)
         return cells * (1 if self.blocked_axis is None else 4)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * np.dtype(self.dtype).itemsize
 
     @cached_property
     def image_size(self) -> tuple[int, int]:
@@ -108,6 +112,28 @@ class Placement:
             return stored
         width, height = self._unwrapped_size
         return np.pad(stored.reshape(height, width, 4), [(0, 0), (0, -width % self.wrap), (0, 0)])
+
+    def pack_in_pieces(self, node: Node) -> Iterator[Array]:
+        """The stored form of a constant, as contiguous arrays that follow each other."""
+        if not node.lazy:
+            yield self.pack(node.value)
+            return
+        logical_order = np.argsort(self._stored_order(range(len(self.shape))))
+        lanes = [4 if axis == self.blocked_axis else 1 for axis in range(len(self.shape))]
+        width = self._unwrapped_size[0] if self.wrap else 1
+        cells, done = lazy.piece_size(self.elements) // max(lanes), 0
+        for slab in lazy.slabs(lazy.all_of(self.outer_shape), cells):
+            sides = zip((slab[place] for place in logical_order), lanes, self.shape, strict=True)
+            box = tuple(slice(s.start * n, min(s.stop * n, extent)) for s, n, extent in sides)
+            piece = evolve(self, shape=lazy.shape_of(box), wrap=0).pack(node.read(box))
+            if self.wrap:
+                # A slab is some whole rows of the image, or a part of one.
+                done += (count := piece.size // 4)
+                spare = 0 if done % width else -width % self.wrap
+                piece = np.pad(
+                    piece.reshape(-1, min(count, width), 4), [(0, 0), (0, spare), (0, 0)]
+                )
+            yield piece
 
     def unpack(self, stored: Array) -> Array:
         """The inverse of `pack`."""

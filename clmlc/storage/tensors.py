@@ -1,5 +1,8 @@
 """The record of a tensor on the device, and the choice between a texture and a buffer."""
 
+import weakref
+
+import numpy as np
 from attrs import field, frozen
 
 from clmlc.errors import ModelError
@@ -8,6 +11,10 @@ from clmlc.graph import Group, Node
 from clmlc.graph.verifier import MOST_ELEMENTS, too_large
 from clmlc.storage.placement import Placement
 from clmlc.target import Target
+
+_MOST_DENORMALS = 0.02
+"""Trained weights have a few in a thousand."""
+_DENORMALS: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
 
 
 @frozen
@@ -55,4 +62,22 @@ def place(node: Node, placement: Placement, target: Target, refusal: str = "") -
         return DeviceTensor(
             node, placement, refusal if target.textures else "the target uses buffers"
         )
-    return DeviceTensor(node, *placement.as_texture(target.texture_spatial_limit))
+    image, reason = placement.as_texture(target.texture_spatial_limit)
+    if placement.nbytes <= target.max_allocation < image.nbytes and node.is_constant:
+        return DeviceTensor(node, placement, "an image's padding would pass the largest allocation")
+    return DeviceTensor(node, image, reason)
+
+
+def stays_half(node: Node, target: Target) -> bool:
+    """Whether a large model's float32 weight came from halves, and can be stored as them."""
+    if not (node.is_half and node.dtype == "float32"):
+        return False
+    # An Adreno has no half denormals to compute with, so its loads are not trusted with many.
+    return target.kind != "adreno" or _denormals(node) <= _MOST_DENORMALS * node.type.size
+
+
+def _denormals(node: Node) -> int:
+    if node not in _DENORMALS:
+        sizes = (piece.view(np.uint16) & 0x7FFF for piece in node.pieces())
+        _DENORMALS[node] = sum(int(np.count_nonzero((size > 0) & (size < 0x400))) for size in sizes)
+    return _DENORMALS[node]

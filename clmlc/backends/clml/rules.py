@@ -16,6 +16,8 @@ from clmlc.passes.partition import Check, Row, Rules
 _LARGEST_EXTENT = 32768
 _MOST_ELEMENTS = 2**28
 """CLML gives a size in 32 bits, and may pad."""
+_LARGEST_WEIGHT = 2**26
+"""In elements. As float32, it fits one allocation of any Adreno."""
 _UNCONFIRMED = "is not confirmed on a CLML driver"
 
 
@@ -51,6 +53,8 @@ def _tensors(composite: Composite, any_batch: bool = False) -> str | None:
             return f"a batch of {node.shape[0]} {_UNCONFIRMED}"
         if max(node.shape) > _LARGEST_EXTENT or not 0 < node.type.size <= _MOST_ELEMENTS:
             return f"CLML cannot index a tensor of shape {node.shape}"
+    if any(node.is_constant and node.type.size > _LARGEST_WEIGHT for node in composite.inputs):
+        return "CLML cannot split a weight that may be too large for one allocation"
     return None
 
 

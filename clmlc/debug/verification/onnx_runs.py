@@ -14,8 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from clmlc.compiler.inputs import Arrays
 from clmlc.debug.verification.plain_types import with_plain_types
 from clmlc.debug.verification.signedness import with_like_signs
-from clmlc.frontends.formats import parsed
-from clmlc.frontends.onnx.external import external_tensors, load_tensor
+from clmlc.frontends.onnx.external import extent_of, external_tensors, load_tensor, location_of
 from clmlc.frontends.onnx.reading import input_dtype, read_structure
 from clmlc.frontends.weight_files import weight_file
 from clmlc.graph import Array
@@ -47,7 +46,10 @@ def in_onnxruntime(model: Any, also: Sequence[str] = ()) -> Callable[[Arrays], A
 
 def in_reference(model: Any) -> Callable[[Arrays], Arrays]:
     """Slow, but it has every op for every type."""
-    proto: Any = parsed(model)
+    proto = model
+    if isinstance(model, str | os.PathLike):
+        for tensor in external_tensors(proto := read_structure(Path(model))):
+            load_tensor(tensor, extent_of(tensor, Path(model)))
     plain = with_plain_types(proto)
     return _by_own_names(ReferenceEvaluator(plain), proto.graph, plain.graph)
 
@@ -62,8 +64,8 @@ def _with_files(model: Any) -> tuple[onnx.ModelProto, dict[str, Array]]:
     proto, files = read_structure(Path(model)), {}
     large = {id(t): t for t in proto.graph.initializer if math.prod(t.dims) > _LARGEST_INLINED}
     for tensor in external_tensors(proto):
-        if id(tensor) not in large:
-            load_tensor(tensor, Path(model))
+        if id(tensor) not in large or not location_of(tensor):
+            load_tensor(tensor, extent_of(tensor, Path(model)))
         for entry in tensor.external_data:
             if entry.key == "location" and entry.value not in files:
                 files[entry.value] = np.memmap(weight_file(Path(model), entry.value), mode="r")

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
 from clmlc.errors import ClmlcWarning, ModelError
 from clmlc.frontends.blockers import Blockers
@@ -32,9 +33,12 @@ class UnrollingError(ModelError):
 
 
 class Context:
-    def __init__(self) -> None:
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        """Of a model whose weights are still in its files."""
         statics = Statics()
         self.evaluate, self.is_static = statics.evaluate, statics.is_static
+        self.evaluate_once = statics.evaluate_once
         # One node for each, so that the turns of a loop share their weights.
         self.cast = functools.cache(cast)
         self.small_doubles: dict[Node, bool] = {}

@@ -7,9 +7,9 @@ import onnx
 from google.protobuf.message import Message
 from onnx import external_data_helper
 
-from clmlc.frontends.weight_files import read_weights
+from clmlc.frontends.weight_files import Extent, find_weights
 
-_HOLD_TENSORS = (
+HOLD_TENSORS = (
     onnx.GraphProto,
     onnx.FunctionProto,
     onnx.NodeProto,
@@ -17,6 +17,8 @@ _HOLD_TENSORS = (
     onnx.SparseTensorProto,
     onnx.TensorProto,
 )
+INSIDE = "clmlc_inside"
+"""A key of external data, for a tensor with no location: `START+LENGTH` in the model's own file."""
 
 
 def parts_of(proto: Message) -> Iterator[Message]:
@@ -25,7 +27,7 @@ def parts_of(proto: Message) -> Iterator[Message]:
     for field, value in () if isinstance(proto, onnx.TensorProto) else proto.ListFields():
         if field.message_type:
             for part in [value] if isinstance(value, Message) else value:
-                if isinstance(part, _HOLD_TENSORS):
+                if isinstance(part, HOLD_TENSORS):
                     yield from parts_of(part)
 
 
@@ -39,12 +41,18 @@ def location_of(tensor: onnx.TensorProto) -> str:
     return _entries(tensor).get("location", "")
 
 
-def load_tensor(tensor: onnx.TensorProto, model_path: Path) -> None:
-    """Moves its data into it. ONNX's own reader refuses the links of a Hugging Face cache."""
-    entry = _entries(tensor).get
-    tensor.raw_data = read_weights(
-        model_path, location_of(tensor), entry("offset", 0), entry("length")
-    )
+def extent_of(tensor: onnx.TensorProto, model_path: Path) -> Extent:
+    """ONNX's own reader refuses the links of a Hugging Face cache."""
+    entries = _entries(tensor)
+    if not (location := location_of(tensor)) and INSIDE in entries:
+        start, _, length = entries[INSIDE].partition("+")
+        return find_weights(model_path, model_path.name, start, length)
+    return find_weights(model_path, location, entries.get("offset", 0), entries.get("length"))
+
+
+def load_tensor(tensor: onnx.TensorProto, extent: Extent) -> None:
+    """Moves its data into it."""
+    tensor.raw_data = extent.read()
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
 

@@ -16,7 +16,7 @@ from clmlc.frontends.blockers import AlreadyBlockedError
 from clmlc.frontends.onnx import lengths, stand_ins, structure
 from clmlc.frontends.onnx.context import Context, UnrollingError
 from clmlc.frontends.onnx.doubles import check_doubles, with_whole_results_kept
-from clmlc.frontends.onnx.reading import declared_shape, initializers, input_dtype
+from clmlc.frontends.onnx.reading import LargeOnnx, declared_shape, initializers, input_dtype
 from clmlc.frontends.onnx.registry import (
     CONVERTERS,
     REFUSALS,
@@ -41,8 +41,11 @@ _TAKE_BFLOAT16 = (
 """How the names of the ops start that take it as it is. All others compute in float32."""
 
 
-def from_onnx(model: onnx.ModelProto, shapes: Shapes, params: Mapping[str, ArrayLike]) -> Function:
-    graph, context = model.graph, Context()
+def from_onnx(
+    source: onnx.ModelProto | LargeOnnx, shapes: Shapes, params: Mapping[str, ArrayLike]
+) -> Function:
+    model, path = (source.proto, source.path) if isinstance(source, LargeOnnx) else (source, None)
+    graph, context = model.graph, Context(path)
     screen(model)
     inputs, values = _declare(graph, shapes, params, context)
     opsets = {"": onnx.defs.onnx_opset_version(), **structure.opsets_of(model)}
@@ -71,15 +74,15 @@ def _declare(
 ) -> tuple[list[Node], dict[str, Node]]:
     """The module's inputs; and by name, what the model reads of them and of its initializers."""
     listed = {value.name: value for value in graph.input}
-    arrays = initializers(graph)
+    values = initializers(graph, context.path)
     for name, given in params.items():
         if name not in listed:
             raise OptionError(unknown("name in params", name, listed))
         declared = {name: declared_shape(listed[name])}
         shape = resolve_shapes(declared, {name: np.shape(given)})[name]
-        arrays[name] = _frozen(name, given, shape, input_dtype(listed[name]))
-    values = {name: evolve(constant(array), name=name) for name, array in arrays.items()}
-    open_inputs = {name: value for name, value in listed.items() if name not in arrays}
+        array = _frozen(name, given, shape, input_dtype(listed[name]))
+        values[name] = evolve(constant(array), name=name)
+    open_inputs = {name: value for name, value in listed.items() if name not in values}
     dtypes = {name: input_dtype(value) for name, value in open_inputs.items()}
     declared = {name: declared_shape(value) for name, value in open_inputs.items()}
     wanted = {name: shape for name, shape in shapes.items() if name not in params}
@@ -272,8 +275,7 @@ class _Scope:
     def _subgraph(self, name: str, graph: onnx.GraphProto) -> Subgraph:
         # Every turn of a loop shares the weights, be they initializers or Constant nodes.
         scope = self._inside(name, self.values.new_child())
-        for key, array in initializers(graph).items():
-            scope.values[key] = evolve(constant(array), name=key)
+        scope.values.update(initializers(graph, self.context.path))
         constants = [proto for proto in graph.node if proto.op_type == "Constant"]
         rest = [proto for proto in graph.node if proto.op_type != "Constant"]
         scope.run(constants, [proto.output[0] for proto in constants])

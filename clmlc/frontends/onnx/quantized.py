@@ -106,11 +106,13 @@ def _integer_product(
 
     `axes` are those of the zero points, and `summed` the weights' axes that the product removes.
     """
-    weights = node.evaluate(_centred(node, 1, axes[1], "int16"))
-    if weights is None:
+    weights = _centred(node, 1, axes[1], "int16")
+    if not node.context.is_static(weights):
         heaviest = _WIDEST_BYTE * math.prod(node[1].shape[axis] for axis in summed)
     else:
-        heaviest = np.abs(weights).sum(tuple(summed), np.int64).max(initial=0)
+        heaviest = (
+            np.abs(node.context.evaluate_once(weights)).sum(tuple(summed), np.int64).max(initial=0)
+        )
     dtype = "float32" if heaviest * _WIDEST_BYTE <= _LARGEST_EXACT_FLOAT else "int32"
     result = product(*(_centred(node, n, axis, dtype) for n, axis in enumerate(axes)))
     return cast(elementwise("round", result), "int32") if dtype == "float32" else result

@@ -1,30 +1,51 @@
 """Reads ONNX files, tensors and types."""
 
+import copy
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx
+from attrs import evolve, frozen
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
 from clmlc.errors import ModelError
-from clmlc.frontends.onnx.external import external_tensors, load_tensor
+from clmlc.frontends.onnx.external import extent_of, external_tensors, load_tensor
+from clmlc.frontends.onnx.skimming import without_weights
 from clmlc.frontends.shapes import Declared
-from clmlc.graph import Array
+from clmlc.frontends.weight_files import lazy_tensor
+from clmlc.graph import Array, Node, constant, lazy
 from clmlc.graph.interpreter import check_table_size
 
 
-def read_onnx(path: Path) -> onnx.ModelProto:
+@frozen
+class LargeOnnx:
+    """A model whose weights are still in its files."""
+
+    proto: onnx.ModelProto
+    path: Path
+
+
+def read_onnx(path: Path) -> onnx.ModelProto | LargeOnnx:
     model = read_structure(path)
-    for tensor in external_tensors(model):
-        load_tensor(tensor, path)
+    extents = [(tensor, extent_of(tensor, path)) for tensor in external_tensors(model)]
+    size = os.path.getsize(path) + sum(extent.nbytes for _, extent in extents)
+    if extents and lazy.is_large(size):
+        return LargeOnnx(model, path)
+    for tensor, extent in extents:
+        load_tensor(tensor, extent)
     return model
 
 
 def read_structure(path: Path) -> onnx.ModelProto:
-    """Without the weights that it keeps in other files."""
+    """Without the weights that it keeps in other files, or that make its own file large."""
     try:
+        if lazy.is_large(os.path.getsize(path)):
+            return without_weights(path)
         return onnx.load_model(path, format="protobuf", load_external_data=False)
     except (DecodeError, ValueError) as error:
         raise ModelError(
@@ -32,37 +53,52 @@ def read_structure(path: Path) -> onnx.ModelProto:
         ) from error
 
 
-def to_array(tensor: onnx.TensorProto) -> Array:
+def to_constant(tensor: onnx.TensorProto, path: Path | None) -> Node:
+    """`path` is that of a `LargeOnnx`."""
+    if path and external_data_helper.uses_external_data(tensor):
+        extent, dtype = extent_of(tensor, path), dtype_of(tensor.data_type)
+        with _blaming(tensor.name):
+            if content := lazy_tensor(extent, tuple(tensor.dims), dtype):
+                return constant(content)
+    return constant(to_array(tensor, path))
+
+
+def to_array(tensor: onnx.TensorProto, path: Path | None) -> Array:
     if external_data_helper.uses_external_data(tensor):
-        raise ModelError(
-            f"The data of {tensor.name!r} is in another file. Pass the model's path instead."
-        )
-    try:
+        if path is None:
+            raise ModelError(
+                f"The data of {tensor.name!r} is in another file. Pass the model's path instead."
+            )
+        load_tensor(tensor := copy.copy(tensor), extent_of(tensor, path))
+    with _blaming(tensor.name):
         return numpy_helper.to_array(tensor)
-    except (KeyError, TypeError, ValueError) as error:
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
         raise ModelError(
-            f"The tensor {tensor.name!r} is damaged ({error}). Export the model again."
+            f"The tensor {name!r} is damaged ({error}). Export the model again."
         ) from error
 
 
-def to_dense(tensor: onnx.SparseTensorProto) -> Array:
-    values, indices, shape = to_array(tensor.values), to_array(tensor.indices), tuple(tensor.dims)
-    check_table_size(math.prod(shape))
-    try:
+def to_dense(tensor: onnx.SparseTensorProto, path: Path | None) -> Array:
+    values, indices = to_array(tensor.values, path), to_array(tensor.indices, path)
+    check_table_size(math.prod(shape := tuple(tensor.dims)))
+    with _blaming(tensor.values.name):
         dense = np.zeros(shape, values.dtype)
         dense.put(
             np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices, values
         )
-    except (IndexError, TypeError, ValueError) as error:
-        raise ModelError(
-            f"The tensor {tensor.values.name!r} is damaged ({error}). Export the model again."
-        ) from error
     return dense
 
 
-def initializers(graph: onnx.GraphProto) -> dict[str, Array]:
-    arrays = {tensor.name: to_array(tensor) for tensor in graph.initializer}
-    return arrays | {tensor.values.name: to_dense(tensor) for tensor in graph.sparse_initializer}
+def initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Node]:
+    nodes = {tensor.name: to_constant(tensor, path) for tensor in graph.initializer}
+    nodes |= {t.values.name: constant(to_dense(t, path)) for t in graph.sparse_initializer}
+    return {name: evolve(node, name=name) for name, node in nodes.items()}
 
 
 def dtype_of(element_type: int) -> str:

@@ -53,9 +53,9 @@ class OnnxNode(OpView):
             if attribute.name == name:
                 value = onnx.helper.get_attribute_value(attribute)
                 if isinstance(value, onnx.TensorProto):
-                    return to_array(value)
+                    return to_array(value, self.context.path)
                 if isinstance(value, onnx.SparseTensorProto):
-                    return to_dense(value)
+                    return to_dense(value, self.context.path)
                 return value.decode(errors="replace") if isinstance(value, bytes) else value
         if default is _REQUIRED:
             raise ModelError(f"The attribute {name!r} is missing.")

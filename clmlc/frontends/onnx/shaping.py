@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.onnx.reading import dtype_of
+from clmlc.frontends.onnx.reading import dtype_of, to_constant
 from clmlc.frontends.onnx.registry import OnnxNode, Value, converts
 from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.interpreter import check_table_size
@@ -26,6 +26,9 @@ _CONSTANT_FORMS = {
 
 @converts("Constant")
 def _constant(node: OnnxNode) -> Node:
+    for given in node.proto.attribute:
+        if given.name == "value" and given.HasField("t"):
+            return to_constant(given.t, node.context.path)
     for name, dtype in _CONSTANT_FORMS.items():
         if (value := node.attribute(name, None)) is not None:
             return constant(value, dtype)

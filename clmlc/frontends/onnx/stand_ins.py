@@ -17,6 +17,7 @@ from clmlc.graph import Function, Input, Node, TensorType, constant, elementwise
 from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.rewriting import adopt
 from clmlc.ops.cast_and_select import BitCast, Cast, Where, cast
+from clmlc.ops.derived import derived
 from clmlc.ops.lengths import Padded
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.quantization import to_bfloat16
@@ -121,7 +122,7 @@ def _restated(
     if dtype == node.dtype and [arg.dtype for arg in args] == [arg.dtype for arg in node.args]:
         return node.with_args(*args)
     if node.is_constant:
-        return constant(node.value.astype(dtype))
+        return derived(cast(node, dtype))
     if isinstance(node.op, BitCast):
         raise ModelError(f"{node.name!r} needs the bits of a type that kernels lack. Use float32.")
     if not isinstance(node.op, Cast):
@@ -147,15 +148,14 @@ def _narrowed(node: Node, context: Context) -> Node:
     while node.op.is_view:
         views.append(node.op)
         (node,) = node.args
-    values = context.evaluate(node)
-    assert values is not None
-    peak = finite_peak(values)
+    known = node if node.is_constant else constant(np.asarray(context.evaluate(node)))
+    peak = max(map(finite_peak, known.pieces()))
     if peak > float(_FLOAT32.max) or 0 < peak < float(_FLOAT32.tiny):
         raise ModelError(
             f"{node.name!r} holds {peak:.3g}, which is outside the range of float32, and kernels "
             "have no float64. Rescale that step, or compute it outside the model."
         )
-    result = constant(values, "float32")
+    result = derived(cast(known, "float32"))
     for view in reversed(views):
         result = view(result)
     return result

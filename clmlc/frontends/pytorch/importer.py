@@ -21,6 +21,7 @@ from clmlc.frontends.pytorch.complexes import ON_COMPLEX
 from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode
 from clmlc.frontends.pytorch.repeating import ends_of
 from clmlc.frontends.pytorch.state import tensors_in
+from clmlc.frontends.pytorch.weights import are_large, lazy_weight
 from clmlc.frontends.shapes import Shapes
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Array, Function, Node, State, TensorType, constant, elementwise
@@ -145,7 +146,10 @@ def _array(tensor: Any) -> Array:
     return array
 
 
-def _constant(tensor: Any) -> Node | Complex:
+def _constant(tensor: Any, may_borrow: bool = False) -> Node | Complex:
+    is_tensor = isinstance(tensor, torch.Tensor)
+    if may_borrow and is_tensor and (weight := lazy_weight(tensor, _dtype(tensor.dtype))):
+        return weight
     array = _array(tensor)
     if tensor.is_complex():
         return Complex(*(constant(array[..., part].copy()) for part in (0, 1)))
@@ -197,6 +201,7 @@ class _Importer:
     ) -> tuple[list[Node], _Values]:
         """Defines the weights, the state and the inputs, and returns those that stay inputs."""
         weights = programs.weights(program)
+        is_large = are_large(weights.values())
         given = programs.user_inputs(program)
         placeholders = program.graph.find_nodes(op="placeholder")
         inputs = []
@@ -214,7 +219,7 @@ class _Importer:
             with self.blockers.recording("Input", name):
                 if call.name not in given:
                     if call.users:
-                        values[call] = self._define(_constant(weights.get(name)), name)
+                        values[call] = self._define(_constant(weights.get(name), is_large), name)
                 elif isinstance(traced, torch.Tensor):
                     type = TensorType(_type(traced).shape, _edge_dtype(traced.dtype))
                     if name in self._unordered:

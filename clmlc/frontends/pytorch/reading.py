@@ -21,6 +21,7 @@ from torch._export.serde.union import _Union
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 
 from clmlc.frontends.pytorch import formulas, signatures
+from clmlc.frontends.pytorch.weights import MappedArchive
 
 _MODEL = "model"
 _ARITHMETIC = re.compile(
@@ -51,9 +52,12 @@ def read(path: Path) -> tuple[Any, signatures.Check]:
         if archive.read_string(constants.ARCHIVE_VERSION_PATH) != constants.ARCHIVE_VERSION_VALUE:
             raise ValueError("The archive is of another version.")
         program = _record(archive, constants.MODELS_FILENAME_FORMAT, schema.ExportedProgram)
-        weights = _tensors(archive, constants.WEIGHTS_DIR, constants.WEIGHTS_CONFIG_FILENAME_FORMAT)
+        mapped = MappedArchive(path)
+        weights = _tensors(
+            archive, mapped, constants.WEIGHTS_DIR, constants.WEIGHTS_CONFIG_FILENAME_FORMAT
+        )
         others = _tensors(
-            archive, constants.CONSTANTS_DIR, constants.CONSTANTS_CONFIG_FILENAME_FORMAT
+            archive, mapped, constants.CONSTANTS_DIR, constants.CONSTANTS_CONFIG_FILENAME_FORMAT
         )
     check = signatures.restate(program)
     return serialize.ExportedProgramDeserializer().deserialize(program, weights, others), check
@@ -132,11 +136,13 @@ def _check_call(target: str, inputs: list[Any]) -> None:
         raise UnsafeError(f"a call of {target!r}, which is not one of this PyTorch's tensor ops")
 
 
-def _tensors(archive: Any, folder: str, listing: str) -> dict[str, Any]:
+def _tensors(archive: Any, mapped: MappedArchive, folder: str, listing: str) -> dict[str, Any]:
     if (together := f"{folder}{_MODEL}.pt") in archive.get_file_names():
         tensors = dict(_unpickle(archive, together))
     else:
-        storage = functools.cache(lambda name: bytearray(archive.read_bytes(folder + name)))
+        storage = functools.cache(
+            lambda name: mapped.storage(folder + name) or _storage(archive, folder + name)
+        )
         tensors = {
             name: _unpickle(archive, folder + entry.path_name)
             if entry.use_pickle
@@ -159,16 +165,21 @@ def _unpickle(archive: Any, name: str) -> Any:
         raise UnsafeError(f"pickled objects in {name!r}") from error
 
 
-def _tensor(name: str, entry: Any, content: bytearray) -> Any:
+def _storage(archive: Any, name: str) -> Any:
+    content = bytearray(archive.read_bytes(name))
+    return torch.frombuffer(content, dtype=torch.uint8).untyped_storage() if content else None
+
+
+def _tensor(name: str, entry: Any, storage: Any) -> Any:
     meta = entry.tensor_meta
     dtype = serialize.deserialize_scalar_type(meta.dtype)
     shape = serialize.deserialize_size(meta.sizes)
     if 0 in shape:
         tensor = torch.empty(shape, dtype=dtype)
-    elif content:
+    elif storage is not None:
         strides = serialize.deserialize_stride(meta.strides)
         offset = serialize.deserialize_storage_offset(meta.storage_offset)
-        tensor = torch.frombuffer(content, dtype=dtype).as_strided(shape, strides, offset)
+        tensor = torch.empty(0, dtype=dtype).set_(storage).as_strided(shape, strides, offset)
     else:
         raise ValueError(f"{name!r} holds no data. Load the weights before you export.")
     return torch.nn.Parameter(tensor, meta.requires_grad) if entry.is_param else tensor

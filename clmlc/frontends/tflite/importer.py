@@ -210,8 +210,10 @@ class _Importer:
         if tensor.value is None:
             raise ModelError(tensor.problem or f"Nothing in the model produces {tensor.name!r}.")
         if tensor not in self._weights:
-            array = tensor.value[..., None].view("f") if tensor.dtype == COMPLEX else tensor.value
-            real = to_real(constant(array), tensor.quantization)
+            stored = constant(tensor.value)
+            if tensor.dtype == COMPLEX:
+                stored = constant(stored.value[..., None].view("f"))
+            real = to_real(stored, tensor.quantization)
             self._weights[tensor] = self.tracker.define(real, tensor.name)
         return self._weights[tensor]
 

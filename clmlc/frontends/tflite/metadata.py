@@ -12,6 +12,7 @@ from flatbuffers.table import Table
 from clmlc.frontends.tflite.model import Tensor
 from clmlc.frontends.tflite.reading import read_tflite
 from clmlc.frontends.tflite.schema import schema
+from clmlc.frontends.tflite.tensors import content_of
 
 # Places of fields in their tables, in metadata_schema.fbs. LiteRT's reader lacks it.
 _SUBGRAPHS, _INPUTS, _PROCESS_UNITS = 3, 2, 4
@@ -30,7 +31,7 @@ def declared_fields(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _inputs(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    model = schema.Model.GetRootAs(path.read_bytes(), 0)
+    model = schema.Model.GetRootAs(content_of(path), 0)
     entries = map(model.Metadata, range(model.MetadataLength()))
     buffers = {entry.Name(): entry.Buffer() for entry in entries}
     content = model.Buffers(buffers[b"TFLITE_METADATA"]).DataAsNumpy().tobytes()

@@ -8,6 +8,7 @@ from attrs import frozen
 
 from clmlc.errors import ModelError, OptionError, unknown
 from clmlc.graph import Array, Shape
+from clmlc.graph.lazy import Lazy
 
 COMPLEX = "complex64"
 RESOURCE = "resource"
@@ -42,7 +43,7 @@ class Tensor:
     """The file's own type: `dtype`, or a narrower one that NumPy lacks."""
     open_axes: tuple[int, ...]
     quantization: Quantization | None
-    value: Array | None
+    value: Array | Lazy | None
     problem: str | None
     """Why no op can use it."""
     is_variable: bool = False

@@ -17,14 +17,14 @@ from clmlc.frontends.tflite.schema import (
     tables,
     text,
 )
-from clmlc.frontends.tflite.tensors import Tensors
+from clmlc.frontends.tflite.tensors import Content, Tensors, content_of
 
 _SCHEMA_VERSION = 3
 _OP_TYPES = names(schema.BuiltinOperator)
 
 
 def read_tflite(path: Path) -> Model:
-    content = path.read_bytes()
+    content = content_of(path)
     try:
         model = schema.Model.GetRootAs(content, 0)
         if model.Version() != _SCHEMA_VERSION:
@@ -53,7 +53,7 @@ def _op_type(code: Any) -> str:
 
 
 def _subgraph(
-    table: Any, op_types: Sequence[str], reader: Tensors, content: bytes
+    table: Any, op_types: Sequence[str], reader: Tensors, content: Content
 ) -> tuple[Subgraph, list[Tensor]]:
     entries = tables(table, "Tensors")
     inputs, outputs = numbers(table, "Inputs"), numbers(table, "Outputs")
@@ -91,7 +91,7 @@ def _signature(table: Any, subgraph: Subgraph, tensors: Sequence[Tensor]) -> Sig
     return Signature(text(table.SignatureKey()), subgraph, inputs, outputs)
 
 
-def _custom_options(op: Any, content: bytes) -> bytes:
+def _custom_options(op: Any, content: Content) -> bytes:
     # A file over 2 GB keeps them after the flatbuffer.
     if (offset := op.LargeCustomOptionsOffset()) > 1:
         return struct.unpack_from(f"{op.LargeCustomOptionsSize()}s", content, offset)[0]

@@ -56,7 +56,7 @@ class TfliteNode(OpView):
     def stored(self, position: int) -> Node:
         """An input as the file has it, without its scale."""
         tensor = self.operator.inputs[position]
-        if tensor and tensor.quantization and tensor.value is not None and tensor.value.size:
+        if tensor and tensor.quantization and tensor.value is not None and 0 not in tensor.shape:
             return constant(tensor.value)
         return to_stored(self[position], self.grid(position))
 

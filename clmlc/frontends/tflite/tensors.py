@@ -11,9 +11,12 @@ from clmlc.errors import ModelError
 from clmlc.frontends.tflite.model import COMPLEX, RESOURCE, Quantization, Tensor, limits_of
 from clmlc.frontends.tflite.schema import member, names, numbers, pick, schema, tables, text
 from clmlc.frontends.tflite.sparsity import Level, densify
-from clmlc.frontends.weight_files import read_weights
-from clmlc.graph import Array, Shape
+from clmlc.frontends.weight_files import IN_A_BYTE, Extent, find_weights, lazy_tensor, unpack_bits
+from clmlc.graph import Array, Shape, constant
 from clmlc.graph.interpreter import MOST_FOLDED_ELEMENTS
+from clmlc.graph.lazy import Lazy, is_large
+from clmlc.ops.cast_and_select import cast
+from clmlc.ops.derived import derived
 
 _DTYPES = {code: name.lower() for code, name in names(schema.TensorType).items()}
 _NUMERIC = {"bool", "float16", "float32", "float64", COMPLEX} | {
@@ -26,15 +29,22 @@ _WIDENED = {
     "bfloat16": "float32",
     RESOURCE: "int32",
 }
-_IN_A_BYTE = {"int2": 4, "int4": 2, "uint4": 2}
+
+Content = bytes | memoryview
+
+
+def content_of(path: Path) -> Content:
+    """A large file is mapped, so that only its structure is read."""
+    return Extent.of_file(path).mapped() if is_large(path.stat().st_size) else path.read_bytes()
 
 
 class Tensors:
-    def __init__(self, model: Any, content: bytes, path: Path) -> None:
-        self._path = path
+    def __init__(self, model: Any, content: Content, path: Path) -> None:
+        self._path, self._content = path, np.frombuffer(content, np.uint8)
         self._buffers = [_buffer(buffer, content) for buffer in tables(model, "Buffers")]
         self._files = [text(group.Name()) for group in tables(model, "ExternalBufferGroups")]
         self._external = {entry.Id(): entry for entry in tables(model, "ExternalBuffers")}
+        self._is_large = is_large(len(content) + sum(e.Length() for e in self._external.values()))
         # Any number of tensors can share a buffer.
         self._decoded: dict[tuple[int, int, str], Array] = {}
 
@@ -46,21 +56,38 @@ class Tensors:
         open_axes = tuple(a for a, n in enumerate(numbers(table, "ShapeSignature")) if n < 0)
         if problem := _problem(table, shape, stored):
             return Tensor(name, shape, dtype, stored, open_axes, None, None, problem)
-        value = None
-        if (elements := self._elements(table, stored)).size:
+        value: Array | Lazy | None = self._lazy(table, shape, stored)
+        if value is None and (elements := self._elements(table, stored)).size:
             value = _value(elements, table.Sparsity(), shape, stored, name)
-        elif 0 in shape:
+        has_elements = value is not None
+        if not has_elements and 0 in shape:
             value = np.zeros(shape, dtype)
         quantization = _quantization(table.Quantization(), shape, stored, name)
         if not table.IsVariable():
             return Tensor(name, shape, dtype, stored, open_axes, quantization, value, None)
-        if elements.size or dtype == COMPLEX:
+        if has_elements or dtype == COMPLEX:
             problem = "A variable tensor can neither be complex nor have stored values."
         return Tensor(
             name, shape, dtype, stored, open_axes, quantization, None, problem, not problem
         )
 
     def external_bytes(self, number: int) -> bytes:
+        return self._external_extent(number).read()
+
+    def _lazy(self, table: Any, shape: Shape, stored: str) -> Lazy | None:
+        if not self._is_large or table.Sparsity():
+            return None
+        if outside := table.ExternalBuffer():
+            extent = self._external_extent(outside)
+        elif table.Buffer() and (buffer := pick(self._buffers, table.Buffer(), "buffer")).size:
+            start = buffer.ctypes.data - self._content.ctypes.data
+            extent = Extent.of_file(self._path).part(start, buffer.size)
+        else:
+            return None
+        content = lazy_tensor(extent, shape, stored)
+        return content and derived(cast(constant(content), _WIDENED.get(stored, stored))).lazy
+
+    def _external_extent(self, number: int) -> Extent:
         if number not in self._external:
             raise ValueError(f"it has no external buffer {number}")
         entry = self._external[number]
@@ -70,7 +97,7 @@ class Tensors:
                 f"{self._path} keeps weights in {file!r} with the packing {packing!r}, which is "
                 "not supported. Convert the model with its weights unpacked."
             )
-        return read_weights(self._path, file, entry.Offset(), entry.Length())
+        return find_weights(self._path, file, entry.Offset(), entry.Length())
 
     def _elements(self, table: Any, stored: str) -> Array:
         inside, outside = table.Buffer(), table.ExternalBuffer()
@@ -82,7 +109,7 @@ class Tensors:
         return self._decoded[key]
 
 
-def _buffer(buffer: Any, content: bytes) -> Array:
+def _buffer(buffer: Any, content: Content) -> Array:
     # A file over 2 GB keeps its weights after the flatbuffer.
     if buffer.Offset() > 1:
         return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
@@ -100,11 +127,8 @@ def _problem(table: Any, shape: Shape, stored: str) -> str | None:
 
 
 def _decode(content: Array, stored: str) -> Array:
-    if stored in _IN_A_BYTE:
-        # The lowest bits come first. Each field goes to the top, and comes down with its sign.
-        rest = 8 - 8 // _IN_A_BYTE[stored]
-        tops = content[:, None] << np.linspace(rest, 0, _IN_A_BYTE[stored], dtype=np.uint8)
-        return tops.view(_WIDENED[stored]).reshape(-1) >> rest
+    if stored in IN_A_BYTE:
+        return unpack_bits(content, stored)
     if stored == "bfloat16":
         return content.view(ml_dtypes.bfloat16).astype(np.float32)
     return content != 0 if stored == "bool" else content.copy().view(_WIDENED.get(stored, stored))
@@ -116,7 +140,7 @@ def _value(elements: Array, sparsity: Any, shape: Shape, stored: str, name: str)
         levels = [_level(level) for level in tables(sparsity, "DimMetadata")]
         order, block_map = numbers(sparsity, "TraversalOrder"), numbers(sparsity, "BlockMap")
         return densify(elements, shape, order, block_map, levels)
-    if elements.size != count + -count % _IN_A_BYTE.get(stored, 1):
+    if elements.size != count + -count % IN_A_BYTE.get(stored, 1):
         raise ValueError(f"{name!r} has {elements.size} values for the shape {shape}")
     return elements[:count].reshape(shape)
 

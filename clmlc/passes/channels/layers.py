@@ -11,6 +11,8 @@ from attrs import evolve
 
 from clmlc.graph import Array, Node, Pointwise, constant, post_order
 from clmlc.ops.convolution import Filter
+from clmlc.ops.derived import derived
+from clmlc.ops.movement import Take
 from clmlc.ops.pooling import Pool
 from clmlc.ops.reduction import Reduce
 from clmlc.passes.channels.selections import Users
@@ -80,7 +82,7 @@ def reading(layer: Node, data: Node, order: Array) -> Node:
     """The same result from `data`, which is the convolution's input in that order."""
     weight = layer.args[1]
     repeats = np.bincount(order).astype(weight.dtype).reshape(-1, *(1,) * (weight.type.rank - 2))
-    shared = _renamed(constant((weight.value / repeats).take(order, 1)), weight)
+    shared = _renamed(derived(Take(1)(weight / repeats, constant(order))), weight)
     return evolve(layer, args=(data, shared))
 
 
@@ -113,7 +115,7 @@ def _variables(node: Node) -> list[Node]:
 
 
 def _picked(weight: Node, order: Array, axis: int) -> Node:
-    return _renamed(constant(weight.value.take(order, axis)), weight)
+    return _renamed(derived(Take(axis)(weight, constant(order))), weight)
 
 
 def _renamed(node: Node, original: Node) -> Node:

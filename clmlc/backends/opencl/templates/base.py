@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count, Needs
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.expr import Expr
-from clmlc.graph import Index, Shape
+from clmlc.graph import Index, Node, Shape
+from clmlc.storage.tensors import stays_half
 
 Config = Mapping[str, Any]
 """A value, a number or a word, for each knob of a template."""
@@ -50,7 +52,12 @@ class Template(ABC):
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
         """The spec that `needs` and `generate` get: constants as stored, and any temporaries."""
-        return spec
+        halves = [
+            evolve(tensor, placement=evolve(tensor.placement, dtype="float16"))
+            for node, tensor in spec.tensors.items()
+            if is_widened_on_reading(spec, node)
+        ]
+        return spec.with_tensors(*halves) if halves else spec
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
         """The default takes one combination from each. Of equal estimates, the first wins."""
@@ -67,6 +74,10 @@ class Template(ABC):
     def without_cooperation(self, config: Config) -> Config:
         """A config whose kernels run in work-groups of any size, on the same tensors."""
         return config
+
+
+def is_widened_on_reading(spec: KernelSpec, node: Node) -> bool:
+    return spec.precision == "float32" and stays_half(node, spec.target)
 
 
 def each_of(knobs: Mapping[str, Sequence[Any]]) -> list[Choices]:

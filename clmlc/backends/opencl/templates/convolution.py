@@ -61,6 +61,7 @@ class Convolution(ProductTemplate):
         if not spec.uses_textures:
             return ["buffer", "buffer-last"]
         is_float32 = weight in spec.tensors and spec.tensors[weight].placement.dtype == "float32"
+        is_float32 = is_float32 and not base.is_widened_on_reading(spec, weight)
         is_large_filter = math.prod(self.taps(spec)) > 1 and not _has_few_weights(spec)
         return ["texture", "buffer"] if is_float32 and is_large_filter else ["texture"]
 
@@ -75,7 +76,7 @@ class Convolution(ProductTemplate):
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
         weight, (storage, _, last) = spec.anchor.args[1], config["weights"].partition("-")
         order = (1, *range(2, weight.type.rank), 0) if last else None
-        return spec.with_packed(weight, 0, storage == "texture", order)
+        return super().place(spec, config).with_packed(weight, 0, storage == "texture", order)
 
     def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:
         op, (data, weight), taps = filter_of(spec), spec.anchor.args, self.taps(spec)

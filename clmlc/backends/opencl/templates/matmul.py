@@ -35,7 +35,7 @@ class MatrixProduct(ProductTemplate):
         return ["texture" if spec.target.textures and is_reread else "buffer"]
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
-        right = spec.anchor.args[1]
+        spec, right = super().place(spec, config), spec.anchor.args[1]
         return spec.with_packed(right, right.type.rank - 1, config["weights"] == "texture")
 
     def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:

@@ -127,6 +127,7 @@ class Rows(Template):
         return {**config, "team": 1}
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
+        spec = super().place(spec, config)
         if config.get("parts", 1) == 1:
             return spec
         geometry, name = _geometry(spec), f"{spec.anchor.name}/summary"

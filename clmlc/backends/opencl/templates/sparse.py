@@ -85,7 +85,7 @@ class _Layer:
 
 def _nonzeros(weight: Node) -> int:
     if weight not in _COUNTED:
-        _COUNTED[weight] = int(np.count_nonzero(weight.value))
+        _COUNTED[weight] = sum(int(np.count_nonzero(piece != 0)) for piece in weight.pieces())
     return _COUNTED[weight]
 
 
@@ -139,6 +139,7 @@ class Sparse(ProductTemplate):
         return {**super().knobs(spec), "tile_c": [1], "stage": [0]}
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
+        spec = super().place(spec, config)
         tensors = _own_tensors(spec, _layer_of(spec))
         return evolve(spec.with_tensors(*tensors), own=[tensor.node for tensor in tensors])
 

@@ -127,6 +127,7 @@ class Depthwise(_WindowTemplate):
         return [*super().shortlist(spec), *base.each_of(own)]
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
+        spec = super().place(spec, config)
         return spec.with_packed(spec.anchor.args[1], 0, config["weights"] == "texture")
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:

@@ -27,6 +27,8 @@ from clmlc.backends.overflow import most_tensors
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Array, Group, Index, Input, Node, Shape, TensorType, constant
+from clmlc.graph.lazy import Box, Lazy, all_of, piece_size, shape_of, slabs, within
+from clmlc.graph.verifier import MOST_ELEMENTS
 from clmlc.ops.convolution import Conv
 from clmlc.ops.matmul import MatMul
 from clmlc.storage.placement import Placement
@@ -71,13 +73,17 @@ class Winograd(Template):
         fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
         # The last kernel takes the layer's inputs, the product and the result.
         fits = fits and len(spec.group.inputs) + 2 <= most_tensors(spec.target, spec.precision)
-        return fits and weight.shape[2:] == (3, 3) and min(weight.shape[:2]) >= _FEWEST_CHANNELS
+        fits = fits and weight.shape[2:] == (3, 3) and bool(_sides(spec))
+        return fits and min(weight.shape[:2]) >= _FEWEST_CHANNELS
 
     def knobs(self, spec: KernelSpec) -> Knobs:
-        return {"side": list(_POINTS), **_PRODUCT.knobs(_product_of(spec, 4))}
+        return {"side": _sides(spec), **_PRODUCT.knobs(_product_of(spec, 4))}
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
-        own: Knobs = {"side": [4, 2], "weights": ["texture" if spec.uses_textures else "buffer"]}
+        own: Knobs = {
+            "side": _sides(spec)[::-1],
+            "weights": ["texture" if spec.uses_textures else "buffer"],
+        }
         product = _PRODUCT.shortlist(_product_of(spec, 4))
         return [*(choices for choices in product if choices[0][0] not in own), *base.each_of(own)]
 
@@ -88,6 +94,7 @@ class Winograd(Template):
         return _PRODUCT.without_cooperation(config)
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
+        spec = super().place(spec, config)
         weights = None if spec.is_sketch else _transformed_weights(spec, config["side"])
         product = _PRODUCT.place(_product_of(spec, config["side"], weights), config)
         return evolve(spec.with_tensors(*product.tensors.values()), own=product)
@@ -118,6 +125,13 @@ class Winograd(Template):
         ]
 
 
+def _sides(spec: KernelSpec) -> list[int]:
+    """Those whose weights fit one allocation."""
+    outputs, inputs = spec.anchor.args[1].shape[:2]
+    most = min(spec.target.max_allocation // 4, MOST_ELEMENTS)
+    return [n for n in _POINTS if (n + 2) ** 2 * inputs * 4 * base.ceil_div(outputs, 4) <= most]
+
+
 def _transform_needs(spec: KernelSpec, side: int, spectrum: Node, traffic: Traffic) -> Needs:
     cells, tiles, channels = spectrum.shape
     items = tiles * base.ceil_div(channels, 4)
@@ -133,14 +147,31 @@ def _tiles(spec: KernelSpec, side: int) -> Shape:
     return batch, *base.tile_counts(space, (side, side))
 
 
-def _transformed_weights(spec: KernelSpec, side: int) -> Array:
-    weight, matrix = spec.anchor.args[1].value, _transforms(side).weight
-    both_axes = np.kron(matrix, matrix).astype(np.float32)
-    taps_first = weight.astype(np.float32).transpose(2, 3, 1, 0).reshape(9, -1)
-    return (both_axes @ taps_first).reshape(-1, weight.shape[1], weight.shape[0])
+def _transformed_weights(spec: KernelSpec, side: int) -> Array | Lazy:
+    weights = _TransformedWeights(spec.anchor.args[1], side)
+    return weights if spec.anchor.args[1].lazy else weights.read(all_of(weights.shape))
 
 
-def _product_of(spec: KernelSpec, side: int, weights: Array | None = None) -> KernelSpec:
+class _TransformedWeights(Lazy):
+    """(points, inputs, outputs)."""
+
+    def __init__(self, weight: Node, side: int) -> None:
+        super().__init__(((side + 2) ** 2, weight.shape[1], weight.shape[0]), np.float32)
+        self._weight, matrix = weight, _transforms(side).weight
+        self._both_axes = np.kron(matrix, matrix).astype(np.float32)
+
+    def read(self, box: Box) -> Array:
+        result, filters = np.empty(shape_of(box), np.float32), (box[2], box[1])
+        size = self._weight.type.size
+        for slab in slabs(filters, piece_size(size) // 9 if self._weight.lazy else size):
+            weight = self._weight.read((*slab, *all_of((3, 3)))).astype(np.float32, copy=False)
+            mixed = self._both_axes[box[0]] @ weight.transpose(2, 3, 1, 0).reshape(9, -1)
+            outputs, inputs = within(slab, filters)
+            result[:, inputs, outputs] = mixed.reshape(-1, *weight.shape[1::-1])
+        return result
+
+
+def _product_of(spec: KernelSpec, side: int, weights: Array | Lazy | None = None) -> KernelSpec:
     """(points, tiles, inputs) by (points, inputs, outputs), as a matrix product of its own."""
     outputs, inputs = spec.anchor.args[1].shape[:2]
     points, name = (side + 2) ** 2, f"{spec.anchor.name}/winograd"
