@@ -10,7 +10,7 @@ enum { FORMAT_VERSION = 4, FIRST_WITH_ENTRIES = 4 };
 enum { TEXT_BYTES = 5, TENSOR_BYTES = 62, STEP_BYTES = 26, LAUNCH_BYTES = 25, LABEL_BYTES = 13 };
 enum { BLOB_BYTES = 12, STATE_BYTES = 18, ATTACHMENT_BYTES = 9, PLAN_BYTES = 35 };
 
-static const char magic[8] = "\211CLMLC\r\n";
+static const unsigned char magic[] = {0x89, 'C', 'L', 'M', 'L', 'C', '\r', '\n'};
 static const char no_memory[] = "out of memory", zero_byte[] = "a text holds a zero byte";
 
 /* Heads each allocation of a model, so that one loop frees them all. */
@@ -69,16 +69,41 @@ static clm_numbers numbers(parser *p) {
     return (clm_numbers){values, count};
 }
 
+/* As strict as Python's decoder: no overlong form, no surrogate, nothing past U+10FFFF. */
+static bool is_utf8(clm_bytes text) {
+    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
+    for (size_t i = 0; i < text.size;) {
+        uint32_t point = text.data[i++];
+        if (point < 0x80) continue;
+        size_t more = point < 0xE0 ? 1 : point < 0xF0 ? 2 : 3;
+        if (point < 0xC0 || point > 0xF4 || more > text.size - i) return false;
+        point &= 0x3Fu >> more;
+        for (size_t end = i + more; i < end; i++) {
+            if (text.data[i] >> 6 != 2) return false;
+            point = point << 6 | (text.data[i] & 0x3Fu);
+        }
+        if (point < least[more] || point > 0x10FFFF || point >> 11 == 0xD800 >> 11) return false;
+    }
+    return true;
+}
+
+static const char *text_of(parser *p) {
+    const unsigned char *text = (const unsigned char *)clm_text(&p->in);
+    if (!p->in.fault && !is_utf8((clm_bytes){text, (size_t)(p->in.left.data - text)}))
+        clm_refuse(&p->in, "a text is not UTF-8");
+    return (const char *)text;
+}
+
 /* A text that is compared, which a zero byte must not cut short. */
 static const char *keyword(parser *p) {
-    const char *text = clm_text(&p->in);
+    const char *text = text_of(p);
     if (!p->in.fault && text + strlen(text) + 1 != (const char *)p->in.left.data)
         clm_refuse(&p->in, zero_byte);
     return text;
 }
 
 static void skip_texts(parser *p, size_t count) {
-    while (count--) clm_text(&p->in);
+    while (count--) text_of(p);
 }
 
 static void skip_text_list(parser *p) { skip_texts(p, clm_count(&p->in, TEXT_BYTES)); }
@@ -107,6 +132,7 @@ static const source_copy *source(parser *p) {
     for (const source_copy *known = *bucket; known; known = known->next)
         if (known->in_file == text.data && known->copy.size == text.size) return known;
     if (text.size > p->blobs.size - p->source_bytes) clm_refuse(&p->in, "its sources overlap");
+    if (!p->in.fault && !is_utf8(text)) clm_refuse(&p->in, "a source is not UTF-8");
     source_copy *made = p->in.fault ? NULL : allocate(p, 1, sizeof *made);
     if (!made) return NULL;
     p->source_bytes += text.size;
@@ -124,7 +150,7 @@ static void read_shape_and_dtype(parser *p, clmlc_tensor *facts) {
 
 static void read_tensor(parser *p, clm_tensor *tensor) {
     clm_reader name = p->in;
-    tensor->facts.name = clm_text(&p->in);
+    tensor->facts.name = text_of(p);
     uint32_t role = clm_u32(&p->in);
     if (role > CLM_STATE) clm_refuse(&p->in, "a tensor has an unknown role");
     if (role == CLM_STATE && !p->in.fault && clm_u32(&name) != strlen(tensor->facts.name))
@@ -145,7 +171,7 @@ static void read_tensor(parser *p, clm_tensor *tensor) {
 }
 
 static void read_launch(parser *p, clm_launch *launch) {
-    launch->kernel = clm_text(&p->in);
+    launch->kernel = text_of(p);
     const source_copy *text = source(p);
     if (text) launch->source = text->copy;
     if (text) launch->source_number = text->number;
@@ -157,7 +183,7 @@ static void read_launch(parser *p, clm_launch *launch) {
 }
 
 static void read_step(parser *p, clm_step *step) {
-    step->name = clm_text(&p->in);
+    step->name = text_of(p);
     const char *backend = keyword(p);
     skip_text_list(p); /* The nodes. */
     skip_text_list(p); /* The ops. */
@@ -168,7 +194,7 @@ static void read_step(parser *p, clm_step *step) {
         step->program = blob(p).bytes;
         step->labels = list(p, &step->label_count, LABEL_BYTES, sizeof *step->labels);
         for (size_t i = 0; i < step->label_count; i++) {
-            step->labels[i] = clm_text(&p->in);
+            step->labels[i] = text_of(p);
             skip_text_list(p);
             skip_text_list(p);
         }
@@ -201,7 +227,7 @@ static void read_plan(parser *p, clm_plan *plan, size_t most_fallbacks) {
     for (size_t i = 0; i < plan->step_count; i++) read_step(p, &plan->steps[i]);
     if (p->version > 1)
         plan->faults = list(p, &plan->fault_count, TEXT_BYTES, sizeof *plan->faults);
-    for (size_t i = 0; i < plan->fault_count; i++) plan->faults[i] = clm_text(&p->in);
+    for (size_t i = 0; i < plan->fault_count; i++) plan->faults[i] = text_of(p);
     skip_texts(p, 1); /* The notes. */
     size_t fallbacks;
     plan->fallback = list(p, &fallbacks, PLAN_BYTES, sizeof *plan->fallback);
