@@ -14,13 +14,14 @@ from attrs import evolve
 
 import clmlc
 from clmlc.files import c_sources
-from clmlc.plan import artifact
+from clmlc.plan import Artifact, artifact
 from clmlc.runtime.clml_shim import choose_shim
 from clmlc.runtime.drivers import opencl_environment
-from clmlc.runtime.module import internals
-from clmlc.runtime.remote.executor import RemoteExecutor
+from clmlc.runtime.module import artifact_of
+from clmlc.runtime.remote.executor import RemoteArtifact
 from clmlc.runtime.remote.links import Link
 from clmlc.runtime.remote.session import Session
+from clmlc.runtime.state import StateLedger
 from tests.support.c_programs import (
     ASAN_WITH_A_DRIVER,
     call,
@@ -28,15 +29,18 @@ from tests.support.c_programs import (
     layered,
     sanitized,
     save_case,
+    stateful_artifact,
     succeed,
 )
 from tests.support.comparing import assert_identical
 from tests.support.paths import C_TESTS
 from tests.support.small_models import pooled_classifier, residual_block, with_clml
 from tests.support.sweeps import one_in
+from tests.support.targets import CLML
 
 pytestmark = pytest.mark.needs("cc")
 EXTREMES = [0, 1, 2, 3, 5, 64, 1024, 2**16, 2**31 - 1, 2**31, 2**32 - 1024, 2**32 - 1]
+ONLY_IN_C = "no terminator|lies beyond any memory|has no source|sources overlap"
 
 
 @pytest.fixture
@@ -90,7 +94,9 @@ def test_clml_under_sanitizers(tmp_path, monkeypatch):
 
 
 def repaired(content):
-    struct.pack_into("<I", content, 12, zlib.crc32(content[32:]))
+    version, _, _, tables_end = struct.unpack_from("<IIQQ", content, 8)
+    checked = content[32:tables_end] if version >= 4 else content[32:]
+    struct.pack_into("<I", content, 12, zlib.crc32(checked))
     return bytes(content)
 
 
@@ -111,10 +117,26 @@ def without_notes(plan):
     return evolve(plan, notes={}, fallback=plan.fallback and without_notes(plan.fallback))
 
 
-def small_artifact(clml=False):
+def encoded(compiled):
+    entries = {name: without_notes(plan) for name, plan in compiled.entries.items()}
+    return artifact.to_bytes(evolve(compiled, entries=entries))
+
+
+def small_artifact(kind):
+    if kind == "format 3":
+        return (C_TESTS.parents[1] / "released/artifact-3/float32.clmlc").read_bytes()
+    if kind == "entries":
+        return encoded(stateful_artifact())
     m, y = residual_block()
-    module = with_clml()[0] if clml else clmlc.compile(m.proto(y))
-    return b"".join(artifact.encode(without_notes(internals(module).plan)))
+    return encoded(artifact_of(with_clml()[0] if kind == "clml" else clmlc.compile(m.proto(y))))
+
+
+def refusal_in_python(content):
+    try:
+        artifact.decode(content, "m")
+    except clmlc.ArtifactError as error:
+        return error
+    return None
 
 
 def accepted_in_c(folder, contents):
@@ -130,46 +152,105 @@ def accepted_in_c(folder, contents):
     return [str(path) in valid for path in paths]
 
 
-def test_every_truncation_and_flipped_bit_is_refused(tmp_path):
-    content, damaged = small_artifact(), []
-    for position in [*range(40), *range(40, len(content), 97)]:
+@pytest.mark.parametrize("kind", ["entries", "format 3"])
+def test_every_truncation_and_flipped_bit_is_refused(tmp_path, kind):
+    content, damaged = small_artifact(kind), []
+    for position in [*range(40), *range(40, len(content), 97), len(content) - 1]:
         flipped = bytearray(content)
         flipped[position] ^= 1 << position % 8
         damaged += [content[:position], bytes(flipped)]
     assert accepted_in_c(tmp_path, [content, *damaged]) == [True] + [False] * len(damaged)
 
 
-@one_in(2, "clml", [False, True])
-def test_mutants_that_python_finds_inconsistent_are_refused(tmp_path, rng, clml):
-    contents = list(mutants(small_artifact(clml), rng, 3000))
-    verdicts = accepted_in_c(tmp_path, contents)
-    assert 50 < sum(verdicts) < 2000
-    for content, is_accepted in zip(contents, verdicts, strict=True):
-        try:
-            if is_accepted:
-                artifact.decode(content, "m")
-        except clmlc.ArtifactError as error:
-            # C decodes neither texts nor notes.
-            assert isinstance(error.__cause__, UnicodeError | json.JSONDecodeError), error
+@one_in(2, "kind", ["entries", "plain", "clml", "format 3"])
+def test_both_runtimes_refuse_the_same_mutants(tmp_path, rng, kind):
+    contents = list(mutants(small_artifact(kind), rng, 1500))
+    verdicts, stricter = accepted_in_c(tmp_path, contents), []
+    assert 50 < sum(verdicts) < 1000
+    for index, (content, is_accepted) in enumerate(zip(contents, verdicts, strict=True)):
+        error = refusal_in_python(content)
+        if is_accepted and error:
+            # C does not read the notes.
+            is_json = isinstance(error.__cause__, json.JSONDecodeError)
+            assert is_json or re.search("notes|estimates|aliases", str(error)), error
+        elif not is_accepted and not error:
+            stricter.append(tmp_path / str(index))
+    lines = refusals_in_c(*stricter).splitlines() if stricter else []
+    assert [line for line in lines if not re.search(ONLY_IN_C, line)] == []
+
+
+def refusals_in_c(*paths):
+    return call(sanitized_runner(), "check", *paths, ASAN_OPTIONS="exitcode=9").stderr
+
+
+def with_tensors(plan, applies, **changes):
+    tensors = tuple(evolve(t, **changes) if applies(t) else t for t in plan.tensors)
+    return evolve(plan, tensors=tensors)
+
+
+def test_both_runtimes_refuse_entries_and_state_that_disagree(tmp_path):
+    compiled = stateful_artifact(CLML, keep_small_regions=True)
+    content, feed, read = encoded(compiled), compiled.first, compiled.entries["read"]
+    h, n = read.state["h"], compiled.state["n"]
+    image = next(t for t in feed.fallback.tensors if t.is_temporary and t.is_image)
+
+    def renamed(old, new):
+        return repaired(bytearray(content.replace(old + b"\0", new + b"\0", 1)))
+
+    def having(plan, *tensors):
+        return evolve(plan, tensors=(*plan.tensors, *tensors))
+
+    def beside(plan):
+        return encoded(Artifact({"feed": feed, "other": plan}))
+
+    with_n = evolve(feed, fallback=having(feed.fallback, n))
+    cases = [
+        ("no entry", encoded(Artifact({}))),
+        ("entry 'feed/1x5x4x9' stands twice", renamed(b"feed/1x5x9x4", b"feed/1x5x4x9")),
+        ("attachment 'nought' stands twice", renamed(b"labels", b"nought")),
+        ("state 'n' stands twice", renamed(b"\1\0\0\0h", b"\1\0\0\0n")),
+        ("not UTF-8", renamed(b"labels", b"lab\xed\xa0\x80")),
+        ("not UTF-8", renamed(b"labels", b"lab\xe0\x9f\xbf")),
+        ("not UTF-8", renamed(b"labels", b"la\xf4\x90\x80\x80")),
+        ("zero byte", renamed(b"labels", b"lab\0ls")),
+        ("'total' matches no state", renamed(b"total", b"tutal")),
+        ("'h' has an unknown dtype", renamed(b"float32", b"float64")),
+        ("'h' has the wrong amount of data", renamed(b"float32", b"float16")),
+        ("'h' matches no state", beside(with_tensors(read, h.__eq__, shape=(5,)))),
+        ("not a dense buffer", beside(with_tensors(read, h.__eq__, storage="int32"))),
+        ("tensor 'h' stands twice", beside(having(read, h))),
+        ("another model", encoded(Artifact({"feed": with_n, "count": compiled.entries["count"]}))),
+        ("another model", beside(having(feed, n))),
+        ("does not fit its slot", beside(having(read, evolve(image, storage="float16")))),
+    ]
+    foreign = [renamed(b"labels", name.encode()) for name in ("é\U0010ffff", "\u0800\ud7ff")]
+    assert all(accepted_in_c(tmp_path, [content, beside(having(read, n)), *foreign]))
+    for reason, damaged in cases:
+        assert refusal_in_python(damaged), reason
+        (tmp_path / "m").write_bytes(damaged)
+        assert re.fullmatch(f"error: .*{reason}.*\n", refusals_in_c(tmp_path / "m"))
+
+
+def sources(compiled):
+    return {step.source for plan in compiled.entries.values() for step in plan.steps}
 
 
 @pytest.mark.slow
-def test_valid_mutants_load_or_fail_cleanly(rng):
+@pytest.mark.parametrize("kind", ["plain", "entries"])
+def test_valid_mutants_load_or_fail_cleanly(rng, kind):
     """Whatever passes validation is allocated and bound. Running it would trust its kernels."""
-    original = small_artifact()
-    plans = []
+    original = small_artifact(kind)
+    known, valid = sources(artifact.decode(original, "m")), []
     for content in mutants(original, rng, 1500):
         with contextlib.suppress(clmlc.ArtifactError):
-            plans.append(artifact.decode(content, "m"))
-    known = {step.source for step in artifact.decode(original, "m").steps}
-    plans = [p for p in plans if all(step.source in known for step in p.steps)]
+            valid.append(artifact.decode(content, "m"))
     settings = {**opencl_environment(), **os.environ, "ASAN_OPTIONS": ASAN_WITH_A_DRIVER}
     link = Link("sanitized", (), settings)
     runner, outcomes = Session(link, [sanitized_runner(), "serve"]), Counter()
     with mock.patch("clmlc.runtime.remote.executor.session", return_value=runner):
-        for plan in plans:
+        for mutant in (mutant for mutant in valid if sources(mutant) <= known):
             try:
-                RemoteExecutor(plan, "native")
+                RemoteArtifact(mutant, "native", StateLedger())
                 outcomes["loaded"] += 1
             except clmlc.Error as error:
                 assert runner.is_open, error
@@ -177,7 +258,7 @@ def test_valid_mutants_load_or_fail_cleanly(rng):
         m, y = residual_block()
         module = m.check(y)
         assert_identical(
-            clmlc.Module(internals(module).plan, "native").run(m.feeds), module.run(m.feeds)
+            clmlc.Module(artifact_of(module), "native").run(m.feeds), module.run(m.feeds)
         )
     runner.close()
     assert runner._process.returncode == 0

@@ -8,18 +8,26 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+from attrs import evolve
 
 import clmlc
 from clmlc.files import c_sources, cache_directory
+from clmlc.plan import Artifact
+from clmlc.plan.blobs import Blob
 from clmlc.runtime.cache import private_folder
 from clmlc.runtime.drivers import opencl_environment
+from clmlc.runtime.module import artifact_of
 from clmlc.runtime.remote import building
+from tests.support.onnx_builder import Model
 from tests.support.paths import C_TESTS
 from tests.support.small_models import pooled_classifier
+from tests.support.targets import TEXTURES
 
 SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 # Drivers keep memory until they exit, and install signal stacks of their own.
 ASAN_WITH_A_DRIVER = "detect_leaks=0:use_sigaltstack=0"
+FRAME_SHAPES = (1, 5, 9, 4), (1, 5, 4, 9)
+FIRST_H = np.float32([0.5, -0.25, 1, 0.125, -2]).reshape(1, 5, 1, 1)
 
 
 def runner():
@@ -90,3 +98,44 @@ def save_case(folder):
         x.tofile(folder / f"in{index}.bin")
         module(x).tofile(folder / f"out{index}.bin")
     return module
+
+
+def _with_inputs(*names):
+    m = Model()
+    m.feeds = dict.fromkeys(names, FIRST_H)
+    return m
+
+
+def feeder(shape):
+    """Takes a frame into `h`, and gives the element `x1` of that, which can be out of range."""
+    m = Model()
+    x, index = m.input(*shape), m.input(value=np.int64([0]))
+    m.feeds["h"] = FIRST_H
+    pooled = m.GlobalAveragePool(m.conv(m.Erf(m.Relu(m.conv(x, 5, 8))), 8, 5))
+    h = m.Tanh(m.Add(pooled, m.Mul("h", m.weight(5, 1, 1))), name="h")
+    return m.proto(m.Gather(h, index, axis=1, name="pick"), h)
+
+
+def stateful_artifact(target=TEXTURES, **options):
+    """Five entries, three states and two attachments, as programs/entries.c describes them."""
+    feed, read, add, count = feeder(FRAME_SHAPES[0]), *map(_with_inputs, "hhn")
+    for axis in feed.graph.input[0].type.tensor_type.shape.dim[2:]:
+        axis.dim_param = f"side{axis.dim_value}"
+    add.feeds["total"] = FIRST_H
+    models = {
+        "feed": feed,
+        "read": read.proto(read.Neg("h")),
+        "add": add.proto(add.Add("total", "h", name="total")),
+        "count": count.proto(count.Neg("n"), count.Add("n", count.const(1, np.float32), name="n")),
+    }
+    shapes = {"feed": [{"x0": shape} for shape in FRAME_SHAPES]}
+    state = {name: f"{name}_0" for name in ("h", "total", "n")}
+    compiled = artifact_of(clmlc.compile(models, target, shapes=shapes, state=state, **options))
+
+    def started(plan):
+        h, first = plan.state.get("h"), Blob.of(FIRST_H.tobytes())
+        tensors = tuple(evolve(t, data=first) if t is h else t for t in plan.tensors)
+        return evolve(plan, tensors=tensors, fallback=plan.fallback and started(plan.fallback))
+
+    attachments = {"labels": Blob.of(b"cat\0dog"), "nought": Blob.of(b"")}
+    return Artifact({name: started(plan) for name, plan in compiled.entries.items()}, attachments)

@@ -12,8 +12,7 @@
 #include "../../runtime/src/system.h"
 #include "check.h"
 
-#define REFUSED(call, words)                                                                       \
-    CHECK((call) == CLMLC_ERROR_ARGUMENT && strstr(clmlc_last_error(), words))
+#define REFUSED(call, words) GIVES(call, CLMLC_ERROR_ARGUMENT, words)
 
 static clm_bytes file, inputs[2], outputs[2];
 static unsigned char result[1 << 16];

@@ -1,5 +1,6 @@
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "clmlc.h"
 
@@ -11,3 +12,4 @@
         }                                                                                          \
     } while (0)
 #define OK(call) CHECK((call) == CLMLC_OK)
+#define GIVES(call, status, words) CHECK((call) == (status) && strstr(clmlc_last_error(), words))

@@ -60,8 +60,11 @@ static void with_a_changing_file(void) {
     spoil(module, other, 0);
     spoil(module, other, 2 * file.size);
     spoil(module, file.data, file.size / 2);
-    ((unsigned char *)memcpy(other, file.data, file.size))[file.size / 2] ^= 1;
-    spoil(module, other, file.size);
+    /* From the header, through the tables, weights and sources, to the last padding. */
+    for (size_t part = 0; part <= 16; part++) {
+        ((unsigned char *)memcpy(other, file.data, file.size))[(file.size - 1) * part / 16] ^= 1;
+        spoil(module, other, file.size);
+    }
     clmlc_module_release(module);
 
     /* The same bytes again, and then another file under the name, change nothing. */

@@ -2,7 +2,8 @@
  * logs calls to LAYER_LOG. It follows how open-source engines call them, not a real driver.
  *
  * LAYER_GROUP limits work-groups. LAYER_NAME renames the device. LAYER_FAULT is "refuse" (to
- * record), or "crash" or "hang" (in a kernel with tanh in its name).
+ * record), "wait" (each wait ends in an error), or "crash", "hang" or "launch" (an error), in a
+ * kernel with tanh in its name.
  */
 #include "layer.h"
 
@@ -17,7 +18,9 @@ enum {
     RELEASE_KERNEL = 37,
     KERNEL_INFO = 39,
     GROUP_INFO = 40,
+    WAIT = 41,
     FLUSH = 46,
+    FINISH = 47,
     READ_BUFFER = 48,
     WRITE_BUFFER = 49,
     LAUNCH = 59,
@@ -99,6 +102,14 @@ static cl_int flush(cl_command_queue queue) {
     return BELOW(FLUSH, Flush)(queue);
 }
 
+static cl_int waited(cl_int code) { return fault_is("wait") ? INVALID_OPERATION : code; }
+
+static cl_int finish(cl_command_queue queue) { return waited(BELOW(FINISH, Finish)(queue)); }
+
+static cl_int wait_for(cl_uint count, const cl_event *events) {
+    return waited(BELOW(WAIT, WaitForEvents)(count, events));
+}
+
 static cl_int read_buffer(cl_command_queue queue, cl_mem buffer, cl_uint blocks, size_t offset,
                           size_t bytes, void *data, cl_uint waits, const cl_event *list,
                           cl_event *event) {
@@ -137,6 +148,7 @@ static cl_int launch(cl_command_queue queue, cl_kernel kernel, cl_uint axes, con
                                                          name, NULL);
     if (strstr(name, "tanh") && fault_is("crash")) raise(SIGKILL);
     if (strstr(name, "tanh") && fault_is("hang")) note("hang %d", (int)getpid()), sleep(120);
+    if (strstr(name, "tanh") && fault_is("launch")) return INVALID_OPERATION;
     note("launch %zux%zux%zu%s", local[0], axes > 1 ? local[1] : 1, axes > 2 ? local[2] : 1,
          event ? " event" : "");
     return BELOW(LAUNCH, EnqueueNDRangeKernel)(queue, kernel, axes, offset, global, local, waits,
@@ -190,7 +202,9 @@ static void intercept(void) {
     ours[CREATE_QUEUE] = create_queue;
     ours[CREATE_PROGRAM] = create_program;
     ours[GROUP_INFO] = group_info;
+    ours[WAIT] = wait_for;
     ours[FLUSH] = flush;
+    ours[FINISH] = finish;
     ours[READ_BUFFER] = read_buffer;
     ours[WRITE_BUFFER] = write_buffer;
     ours[LAUNCH] = launch;

@@ -8,7 +8,7 @@
 
 #include "check.h"
 
-#define FAILS(call) CHECK((call) == CLMLC_ERROR_RUN && strstr(clmlc_last_error(), "'gather0'"))
+#define FAILS(call) GIVES(call, CLMLC_ERROR_RUN, "'gather0'")
 
 static const int64_t two[] = {0, 1, 2}, none[] = {0, 0, 0}, bad[] = {0, 1, 3};
 
