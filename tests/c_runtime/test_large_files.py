@@ -9,17 +9,16 @@ from attrs import evolve
 
 import clmlc
 from clmlc.files import c_sources
-from clmlc.plan import Role, artifact
+from clmlc.plan import Artifact, Role, artifact
 from clmlc.plan.blobs import Blob, OpenFile
 from clmlc.runtime.module import artifact_of
-from tests.support.c_programs import ASAN_WITH_A_DRIVER, call, compiled, runner, sanitized, succeed
+from tests.support.c_programs import call, compiled, runner, sanitized, starting_at, succeed
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.targets import BUFFERS, TEXTURES
 
 pytestmark = pytest.mark.needs("cc")
 STREAM = c_sources() / "examples" / "stream.c"
 CHUNK_BYTES = 8 << 20
-DIRTY_MEMORY = f"{ASAN_WITH_A_DRIVER}:max_malloc_fill_size={4 * CHUNK_BYTES}"
 
 
 def recurrent(rng, folder, width, target=TEXTURES):
@@ -55,14 +54,16 @@ def test_a_weight_arrives_in_chunks(tmp_path, rng, target):
     assert streamed(sanitized(STREAM), tmp_path) == pytest.approx(expected, abs=2e-4)
 
 
-def test_a_state_is_cleared_in_chunks(tmp_path):
+def test_a_state_arrives_in_chunks(tmp_path):
     m = Model()
     x, h = m.input(1), m.input(CHUNK_BYTES // 4 + 3)
     model = m.proto(m.ReduceMin(h), h := m.Add(h, x))
-    clmlc.compile(model, state={"x1": h}).save(tmp_path / "m.clmlc")
+    plan = artifact_of(clmlc.compile(model, state={"x1": h})).first
+    descending = np.arange(m.feeds["x1"].size, 0, -1, dtype=np.float32)
+    artifact.save(Artifact.of(starting_at(plan, "x1", descending)), tmp_path / "m.clmlc")
     (tmp_path / "frames.bin").write_bytes(np.float32([2, 3, 4]).tobytes() + b"\0")
-    result = call(sanitized(STREAM), *files(tmp_path), ASAN_OPTIONS=DIRTY_MEMORY)
-    assert (result.stdout.split(), result.returncode) == (["0", "2", "5"], 1)
+    result = call(sanitized(STREAM), *files(tmp_path))
+    assert (result.stdout.split(), result.returncode) == (["1", "3", "6"], 1)
     assert "cut short" in result.stderr
 
 

@@ -116,6 +116,14 @@ def feeder(shape):
     return m.proto(m.Gather(h, index, axis=1, name="pick"), h)
 
 
+def starting_at(plan, name, value):
+    """The plan, with this initial value for a state."""
+    state, initial = plan.state.get(name), Blob.of(value.tobytes())
+    tensors = tuple(evolve(t, data=initial) if t is state else t for t in plan.tensors)
+    fallback = plan.fallback and starting_at(plan.fallback, name, value)
+    return evolve(plan, tensors=tensors, fallback=fallback)
+
+
 def stateful_artifact(target=TEXTURES, **options):
     """Five entries, three states and two attachments, as programs/entries.c describes them."""
     feed, read, add, count = feeder(FRAME_SHAPES[0]), *map(_with_inputs, "hhn")
@@ -131,11 +139,6 @@ def stateful_artifact(target=TEXTURES, **options):
     shapes = {"feed": [{"x0": shape} for shape in FRAME_SHAPES]}
     state = {name: f"{name}_0" for name in ("h", "total", "n")}
     compiled = artifact_of(clmlc.compile(models, target, shapes=shapes, state=state, **options))
-
-    def started(plan):
-        h, first = plan.state.get("h"), Blob.of(FIRST_H.tobytes())
-        tensors = tuple(evolve(t, data=first) if t is h else t for t in plan.tensors)
-        return evolve(plan, tensors=tensors, fallback=plan.fallback and started(plan.fallback))
-
     attachments = {"labels": Blob.of(b"cat\0dog"), "nought": Blob.of(b"")}
-    return Artifact({name: started(plan) for name, plan in compiled.entries.items()}, attachments)
+    entries = {name: starting_at(plan, "h", FIRST_H) for name, plan in compiled.entries.items()}
+    return Artifact(entries, attachments)
