@@ -1,4 +1,4 @@
-"""The bar of builds, as a real terminal gets it, and the C callback behind it."""
+"""The bars of builds and transfers, as a real terminal gets them, and the C callback of builds."""
 
 import contextlib
 import os
@@ -6,15 +6,18 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import clmlc
+from clmlc import ir
 from clmlc.runtime.module import internals
 from tests.support.c_programs import layer, sanitized, succeed
 from tests.support.paths import C_TESTS
 from tests.support.processes import run_python
 from tests.support.runtimes import in_both_runtimes
 from tests.support.small_models import pooled_classifier
+from tests.support.targets import BUFFERS
 
 pty = pytest.importorskip("pty")
 BAR = "Building OpenCL programs"
@@ -94,6 +97,20 @@ def test_a_command_draws_it_below_its_spinner(programs, device):
     drawn = on_terminal(f"from clmlc.cli import main; sys.argv = {words}; main()", "Ran on.*")
     assert re.search(rf"Running *\r\n{BAR}\D*{programs}/{programs}", drawn)
     assert left_on_screen(drawn) == []
+
+
+@pytest.mark.needs("cc")
+def test_a_transfer_shows_its_bytes_and_rate_once(desk, tmp_path, monkeypatch):
+    desk.plug()
+    x = ir.var("x", (2_250_000,))
+    weights = np.arange(2_250_000, dtype=np.float32)
+    clmlc.compile(ir.Function([x], x + ir.const(weights)), BUFFERS).save(tmp_path / "m.clmlc")
+    monkeypatch.chdir(tmp_path)
+    drawn = on_terminal("load('adb')")
+    amounts = re.findall(r"Sending the model\D*([\d.]+)/9.0 MB, ([\d.,]+) MB/s", drawn)
+    assert amounts[-1][0] == "9.0" and amounts[-1][1] != "0.0"
+    assert left_on_screen(drawn) == []
+    assert on_terminal("load('adb')") == ""
 
 
 def test_quick_builds_and_pipes_get_nothing(programs, monkeypatch):

@@ -139,8 +139,9 @@ static bool is_replaced(const stored *file) {
     return file->shared_bytes && file->shared_bytes >= file->size - file->size / 10;
 }
 
-static bool is_in_use(const stored *file) {
+static bool must_stay(const stored *file) {
     char list[LIST_PATH_BYTES];
+    if (is_replaced(file)) return false;
     int claim = open(list_of(file->path, list), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
     if (claim < 0) return false;
     bool is_claimed = flock(claim, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;
@@ -149,7 +150,7 @@ static bool is_in_use(const stored *file) {
 }
 
 static bool evict(stored *file) {
-    if (file->is_gone || is_in_use(file)) return false;
+    if (file->is_gone || must_stay(file)) return false;
     store_remove(file->path);
     return file->is_gone = true;
 }
@@ -167,7 +168,7 @@ static clmlc_status make_room(shelf *self, uint64_t needed) {
     bool is_large = self->offered->size >= LARGE_BYTES;
     if (room >= needed) return CLMLC_OK;
     for (size_t i = 0; is_large && i < self->count; i++)
-        if (!is_in_use(&self->files[i])) most += self->files[i].disk_bytes;
+        if (!must_stay(&self->files[i])) most += self->files[i].disk_bytes;
     if (most < needed)
         return clm_fail(CLMLC_ERROR_DEVICE,
                         "The model needs %.0f MB of disk in %s, which has room for %.0f MB. Free "
@@ -214,9 +215,7 @@ static clmlc_status fill(shelf *self, const delivery *target, uint64_t disk_byte
     for (size_t i = self->count; i--;) {
         stored *donor = &self->files[i];
         if (donor->shared_bytes) borrow(self, donor, target->file);
-        if (!is_replaced(donor)) continue;
-        store_remove(donor->path);
-        donor->is_gone = true;
+        if (is_replaced(donor)) evict(donor);
     }
     keep_to_quota(self, room);
     return CLMLC_OK;
@@ -247,10 +246,11 @@ clmlc_status store_open(offer *offered, bool is_suspect, delivery *result) {
     result->size = offered->size;
     if ((result->file = open_own(result->path)) < 0 || fstat(result->file, &before) ||
         (result->claim = open_own(list_of(result->path, list))) < 0 ||
-        !pieces_write(result->claim, 0, offered->listing) ||
         ftruncate(result->file, (off_t)offered->size))
         return cannot_store(result->path);
+    /* None of these three is worth failing a load for. */
     flock(result->claim, LOCK_SH);
+    pieces_write(result->claim, 0, offered->listing);
     futimens(result->file, NULL);
 
     /* The client sends the first piece last. */

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.c_programs import call, calls, layered, runner, save_case, succeed
 from tests.support.processes import run_cli
+from tests.support.remote import two_functions
 
 # A silent fallback from CLML would make comparisons pass.
 pytestmark = [pytest.mark.needs("cc"), pytest.mark.filterwarnings("error::clmlc.ClmlcWarning")]
@@ -100,3 +101,25 @@ class TestRunner:
             result = call(runner(), *words)
             assert result.returncode > 0
             assert message in result.stderr
+
+
+def test_chooses_an_entry_and_starts_each_run_from_the_initial_state(tmp_path, rng):
+    (module, weights), model = two_functions(), tmp_path / "m.clmlc"
+    module.save(model)
+    x = rng.standard_normal((3, 5), np.float32)
+    x.tofile(tmp_path / "x.bin")
+    x.ravel()[:7].tofile(tmp_path / "scale.bin")
+
+    def output(*words):
+        succeed(runner(), *words, "--output", tmp_path / "y")
+        return np.fromfile(tmp_path / "y0.bin", np.float32).reshape(3, 7)
+
+    for words in (["run"], ["bench", "--runs", 3], ["profile", "--entry", "add"]):
+        found = output(*words, model, tmp_path / "x.bin")
+        np.testing.assert_allclose(found, np.maximum(x @ weights, 0), atol=1e-6)
+    assert not output("run", model, tmp_path / "scale.bin", "--entry", "read").any()
+    unknown = call(runner(), "run", model, "--entry", "sum")
+    assert "no entry 'sum'. The model has 'add', 'read'." in unknown.stderr
+    listed = succeed(runner(), "check", model).stdout
+    assert "  state x1: float32 (3, 7)\nentry add:\n  input x0: float32 (3, 5)\n" in listed
+    assert "entry read:\n  input x0: float32 (7)\n" in listed

@@ -9,7 +9,7 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -84,7 +84,8 @@ class ModelFile:
             if not listing or reply.take(1)[0]
         }
         sent, total = 0, sum(missing.values())
-        with TransferBar() as show:
+        # One request has no progress to show.
+        with TransferBar() if total > _PIECE_BYTES else nullcontext(lambda *_: None) as show:
             show(sent, total)
             for batch in batches(self._read(missing), lambda placed: len(placed[1])):
                 parts = [(struct.pack("<QI", at, len(piece)), piece) for at, piece in batch]

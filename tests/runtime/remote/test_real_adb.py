@@ -16,9 +16,17 @@ from clmlc.runtime.remote import session as sessions
 from clmlc.runtime.selection import choose_device
 from tests.support.c_programs import call, calls, compiled, layer, succeed
 from tests.support.comparing import assert_identical
+from tests.support.lookups import Lookup
 from tests.support.paths import C_TESTS
 from tests.support.processes import script, wait_until
-from tests.support.remote import AS_ON_WINDOWS, check_every_byte_crosses, drivers, share_programs
+from tests.support.remote import (
+    AS_ON_WINDOWS,
+    check_entries_and_state,
+    check_every_byte_crosses,
+    drivers,
+    forget_sessions,
+    share_programs,
+)
 from tests.support.runtimes import on
 from tests.support.small_models import heavy, tanh_module
 
@@ -97,6 +105,14 @@ def test_runs_with_nothing_listening(network, phone, desk, host):
     runner = sessions.session("adb")
     runner.close()
     assert runner._process.returncode == 0
+
+
+def test_entries_and_state_and_a_model_that_is_sent_once(phone):
+    check_entries_and_state("adb")
+    model = Lookup(9)
+    assert model.sent() > 8 << 20
+    forget_sessions()
+    assert model.sent() < 2000
 
 
 def test_clients_share_a_phone_and_choose_among_phones(phone, monkeypatch):

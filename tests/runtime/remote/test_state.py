@@ -1,5 +1,6 @@
 """Entries and state in a runner, and what becomes of the state when the runner goes."""
 
+import os
 import signal
 import threading
 
@@ -190,7 +191,13 @@ def child_loses_what_the_parent_keeps():
     used, fresh = summing("native"), summing("native")
     check_sum(used, 1)
     fresh.get_state()
-    join(fork(lambda: (check_lost(used, "the process was forked"), check_sum(fresh, 1))))
+
+    def in_child():
+        check_lost(used, "the process was forked")
+        check_sum(fresh, 1)
+        os._exit(0)  # onnxruntime hangs as a child exits.
+
+    join(fork(in_child))
     check_sum(used, 2)
 
 
