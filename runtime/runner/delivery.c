@@ -17,8 +17,8 @@
 #endif
 
 static clmlc_status cannot_write(const delivery *self) {
-    return clm_fail(CLMLC_ERROR_DEVICE, "The runner cannot write the model to %s: %s. %s", self->path,
-                    strerror(errno),
+    return clm_fail(CLMLC_ERROR_DEVICE, "The runner cannot write the model to %s: %s. %s",
+                    self->path, strerror(errno),
                     self->claim < 0 ? "Free some space there, or set TMPDIR to another folder."
                                     : "Free some space on the device.");
 }

@@ -1,8 +1,8 @@
 /* Messages over stdin and stdout, for clmlc/runtime/remote/channel.py.
  *
  * A message is a u64 size and that many bytes. Before a reply comes '='. Until then, a sign of life
- * goes out a few times a second: '+' if the work has got further since the last, or else '.'. While
- * programs are built, '%' and two u32 say how many are done, and of how many.
+ * goes out a few times a second: '+' if the work has got further since the last, or else '.'.
+ * While programs are built, '%' and two u32 say how many are done, and of how many.
  *
  * On Windows, `adb shell` ends its input at 0x1A, and converts line ends both ways. So on a link
  * that is text, those bytes and ESCAPE itself travel as ESCAPE and the byte with bit 6 flipped.

@@ -110,7 +110,8 @@ static clmlc_status check(const char *path) {
             putchar('\n');
         }
         for (size_t j = 0; j < entry->input_count; j++) print_tensor("  input", entry->inputs + j);
-        for (size_t j = 0; j < entry->output_count; j++) print_tensor("  output", entry->outputs + j);
+        for (size_t j = 0; j < entry->output_count; j++)
+            print_tensor("  output", entry->outputs + j);
     }
     clmlc_model_release(model);
     return CLMLC_OK;

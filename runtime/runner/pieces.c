@@ -25,7 +25,8 @@ bool pieces_parse(clm_bytes listing, offer *result) {
 
 bool pieces_write(int file, uint64_t offset, clm_bytes content) {
     for (size_t done = 0; done < content.size;) {
-        ssize_t more = pwrite(file, content.data + done, content.size - done, (off_t)(offset + done));
+        ssize_t more =
+            pwrite(file, content.data + done, content.size - done, (off_t)(offset + done));
         if (more <= 0) return false;
         done += (size_t)more;
     }
@@ -35,7 +36,8 @@ bool pieces_write(int file, uint64_t offset, clm_bytes content) {
 bool pieces_copy(const piece *wanted, int file, uint64_t offset, int target) {
     unsigned char *data = malloc(MAX(wanted->size, 1));
     clm_bytes content = {data, wanted->size};
-    bool is_there = data && pread(file, data, content.size, (off_t)offset) == (ssize_t)content.size &&
+    bool is_there = data &&
+                    pread(file, data, content.size, (off_t)offset) == (ssize_t)content.size &&
                     clm_crc32(content) == wanted->checksum &&
                     (target < 0 || pieces_write(target, wanted->offset, content));
     free(data);

@@ -41,7 +41,7 @@ size_t job_output_bytes(const job *self, size_t index);
 clmlc_status job_set_inputs(job *self);
 clmlc_status job_get_outputs(job *self);
 clmlc_status job_run(job *self);
-/* For runs that are only timed. Between these two, job_rewind undoes what a run did to the state. */
+/* For runs that are only timed. Between these two, job_rewind undoes their changes of state. */
 clmlc_status job_save_state(job *self);
 void job_forget_state(job *self);
 /* Takes the status of the run, and gives it unless rewinding fails. */

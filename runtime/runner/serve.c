@@ -98,7 +98,7 @@ static clmlc_status take_pieces(clm_reader *request) {
     return CLMLC_OK;
 }
 
-/* A client on this machine may give its own file instead of a delivery: the header, and the path. */
+/* A client on this machine may name its own file instead of a delivery, by header and path. */
 static clmlc_status open_model(clm_reader *request, clmlc_model **model) {
     if (!request->left.size) return delivery_open(&server.delivery, model);
     clm_bytes header = clm_take(request, CLM_HEADER_BYTES);
@@ -273,7 +273,8 @@ static clmlc_status timelines(job *self, uint32_t runs, bool with_events) {
 static clmlc_status measure(job *self, uint32_t command, uint32_t runs) {
     TRY(job_save_state(self));
     if (command == PROFILE) return profile(self, false);
-    return command == BENCHMARK ? benchmark(self, runs) : timelines(self, runs, command == TIMELINES);
+    if (command == BENCHMARK) return benchmark(self, runs);
+    return timelines(self, runs, command == TIMELINES);
 }
 
 /* A u32 index of the entry, a u32 number of runs, and the inputs. */

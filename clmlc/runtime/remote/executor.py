@@ -44,7 +44,7 @@ class RemoteArtifact:
         tensors = {name: self._whole.state[name] for name in names}
 
         def fetch(runner: Session) -> dict[str, Array]:
-            arrays = {}
+            arrays: dict[str, Array] = {}
             for batch in batches(tensors.values(), lambda tensor: tensor.nbytes):
                 numbers = (self._state_numbers[tensor.name] for tensor in batch)
                 reply = runner.request(Command.GET_STATE, self.identifier, *numbers)

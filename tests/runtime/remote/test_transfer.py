@@ -15,16 +15,24 @@ from attrs import evolve
 
 import clmlc
 from clmlc.errors import UnreachableError
+from clmlc.files import c_sources
 from clmlc.plan import artifact
 from clmlc.plan.blobs import Blob, OpenFile
 from clmlc.runtime.module import artifact_of
 from clmlc.runtime.remote import session as sessions
+from clmlc.runtime.remote.links import Link
 from clmlc.runtime.remote.session import Command, Session
-from tests.support.c_programs import compiled
+from tests.support.c_programs import ASAN_WITH_A_DRIVER, compiled, sanitized
 from tests.support.lookups import MB, Lookup, table
 from tests.support.paths import C_TESTS
 from tests.support.processes import wait_until
-from tests.support.remote import ADB_STAND_IN, forget_sessions
+from tests.support.remote import (
+    ADB_STAND_IN,
+    check_entries_and_state,
+    drivers,
+    forget_sessions,
+    share_programs,
+)
 from tests.support.runtimes import on
 
 pytestmark = pytest.mark.needs("cc")
@@ -292,6 +300,29 @@ class TestNative:
         resource.prlimit(sessions.session("native")._process.pid, resource.RLIMIT_FSIZE, (MB, MB))
         with pytest.raises(clmlc.DeviceError, match=rf"{tmp_path}.*File too large.*TMPDIR"):
             large().sent("native")
+
+
+@pytest.mark.slow
+def test_the_store_entries_and_state_under_sanitizers(tmp_path, monkeypatch):
+    share_programs(tmp_path / "cache")
+    settings = drivers(CLMLC_CACHE_DIR=tmp_path / "cache", ASAN_OPTIONS=ASAN_WITH_A_DRIVER)
+    program = sanitized(*sorted(c_sources().glob("runner/*.c")))
+    command = ("env", *(f"{name}={value}" for name, value in settings.items()), program, "serve")
+    monkeypatch.setattr(sessions, "open_link", lambda address: Link("sanitized", (command,)))
+    try:
+        check_entries_and_state("adb")
+        Lookup(9, 1).sent()
+        (file,) = (tmp_path / "cache" / "pieces").glob("?" * 64)
+        overwrite(file, 5 * MB)
+        assert Lookup(9, 1).sent() > 4 * MB
+        assert Lookup(9, 1, picks=7).sent() < MB
+        (file,) = (tmp_path / "cache" / "pieces").glob("?" * 64)
+        file.with_suffix(".list").write_bytes(b"\xff" * 999)
+        assert Lookup(9).sent() > 8 * MB
+        runner = sessions.session("adb")
+    finally:
+        forget_sessions()
+    assert runner._process.returncode == 0
 
 
 @pytest.mark.slow
