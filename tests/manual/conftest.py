@@ -25,11 +25,30 @@ def classifier():
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
 
 
+def lines():
+    model = classifier()
+    for port in (model.graph.input[0], model.graph.output[0]):
+        for dim in port.type.tensor_type.shape.dim[1:]:
+            dim.dim_param = "open"
+    return model
+
+
+def cell():
+    x, h, y, fed = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (1, 8))
+        for name in ("x", "h", "y", "h_next")
+    )
+    nodes = [helper.make_node("Add", ["x", "h"], ["y"]), helper.make_node("Tanh", ["y"], ["h_next"])]
+    graph = helper.make_graph(nodes, "cell", [x, h], [y, fed])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
+
+
 @pytest.fixture(scope="session")
 def stand_ins(tmp_path_factory):
     """A folder with a small file for each one that the examples read."""
     folder = tmp_path_factory.mktemp("manual")
-    onnx.save(classifier(), folder / "model.onnx")
+    for name, make in (("model", classifier), ("lines", lines), ("cell", cell)):
+        onnx.save(make(), folder / f"{name}.onnx")
     clmlc.compile(folder / "model.onnx").save(folder / "model.clmlc")
     m = tflite_builder.Model(folder / "model.tflite")
     m.save(m.RELU(m.input(1, 4)))
