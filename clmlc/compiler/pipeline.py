@@ -42,6 +42,7 @@ from clmlc.passes.siblings import join_siblings
 from clmlc.passes.simplify import decompose, simplify
 from clmlc.passes.splitting import split_weights
 from clmlc.passes.state.ordering import order_overwrites
+from clmlc.passes.state.positions import stop_at_positions
 from clmlc.passes.state.storage import overwrite_in_place, store_updates
 from clmlc.passes.views import share_storage
 from clmlc.plan import Plan, Step
@@ -162,7 +163,7 @@ def partition_into_kernels(
         # Not in `simplify`, for a library takes the ops that these replace.
         function = rewrite(reorder_channels(function), as_roll, patches_as_product)
         if "attention" not in options.unusable_templates:
-            function = recognize_attention(function)
+            function = stop_at_positions(recognize_attention(function))
     note("simplify", function)
     function = decompose(function, target.max_arguments)
     function = split_weights(function, target, options.precision, options.keep_float32)

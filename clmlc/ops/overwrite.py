@@ -24,7 +24,7 @@ from clmlc.graph import (
 from clmlc.graph.type_rules import check, common_dtype
 from clmlc.graph.types import broadcast_index, replace_at
 from clmlc.ops import gather, movement
-from clmlc.ops.cast_and_select import where
+from clmlc.ops.cast_and_select import Where, where
 
 
 @frozen
@@ -130,6 +130,11 @@ class Overwrite(Op):
         for node in nodes[:0:-1]:
             index = movement.source_index(node, index)
         return index, inside
+
+
+@frozen
+class Cleared(Where):
+    """Zeros in a cache's rows past its length. As state, a cache may keep what those rows held."""
 
 
 def update_slice(data: Node, update: Node, starts: Mapping[int, Node], wraps: bool = False) -> Node:

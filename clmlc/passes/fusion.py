@@ -13,7 +13,7 @@ from attrs import define, field
 from clmlc.graph import Function, Group, Kind, Node, Prologue, post_order
 from clmlc.graph.lanes import rearranges
 from clmlc.ops.attention import Attention, key_axis, score_product
-from clmlc.ops.cast_and_select import Copy
+from clmlc.ops.cast_and_select import Cast, Copy
 from clmlc.ops.overwrite import Overwrite
 from clmlc.passes.layout import Layouts, reads_other_layout, writes_slices
 
@@ -195,7 +195,9 @@ class _Fuser:
         if anchor and isinstance(anchor.op, Overwrite) and node in anchor.op.stored(anchor.args):
             return False
         if cluster.multiplies(node, self.users[node]):
-            return node.op.is_view
+            # A copy of a cache of halves would cost more than all else in a step.
+            widens_state = isinstance(node.op, Cast) and isinstance(node.args[0].op, Overwrite)
+            return node.op.is_view or widens_state
         if node in self.attention_of:
             return anchor is self.attention_of[node] and len(self._indices_read(node)) == 1
         if anchor is None:

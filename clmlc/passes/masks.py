@@ -18,7 +18,7 @@ _SMALLEST_TABLE = 2**16
 """A smaller one stays as it is, where one read gives four values."""
 _MOST_RECOMPUTED = 24
 _DEEPEST_MASK = 10
-_DECIDED_BY_EITHER = {
+DECIDED_BY_EITHER = {
     "add": -math.inf,
     **dict.fromkeys(("logical_and", "bitwise_and"), False),
     **dict.fromkeys(("logical_or", "bitwise_or"), True),
@@ -60,7 +60,7 @@ class _Masks:
 
     def with_own_formula(self, scores: Node) -> Node:
         """A mask that layers share would be stored. This kernel computes a copy of it."""
-        chain, copies = _chain(scores), dict[Node, Node]()
+        chain, copies = chain_of(scores), dict[Node, Node]()
         for link in list(chain)[1:]:
             masks = [arg for arg in link.args if arg not in chain and _is_full(arg, link)]
             members = self._members(masks, link)
@@ -97,7 +97,7 @@ class _Masks:
 
     def _plain_mask(self, scores: Node) -> tuple[Node, Array] | None:
         """The scores before a mask that a band can replace, and the diagonals that it shows."""
-        chain = _chain(scores)
+        chain = chain_of(scores)
         others = [arg for arg in scores.args if arg not in chain]
         if scores.op.name not in ("add", "where") or len(others) != len(scores.args) - 1:
             return None
@@ -141,7 +141,7 @@ class _Masks:
             return np.asarray((values == value).reshape(-1, values.shape[-1]).all(0))
         if isinstance(op, Where):
             return of(args[0], True) & of(args[1]) | of(args[0], False) & of(args[2])
-        if _DECIDED_BY_EITHER.get(op.name) == value:
+        if DECIDED_BY_EITHER.get(op.name) == value:
             return of(args[0]) | of(args[1])
         if op.name == "logical_not":
             return of(args[0], not value)
@@ -151,7 +151,7 @@ class _Masks:
         return of(args[0]) if keeps or isinstance(op, BroadcastTo | Reshape) else np.array(False)
 
 
-def _chain(scores: Node) -> dict[Node, None]:
+def chain_of(scores: Node) -> dict[Node, None]:
     """The product of queries and keys, and the ops that lead from it to the scores."""
     product = score_product(scores)
     assert product is not None

@@ -38,7 +38,10 @@ def cell():
         helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (1, 8))
         for name in ("x", "h", "y", "h_next")
     )
-    nodes = [helper.make_node("Add", ["x", "h"], ["y"]), helper.make_node("Tanh", ["y"], ["h_next"])]
+    nodes = [
+        helper.make_node("Add", ["x", "h"], ["y"]),
+        helper.make_node("Tanh", ["y"], ["h_next"]),
+    ]
     graph = helper.make_graph(nodes, "cell", [x, h], [y, fed])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
 

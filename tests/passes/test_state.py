@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import clmlc
+from tests.frontends.onnx.fused_builder import FusedModel
+from tests.support.comparing import assert_same
 from tests.support.onnx_builder import Model
-from tests.support.streams import check_stream, frames
+from tests.support.streams import check_stream, frames, onnxruntime_stream
 from tests.support.sweeps import one_in
 from tests.support.targets import BUFFERS, CLML, TEXTURES
 
@@ -216,6 +218,77 @@ def test_a_convolution_feeds_its_own_input(target, monkeypatch):
     model = m.proto(m.Erf(m.Mul(m.Erf(m.conv(x, 6, 6)), held)), state[held])
     module = clmlc.compile(model, target, state=state, keep_small_regions=True)
     check_stream(module, model, m.feeds, state, frames(m.feeds, state, 4))
+
+
+def keys(m):
+    return m.const(np.arange(37), np.int64)
+
+
+def hiding(m, hidden, scores):
+    return m.Where(hidden, m.const(-np.inf, "f"), scores)
+
+
+MASKS = {
+    "greater": lambda m, s, at: hiding(m, m.Greater(keys(m), at), s),
+    "mirrored": lambda m, s, at: hiding(m, m.LessOrEqual(m.Add(at, m.ints(1)), keys(m)), s),
+    "added": lambda m, s, at: m.Add(
+        s, m.Where(m.LessOrEqual(keys(m), at), m.weight(3, 1, 37), m.const(-np.inf, "f"))
+    ),
+    "window, for each sequence": lambda m, s, at: hiding(
+        m,
+        m.Not(
+            m.And(
+                m.Greater(keys(m), m.Sub(at, m.ints(5))),
+                m.Less(keys(m), m.Add(at, m.const([[[[1]]], [[[2]]]], np.int64))),
+            )
+        ),
+        s,
+    ),
+}
+NO_LENGTHS = {
+    "earlier keys": lambda m, s, at: hiding(m, m.Less(keys(m), at), s),
+    "reversed": lambda m, s, at: hiding(m, m.Greater(m.const(np.arange(37)[::-1]), at), s),
+    "both": lambda m, s, at: hiding(
+        m, m.And(m.Greater(keys(m), at), m.Less(keys(m), m.ints(30))), s
+    ),
+    "finite": lambda m, s, at: m.Where(m.Greater(keys(m), at), m.const(-2, "f"), s),
+}
+
+
+@pytest.mark.parametrize("name", [*MASKS, *NO_LENGTHS])
+def test_attention_stops_at_the_position_that_a_mask_sets(name):
+    def outputs(m, old, new, row, at):
+        scores = m.MatMul(row, m.Transpose(new, perm=[0, 1, 3, 2]))
+        return [m.MatMul(m.Softmax((MASKS | NO_LENGTHS)[name](m, scores, at), axis=-1), new)]
+
+    (step,) = (step for step in check(transposed, outputs).steps if step.template == "attention")
+    assert ("band" in step.ops) == (name in MASKS)
+
+
+@pytest.mark.parametrize(("dtype", "opt_level"), [("float32", 3), ("float16", 3), ("float32", 0)])
+def test_a_grouped_query_cache_is_a_shared_buffer(dtype, opt_level):
+    m, capacity = FusedModel(), 41
+    new = [m.input(1, 1, heads * 16) for heads in (6, 2, 2)]
+    past = [m.input(1, 2, capacity, 16) for _ in "kv"]
+    last, total = m.numbers([0]), m.numbers(1)
+    result, *present = m.own(
+        "GroupQueryAttention", *new, *past, last, total, num_heads=6, kv_num_heads=2, outputs=3
+    )
+    if dtype == "float16":
+        m.halve()
+    model, state = m.proto(result, *present), dict(zip(past, present, strict=True))
+    module = clmlc.compile(model, state=state, opt_level=opt_level)
+    module.set_state({name: np.full((1, 2, capacity, 16), np.nan) for name in past})
+    inputs = [
+        frame | {last: np.int32([n]), total: np.array(n + 1, np.int32)}
+        for n, frame in enumerate(frames(m.feeds, state, 6))
+    ]
+    for frame, (outputs, _) in zip(
+        inputs, onnxruntime_stream(model, m.feeds, state, inputs), strict=True
+    ):
+        assert_same(module.run(frame), outputs, 1e-5 if dtype == "float32" else 3e-3)
+    whole = [t.name for t in module.tensors if t.elements >= 2 * capacity * 16]
+    assert whole == past or not opt_level
 
 
 def random_stream(seed):

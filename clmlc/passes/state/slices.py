@@ -12,7 +12,7 @@ from clmlc.graph.rewriting import adopt, rewrite
 from clmlc.ops import gather, movement
 from clmlc.ops.cast_and_select import Where, cast, where
 from clmlc.ops.movement import BroadcastTo, Concatenate, Reshape, Slice, Transpose
-from clmlc.ops.overwrite import Overwrite, UpdateSlice, seen_through
+from clmlc.ops.overwrite import Cleared, Overwrite, UpdateSlice, seen_through
 from clmlc.ops.reduction import reduce
 from clmlc.ops.scatter import Scatter
 from clmlc.ops.statics import Statics
@@ -32,7 +32,7 @@ class _Write:
 def overwrite_slices(function: Function) -> Function:
     """Only where every step from the old state to the new one is such an update."""
     writes: dict[Node, _Write] = {}
-    updates = function.updates
+    function, updates = _uncleared(function), function.updates
     for param in function.params:
         if param.name in updates:
             node, chain = function.outputs[updates[param.name]], {}
@@ -48,6 +48,18 @@ def overwrite_slices(function: Function) -> Function:
         overwrites[node] = op(write.old, write.updates, *write.positions.values())
         adopt(overwrites[node], node.name, node.origins, known.__contains__)
     return rewrite(function.substituted(overwrites), _spell_out)
+
+
+def _uncleared(function: Function) -> Function:
+    """As in onnxruntime, where a past and a present share one buffer."""
+    updates = set(function.updates.values())
+    if not updates:
+        return function
+    stateful = function.reporting(function.status)
+    for name, node in function.outputs.items():
+        if name in updates and isinstance(node.op, Cleared):
+            stateful.outputs[name] = node.args[1]
+    return stateful
 
 
 def _spell_out(node: Node, uses: object) -> Node | None:

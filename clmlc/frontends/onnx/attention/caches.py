@@ -4,9 +4,9 @@ from clmlc.errors import ModelError
 from clmlc.frontends.onnx.registry import OnnxNode
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import movement
-from clmlc.ops.cast_and_select import cast, where
+from clmlc.ops.cast_and_select import cast
 from clmlc.ops.gather import iota
-from clmlc.ops.overwrite import update_slice
+from clmlc.ops.overwrite import Cleared, update_slice
 
 
 def past_of(node: OnnxNode, position: int) -> list[Node]:
@@ -33,7 +33,7 @@ def written(cache: Node, new: Node, first: Node) -> Node:
 def cleared(cache: Node, end: Node) -> Node:
     """With zeros from the position `end` on."""
     is_kept = elementwise("less", iota(cache.shape, 2), movement.unsqueeze(end, [2, 3]))
-    return where(is_kept, cache, 0)
+    return Cleared()(is_kept, cache, constant(0, cache.dtype))
 
 
 def over_cache(node: OnnxNode, mask: Node, capacity: int, filled: Node | int) -> Node:
