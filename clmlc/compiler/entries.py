@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from attrs import evolve, frozen
 from clmlc.backends.libraries import PartitionedModel
 from clmlc.compiler.options import Options
 from clmlc.errors import ClmlcWarning, InputError, ModelError, OptionError, unknown
-from clmlc.frontends import import_model, state
+from clmlc.frontends import import_model, is_torch_module, state
 from clmlc.frontends.formats import format_of, parsed
+from clmlc.frontends.shapes import check_shapes
 from clmlc.graph import Function, Node
 from clmlc.plan import MAIN
 from clmlc.plan.names import entries_named
@@ -53,22 +54,33 @@ class Entry:
 def import_entries(model: object, options: Options) -> list[Entry]:
     sources = _sources(model, options)
     pairs = {source.name: state.check_pairs(source.options.state or {}) for source in sources}
+    modules = [source for source in sources if is_torch_module(source.model)]
+    variants = {source.name: _variants(source) for source in sources}
     imported: dict[str, list[Function]] = {}
-    for source in sources:
-        with blaming(source.name, source, len(sources)):
-            imported[source.name] = _import(source, pairs[source.name])
-    sources = [source for source in sources if source.name in imported]
+
+    def import_each(some: Iterable[Source]) -> set[str]:
+        for source in some:
+            with blaming(source.name, source, len(sources)):
+                imported[source.name] = _import(variants[source.name], pairs[source.name])
+        return {name for functions in imported.values() for f in functions for name in f.state}
+
+    kept = import_each(source for source in sources if not is_torch_module(source.model))
+    if modules:
+        given = [variant for source in modules for variant in variants[source.name]]
+        exported = _exported(given, kept.union(*pairs.values()), len(sources))
+        variants |= {m.name: [x for x in exported if x.name == m.name] for m in modules}
+        kept = import_each(modules)
     every = [function for functions in imported.values() for function in functions]
-    kept = {name for function in every for name in function.state}
     entries = []
-    for source in sources:
+    for source in (source for source in sources if source.name in imported):
         functions, own = imported[source.name], pairs[source.name]
         state.check_names(own, every)
-        if _is_from_pytorch(source.model) and kept - functions[0].state.keys():
+        if _is_program(source.model) and kept - functions[0].state.keys():
             # A buffer that only another function changes has been taken for a constant.
-            functions = _import(source, {*own, *kept})
-        for name, function in zip(_names(source.name, functions), functions, strict=True):
-            entries.append(_entry(name, source, state.with_state(function, own)))
+            functions = _import(variants[source.name], {*own, *kept})
+        names = _names(source.name, functions)
+        for name, variant, function in zip(names, variants[source.name], functions, strict=True):
+            entries.append(_entry(name, variant, state.with_state(function, own)))
     by_name = {entry.name: entry for entry in entries}
     state.check_shared({name: entry.function for name, entry in by_name.items()})
     chosen = by_name if options.entry is None else entries_named(options.entry, by_name)
@@ -76,7 +88,7 @@ def import_entries(model: object, options: Options) -> list[Entry]:
 
 
 def _entry(name: str, source: Source, function: Function) -> Entry:
-    sized = {name for shapes in _listed(source.options.shapes) for name in shapes or ()}
+    sized = source.options.shapes or ()
     options = evolve(
         source.options,
         shapes={name: own.type.shape for name, own in function.state.items() if name in sized},
@@ -199,22 +211,46 @@ def _without(given: Any, foreign: Collection[str], allowed: Collection[str] | No
     return {name: given[name] for name in own}
 
 
-def _is_from_pytorch(model: object) -> bool:
+def _is_program(model: object) -> bool:
     if isinstance(model, str | os.PathLike):
         return format_of(Path(model)) == "archive"
-    return any(kind.__module__.startswith("torch.") for kind in type(model).__mro__)
+    return type(model).__module__.startswith("torch.export.")
 
 
-def _listed(shapes: Any) -> Sequence[Any]:
-    return shapes if isinstance(shapes, list | tuple) and _holds_dicts(shapes) else [shapes]
+def _variants(source: Source) -> list[Source]:
+    """One for each of its shapes."""
+    shapes: Any = source.options.shapes
+    listed = shapes if isinstance(shapes, list | tuple) and _holds_dicts(shapes) else [shapes]
+    return [evolve(source, options=evolve(source.options, shapes=each)) for each in listed]
 
 
-def _import(source: Source, kept: Collection[str]) -> list[Function]:
-    params, examples = source.options.params, source.options.example_inputs
+def _exported(modules: Sequence[Source], kept: Collection[str], count: int) -> list[Source]:
+    """Only a look at all the modules tells which tensors they share."""
+    from clmlc.frontends.pytorch.programs import export_together
+
+    def around(position: int) -> AbstractContextManager[None]:
+        return blaming(modules[position].name, modules[position], count)
+
+    calls = []
+    for position, source in enumerate(modules):
+        shapes: Any = source.options.shapes or {}
+        with around(position):
+            calls.append((source.model, source.options.example_inputs, check_shapes(shapes)))
     return [
-        import_model(source.parsed, shapes, params, examples, kept, source.signature)
-        for shapes in _listed(source.options.shapes)
+        evolve(x, model=program, parsed=program, options=evolve(x.options, example_inputs=None))
+        for x, program in zip(modules, export_together(calls, kept, around), strict=True)
     ]
+
+
+def _import(variants: Sequence[Source], kept: Collection[str]) -> list[Function]:
+    functions = []
+    for source in variants:
+        shapes: Any = source.options.shapes
+        params, examples = source.options.params, source.options.example_inputs
+        functions.append(
+            import_model(source.parsed, shapes, params, examples, kept, source.signature)
+        )
+    return functions
 
 
 def _names(function: str, variants: Sequence[Function]) -> list[str]:

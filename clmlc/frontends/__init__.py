@@ -36,7 +36,7 @@ def import_model(
     if not isinstance(params, Mapping | None):
         raise OptionError("params= must be a dict of arrays, by the names of inputs.")
     sizes, params = check_shapes(shapes or {}), dict(params or {})
-    if _is_instance(model, "torch.nn", "Module"):
+    if is_torch_module(model):
         from clmlc.frontends.pytorch.programs import export
 
         model = export(model, example_inputs, sizes, state)
@@ -76,6 +76,10 @@ def _read(
         f"Cannot compile a {type(model).__name__}. Pass a model file's path, an onnx.ModelProto, "
         "a torch.export program, a torch.nn.Module or a clmlc.ir.Function."
     )
+
+
+def is_torch_module(model: object) -> bool:
+    return _is_instance(model, "torch.nn", "Module")
 
 
 def _is_instance(model: object, module: str, name: str) -> bool:

@@ -367,3 +367,15 @@ def test_verify_compares_a_stream_and_leaves_the_module_as_it_was(step):
     report = clmlc.verify(model, example_inputs=torch.ones(3))
     assert report.ok and "PyTorch" in str(report)
     assert contents(model) == before
+
+
+def test_an_entry_reads_what_another_assigns():
+    writer, reader = sharing_an_object("self.box.h = x.sin()", "y = y * self.past.h")
+    models = {"write": writer, "read": reader}
+    examples = dict.fromkeys(models, torch.ones(3))
+    module = clmlc.compile(models, example_inputs=examples)
+    for name, x in zip(["read", "write", "read"], torch.randn(3, 3), strict=True):
+        assert_close(module.entry(name).run({"x": x})["output"], models[name](x), 1e-5)
+    assert clmlc.verify(models, example_inputs=examples, entry="read").ok
+    with pytest.raises(clmlc.ModelError, match=r"entry 'read': torch\.export cannot trace"):
+        clmlc.compile(models | {"read": Cell("x.nothing")}, example_inputs=examples)
