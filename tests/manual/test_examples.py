@@ -63,6 +63,7 @@ def variables():
         "model": "model.onnx",
         "module": clmlc.load("model.clmlc"),
         "frames": np.zeros((1, 720, 640), np.uint8),
+        "sequences": np.ones((2, 1, 4), np.float32),
         "scipy_matrix": scipy.sparse.eye(4, dtype=np.float32, format="csr"),
         "rows": ir.var("rows", shape=(2, 4)),
         "queue": cl.CommandQueue(context),

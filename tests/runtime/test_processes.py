@@ -159,6 +159,6 @@ class TestCtrlC:
         module = affine("native")
         check(module, 1)
         for value, _ in enumerate(interrupted_everywhere(lambda: module.profile(FEEDS))):
-            assert is_free(internals(module).executor._session.lock)
+            assert is_free(internals(module).shared.loaded._session.lock)
             check(module, 1)
             check(module, value)
