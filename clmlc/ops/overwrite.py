@@ -113,9 +113,13 @@ class Overwrite(Op):
         np.put(result, addresses[targets], updates[inside])
         return result
 
+    def read(self, args: tuple[Node, ...]) -> tuple[Node, ...]:
+        """The data, the updates and the positions."""
+        return args[: 2 + len(self.axes)]
+
     def stored(self, args: tuple[Node, ...]) -> tuple[Node, ...]:
         """The operands that its own kernel may not compute."""
-        return (args[0], *args[2 + len(self.axes) :])
+        return (args[0], *args[len(self.read(args)) :])
 
     def target(self, index: Index, data: TensorType, *positions: Operand) -> tuple[Index, Expr]:
         """Where the update at `index` goes in the data, and whether it goes anywhere."""

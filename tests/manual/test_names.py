@@ -216,7 +216,7 @@ def test_a_lost_link_is_a_device_error():
         "`shape=`",
         "`clmlc.workspace(quue=queue)`",
         "`clmlc.inspect(model, quue=queue)`",
-        "`module.save(path, 1)`",
+        "`module.save(path, {}, 1)`",
         "| `clmlc.load(file)` |",
         "| `clmlc.load(path, device='cpu')` |",
         "# Modules\n| `sav(path)` |",

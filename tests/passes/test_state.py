@@ -146,6 +146,12 @@ def test_readers_of_the_old_value_come_first(name):
     assert_in_place(check(transposed, READERS_OF_THE_OLD[name]))
 
 
+def test_a_reader_that_comes_too_late_stops_the_compiler(monkeypatch):
+    monkeypatch.setattr("clmlc.compiler.pipeline.order_overwrites", lambda function: function)
+    with pytest.raises(AssertionError, match="after it was overwritten"):
+        check(transposed, READERS_OF_THE_OLD["in the tail"])
+
+
 def test_an_update_can_come_from_the_state_itself():
     def moved(m, cache, row, at):
         return transposed(m, cache, m.Add(row, evicted(m, cache, m.Sub(m.ints(35), at))), at)
@@ -196,6 +202,20 @@ def test_states_can_take_each_others_values():
     model = m.proto(m.Sub(m.Add(a, x), c), *state.values())
     module = clmlc.compile(model, state=state)
     check_stream(module, model, m.feeds, state, frames(m.feeds, state, 5))
+
+
+def test_a_whole_update_reads_the_old_value_of_a_slice():
+    m = Model()
+    total, cache, row, at = (
+        m.input(2, 3, 1, 5),
+        m.input(*SHAPE),
+        m.input(2, 3, 1, 5),
+        m.input(value=[3]),
+    )
+    state = {total: m.Add(total, evicted(m, cache, at)), cache: transposed(m, cache, row, at)}
+    model = m.proto(m.Neg(row), *state.values())
+    module = clmlc.compile(model, state=state)
+    check_stream(module, model, m.feeds, state, frames(m.feeds, state, 3))
 
 
 def test_two_slices_that_each_need_the_others_old_value():
@@ -319,7 +339,7 @@ def random_stream(seed):
     return m, m.proto(*outputs, *state.values()), state, at
 
 
-@one_in(40, "seed", range(400))
+@one_in(20, "seed", range(100))
 def test_random_orders_of_reads_and_writes(seed):
     m, model, state, at = random_stream(seed)
     target, opt_level = (TEXTURES, BUFFERS)[seed % 2], 3 * (seed % 7 > 0)

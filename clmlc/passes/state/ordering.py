@@ -17,14 +17,20 @@ def order_overwrites(function: Function) -> Function:
 
 
 def _with_waits(function: Function) -> Function:
-    users, roots = function.users(), function.roots
+    users, roots, updates = function.users(), function.roots, function.updates.values()
+    # The kernel of a whole update is moved to the end.
+    staying = [
+        root
+        for name, root in function.outputs.items()
+        if name not in updates or isinstance(root.op, Overwrite)
+    ]
     replaced: dict[Node, Node] = {}
     for node in users:
         if not isinstance(node.op, Overwrite):
             continue
         old, *others = node.args
         readers, views = _readers(node, users)
-        earlier = {*others[1 + len(node.op.axes) :], *_computed_earlier(node, list(users), roots)}
+        earlier = {*node.op.stored(node.args), *_computed_earlier(node, list(users), staying)}
         late = [reader for reader in readers if reader not in earlier]
         needs_both = node in post_order(late, operands=lambda n: replaced.get(n, n).args)
         if needs_both or old in others or not {*views}.isdisjoint(roots):

@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from clmlc.graph import Function, Group, Node
+from clmlc.graph import Function, Group, Node, post_order
 from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.overwrite import Overwrite
 from clmlc.storage.placement import Placement
@@ -36,6 +36,7 @@ def store_updates(
         return function, groups
     # Nothing reads an update, so it can wait for all else.
     groups = sorted(groups, key=lambda scoped: homes.keys() >= {*scoped.group.results})
+    _check_order(groups)
     last_use = {t.owner: n for n, scoped in enumerate(groups) for t in scoped.tensors.values()}
     copies: dict[Node, Node] = {}
     for number, scoped in enumerate(list(groups)):
@@ -51,3 +52,19 @@ def store_updates(
             tensors = {update: own, copy: DeviceTensor(copy, home.placement, view_of=home)}
             groups.append(ScopedGroup(Group((copy,), (update,)), False, tensors))
     return function.with_roots(copies.get(root, root) for root in function.roots), groups
+
+
+def _check_order(groups: list[ScopedGroup]) -> None:
+    """A pass that moved a reader behind a write would give wrong results in silence."""
+    latest: dict[DeviceTensor, Node] = {}
+    for scoped in (scoped for scoped in groups if not scoped.is_view):
+        *others, root = scoped.group.nodes
+        read = root.op.read(root.args) if isinstance(root.op, Overwrite) else root.args
+        for node in {*read, *(arg for other in others for arg in other.args)} & {
+            *scoped.group.inputs
+        }:
+            version = post_order([node], operands=lambda n: n.args * n.op.is_view)[0]
+            is_current = latest.get(scoped.tensors[node].owner, version) is version
+            assert is_current, f"{root} reads {node} after it was overwritten"
+        if isinstance(root.op, Overwrite):
+            latest[scoped.tensors[root].owner] = root

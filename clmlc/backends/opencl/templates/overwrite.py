@@ -30,7 +30,7 @@ class InPlace(Template):
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         kernel, node = Kernel(spec), spec.anchor
         assert isinstance(node.op, Overwrite)
-        updates, *positions = node.args[1 : 2 + len(node.op.axes)]
+        _, updates, *positions = node.op.read(node.args)
         (item,) = kernel.grid({"item": updates.type.size}, [config["group"]])
         index = expr.unravel(item, updates.shape)
         target, inside = node.op.target(index, node.type, *map(kernel.operand, positions))
