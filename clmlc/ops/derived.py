@@ -2,12 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from attrs import evolve
 
-from clmlc.graph import Array, Node, Pointwise, Shape, TensorType, constant, lazy, post_order
+from clmlc.graph import (
+    Array,
+    Constant,
+    Node,
+    Pointwise,
+    Shape,
+    TensorType,
+    constant,
+    lazy,
+    post_order,
+)
 from clmlc.graph.interpreter import apply
 from clmlc.graph.lazy import Borrowed, Box, Lazy, shape_of, with_side
 from clmlc.ops.cast_and_select import Cast
@@ -16,6 +26,15 @@ from clmlc.ops.movement import Concatenate, Reshape, Slice, Take, Transpose
 _MOST_STEPS = 64
 """A read repeats every step, even one that two operands share."""
 _MOVES = (Concatenate, Reshape, Slice, Take, Transpose)
+
+
+def borrowed(constants: Collection[Node]) -> dict[Node, Node]:
+    """Lazy twins for the weights of a large model in memory, so that no copies of them pile up."""
+    held = [node for node in constants if not node.lazy]
+    if len(held) == len(constants) and not lazy.is_large(sum(n.value.nbytes for n in held)):
+        return {}
+    weights = (node for node in held if lazy.is_worth_deferring(node.type.size))
+    return {node: evolve(node, op=Constant(Borrowed(node.value))) for node in weights}
 
 
 def derived(root: Node) -> Node:

@@ -1,13 +1,12 @@
 """Computes at compile time what depends only on constants, unless that costs too much."""
 
 import numpy as np
-from attrs import evolve
 
-from clmlc.graph import Constant, Function, Kind, Node, constant, lazy, post_order
+from clmlc.graph import Function, Kind, Node, constant, post_order
 from clmlc.graph.interpreter import MOST_FOLDED_ELEMENTS, check_table_size
 from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
 from clmlc.ops.costs import CALL_COST, cost_of
-from clmlc.ops.derived import derived
+from clmlc.ops.derived import borrowed, derived
 
 LARGEST_FOLDED_GROWTH = 2**22
 """A constant that would outgrow its operands by more elements is left to a kernel."""
@@ -18,8 +17,8 @@ _PASSES_OVER_WEIGHTS = 16
 def fold_constants(function: Function) -> Function:
     constants = [node for node in function.nodes() if node.is_constant]
     stored = sum(node.type.size for node in constants)
-    if lazy.is_large(sum(node.type.size * np.dtype(node.dtype).itemsize for node in constants)):
-        function = rewrite(function, _borrow)
+    if loans := borrowed(constants):
+        function = rewrite(function, lambda node, _: loans.get(node))
     budget = MOST_FOLDED_ELEMENTS + _PASSES_OVER_WEIGHTS * stored
     computed_by: dict[Node, tuple[Node]] = {}
 
@@ -49,10 +48,3 @@ def fold_constants(function: Function) -> Function:
         behind = post_order([weight], operands=lambda node: computed_by.get(node, node.args))
         weight.origins = merged_origins(*behind)
     return function
-
-
-def _borrow(node: Node, uses: UseCount) -> Node | None:
-    """So that the passes pile up no copies of a large model that was given in memory."""
-    if not node.is_constant or node.lazy or not lazy.is_worth_deferring(node.type.size):
-        return None
-    return evolve(node, op=Constant(lazy.Borrowed(node.value)))

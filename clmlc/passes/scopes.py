@@ -44,7 +44,7 @@ def _check_not_rejoined(group: Group, result: DeviceTensor, target: Target) -> N
     """The parts of a weight that was split are no use to an op that needs it stored."""
     if result.placement.nbytes <= target.max_allocation:
         return
-    joins = [node for node in group.nodes if isinstance(node.op, Concatenate)]
+    joins = [n for n in group.nodes if isinstance(n.op, Concatenate) and n.args[0].is_constant]
     if joins and not any(isinstance(node.op, Input) for node in post_order([group.root])):
         raise ModelError(
             f"The weight {joins[-1].name!r} takes {result.placement.nbytes:,} bytes, over the "

@@ -38,6 +38,11 @@ def constant_keys(m):
     return m.MatMul(m.Softmax(scores), m.weight(1, 2, 51, 12))
 
 
+def biased_attention(m):
+    scores = m.MatMul(m.input(1, 3, 17, 8), m.input(1, 3, 8, 19))
+    return m.MatMul(m.Softmax(m.Add(scores, m.weight(1, 3, 17, 19))), m.input(1, 3, 19, 8))
+
+
 LAYERS = {
     "columns": lambda m: m.Relu(m.Gemm(m.input(3, 19), m.weight(70, 19), m.weight(70), transB=1)),
     "depth": lambda m: m.MatMul(m.input(1, 301), m.weight(301, 3)),
@@ -61,6 +66,7 @@ LAYERS = {
     "tied": tied,
     "projections": projections,
     "constant keys": constant_keys,
+    "biased attention": biased_attention,
     "distances": lambda m: m.ReduceMax(m.Sub(m.weight(61, 21), m.input(21)), axes=[1]),
     "elements": lambda m: m.GatherElements(m.weight(61, 21), ids(m, 61, 3, 21)),
 }

@@ -2,6 +2,8 @@
 
 from clmlc.frontends import weight_files
 from clmlc.graph import lazy
+from clmlc.plan import Role
+from clmlc.runtime.module import internals
 
 
 def count_as_large(monkeypatch, piece=64):
@@ -31,7 +33,4 @@ def forbid_whole_weights(monkeypatch, most=1000):
 
 
 def weights_of(module):
-    from clmlc.plan import Role
-    from clmlc.runtime.module import internals
-
     return [t for t in internals(module).plan.tensors if t.role is Role.CONSTANT]

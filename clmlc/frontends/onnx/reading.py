@@ -20,6 +20,7 @@ from clmlc.frontends.shapes import Declared
 from clmlc.frontends.weight_files import lazy_tensor
 from clmlc.graph import Array, Node, constant, lazy
 from clmlc.graph.interpreter import check_table_size
+from clmlc.ops.derived import borrowed
 
 
 @frozen
@@ -98,7 +99,8 @@ def to_dense(tensor: onnx.SparseTensorProto, path: Path | None) -> Array:
 def initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Node]:
     nodes = {tensor.name: to_constant(tensor, path) for tensor in graph.initializer}
     nodes |= {t.values.name: constant(to_dense(t, path)) for t in graph.sparse_initializer}
-    return {name: evolve(node, name=name) for name, node in nodes.items()}
+    loans = borrowed(nodes.values())
+    return {name: evolve(loans.get(node, node), name=name) for name, node in nodes.items()}
 
 
 def dtype_of(element_type: int) -> str:

@@ -99,6 +99,7 @@ def test_the_same_file_as_from_memory(name, precision, tmp_path, monkeypatch):
     path, *_ = saved(MODELS[name], tmp_path)
     clmlc.compile(path, precision=precision).save(tmp_path / "small.clmlc")
     count_as_large(monkeypatch)
+    forbid_whole_weights(monkeypatch)
     for model in (path, onnx.load(path)):
         clmlc.compile(model, precision=precision).save(tmp_path / "large.clmlc")
         assert (tmp_path / "large.clmlc").read_bytes() == (tmp_path / "small.clmlc").read_bytes()
