@@ -116,7 +116,7 @@ def test_a_writer_replaces_its_own_kind_and_no_other(folder, command, monkeypatc
     others = ["m.onnx", "weights", "array", "page.html", "package.json", "model.pt2"]
     others.append(next(Path("kernels").iterdir()))
     before = contents(folder)
-    monkeypatch.setattr(preparation, "import_model", None)
+    monkeypatch.setattr(preparation, "import_entries", None)
     for own, words in WRITERS.items():
         for name in {*WRITERS, *others} - {own}:
             message = command(words, name)[0]
@@ -213,7 +213,9 @@ def test_a_saved_file_takes_only_the_options_that_it_has(folder, command):
                 assert "already compiled" in command(f"{words} {flag}")[0], (words, flag)
     assert not Path("new.clmlc").exists()
     assert "mean twice" in command("run m.onnx --preprocess mean=0.5,mean=0.4")[0]
-    assert "two shapes" in command("run m.onnx --shape x0=1,3,5,7 --shape x0=2,3,5,7")[0]
+    assert (
+        "cannot be (2, 3, 5, 7)" in command("run m.onnx --shape x0=1,3,5,7 --shape x0=2,3,5,7")[0]
+    )
 
 
 def test_a_photo_is_prepared_as_the_metadata_says(folder, command):

@@ -10,11 +10,10 @@ from clmlc.cli.common import parse_shapes, parse_state
 from clmlc.plan import Role
 from clmlc.runtime.module import artifact_of
 from clmlc.testing import build_run_compare
-from tests.passes.test_state import SHAPE, attend, transposed
 from tests.support.commands import cli
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.small_models import any_width, of_width, widths
-from tests.support.streams import frames, recurrent
+from tests.support.streams import SHAPE, attend, frames, recurrent, transposed
 
 MODEL, NAMES = any_width(), ["main/1x5x9x3", "main/1x5x9x11"]
 FLAGS = ["--shape", "x0=1,5,9,3", "--shape", "x0=1,5,9,11"]

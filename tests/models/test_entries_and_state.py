@@ -12,10 +12,10 @@ from clmlc.files import c_sources
 from clmlc.plan import Role
 from clmlc.runtime.module import artifact_of
 from clmlc.testing import assert_close
-from tests.models.test_real_onnx import LIMITS, load, printed_text
 from tests.support.c_programs import sanitized, succeed
 from tests.support.downloads import from_wheel
 from tests.support.onnx_builder import onnxruntime_outputs
+from tests.support.real_onnx import LIMITS, load, printed_text
 from tests.support.sweeps import HEAVY
 from tests.support.targets import TEXTURES
 

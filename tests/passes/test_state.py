@@ -9,11 +9,17 @@ import clmlc
 from tests.frontends.onnx.fused_builder import FusedModel
 from tests.support.comparing import assert_same
 from tests.support.onnx_builder import Model
-from tests.support.streams import check_stream, frames, onnxruntime_stream
+from tests.support.streams import (
+    SHAPE,
+    attend,
+    check_stream,
+    frames,
+    onnxruntime_stream,
+    transposed,
+)
 from tests.support.sweeps import one_in
 from tests.support.targets import BUFFERS, CLML, TEXTURES
 
-SHAPE = (2, 3, 37, 5)
 POSITIONS = [4, 0, 35, 4, 17]
 
 
@@ -22,13 +28,6 @@ def scatter_nd(m, cache, row, at, **attributes):
     heads = np.stack(np.indices((2, 3, 1)), -1)
     indices = m.Add(m.const(heads, np.int64), m.Mul(at, m.ints(0, 0, 1)))
     return m.ScatterND(cache, indices, row, **attributes)
-
-
-def transposed(m, cache, row, at):
-    first = [m.Transpose(x, perm=[2, 0, 1, 3]) for x in (cache, row)]
-    return m.Transpose(
-        m.ScatterND(first[0], m.Reshape(at, m.ints(1, 1)), first[1]), perm=[1, 2, 0, 3]
-    )
 
 
 def repeated(m, cache, row, at, **attributes):
@@ -73,11 +72,6 @@ WRITES = {
         m, transposed(m, c, row, at), m.Abs(row), m.Add(at, m.ints(1))
     ),
 }
-
-
-def attend(m, query, cache):
-    scores = m.MatMul(query, m.Transpose(cache, perm=[0, 1, 3, 2]))
-    return m.MatMul(m.Softmax(scores, axis=-1), cache)
 
 
 def check(write, outputs, target=TEXTURES, **options):

@@ -5,6 +5,21 @@ import numpy as np
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 
+SHAPE = (2, 3, 37, 5)
+"""Of a cache: batch, heads, positions, features."""
+
+
+def transposed(m, cache, row, at):
+    first = [m.Transpose(x, perm=[2, 0, 1, 3]) for x in (cache, row)]
+    return m.Transpose(
+        m.ScatterND(first[0], m.Reshape(at, m.ints(1, 1)), first[1]), perm=[1, 2, 0, 3]
+    )
+
+
+def attend(m, query, cache):
+    scores = m.MatMul(query, m.Transpose(cache, perm=[0, 1, 3, 2]))
+    return m.MatMul(m.Softmax(scores, axis=-1), cache)
+
 
 def recurrent():
     """`x1` is a hidden state, `x2` counts the runs, and `x3` picks a row, so a run can fail."""
