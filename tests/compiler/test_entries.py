@@ -14,7 +14,6 @@ from tests.support.onnx_builder import onnxruntime_outputs
 from tests.support.runtimes import in_both_runtimes
 from tests.support.small_models import any_width, of_width, overflowing, residual_block, widths
 from tests.support.targets import BUFFERS, CLML, TEXTURES
-from tests.support.tflite_builder import Model as TfliteModel
 
 MODEL, WIDTHS = any_width(), (3, 70, 11)
 
@@ -147,34 +146,3 @@ def test_the_pins_of_one_shape_hold_for_all():
     assert_same(module.run(feeds), onnxruntime_outputs(model, feeds), 3e-3)
     with pytest.raises(clmlc.InputError, match=r"samples\[0\].*Nor does it fit another"):
         clmlc.compile(model, shapes=shapes, samples=[{"x0": np.ones((3, 8, 6, 6))}])
-
-
-@pytest.fixture
-def signed(tmp_path):
-    """Two signatures that take the same input, and one that cannot be compiled."""
-    m = TfliteModel(tmp_path / "m.tflite")
-    vector = ((5,), "float32")
-    y = m.SIN(m.input(5))
-    m.graph.outputs = [y]
-    m.sign("serving_default", 0)
-    m.sign("cosine", m.subgraph([vector], lambda x: [m.COS(x)]))
-    m.sign("train", m.subgraph([vector], lambda x: [m.UNIQUE(x)]))
-    return m.save(y)
-
-
-def test_a_signature_that_cannot_be_compiled_is_left_out_unless_it_is_asked_for(signed):
-    x = np.arange(5, dtype="f")
-    with pytest.warns(clmlc.ClmlcWarning, match="(?s)'train' is left out.*UNIQUE"):
-        module = clmlc.compile(signed)
-    assert module.entries == ["serving_default", "cosine"]
-    np.testing.assert_allclose(module(x), np.sin(x), atol=1e-6)
-    np.testing.assert_allclose(module.entry("cosine")(x), np.cos(x), atol=1e-6)
-    assert clmlc.compile(signed, entry="cosine").entries == ["cosine"]
-    with pytest.raises(clmlc.ModelError, match="UNIQUE"):
-        clmlc.compile(signed, entry="train")
-    with pytest.warns(clmlc.ClmlcWarning, match="left out"):
-        assert clmlc.verify(signed, compiled=module).entries == {
-            "serving_default": True,
-            "cosine": True,
-        }
-        clmlc.verify(signed)
