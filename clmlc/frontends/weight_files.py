@@ -184,12 +184,8 @@ def unpack_bits(packed: Array, dtype: str) -> Array:
     in_a_byte, is_signed = IN_A_BYTE[dtype], dtype.startswith("int")
     rest = 8 - 8 // in_a_byte
     tops = packed[..., None] << np.linspace(rest, 0, in_a_byte, dtype=np.uint8)
-    return (
-        tops.view("int8" if is_signed else "uint8").reshape(
-            *packed.shape[:-1], packed.shape[-1] * in_a_byte
-        )
-        >> rest
-    )
+    values: Array = tops.view("int8" if is_signed else "uint8") >> rest
+    return values.reshape(*packed.shape[:-1], packed.shape[-1] * in_a_byte)
 
 
 def lazy_tensor(extent: Extent, shape: Shape, dtype: str) -> Lazy | None:
