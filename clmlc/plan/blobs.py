@@ -13,7 +13,8 @@ from clmlc.errors import ArtifactError, Error
 
 Bytes = bytes | memoryview
 
-CHUNK_BYTES = 1 << 24
+CHUNK_BYTES = 1 << 20
+"""A driver copies each chunk of an image, and the heap would keep larger copies."""
 MOST_BYTES_IN_MEMORY = 1 << 26
 """Of one compilation or one file. The rest stays on disk until a device asks for it."""
 _SMALLEST_SPILLED_BYTES = 1 << 12

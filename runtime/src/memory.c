@@ -6,6 +6,7 @@
 
 #include "module.h"
 
+#define SPLIT "Compile with that as the target's -max_allocation, which splits weights."
 #define SMALLER "Use a half precision, a smaller input or a larger device."
 
 static uint64_t device_bytes(const clm_memory *memory, bool on_arena) {
@@ -58,8 +59,9 @@ static clmlc_status check_object(const clm_tensor *tensor, const clm_device *dev
     if (tensor->bytes > facts->max_allocation)
         return clm_fail(CLMLC_ERROR_DEVICE,
                         "Tensor '%.200s' needs %" PRIu64 " bytes, and %s allocates at most "
-                        "%" PRIu64 " at once. " SMALLER,
-                        tensor->facts.name, tensor->bytes, device->label, facts->max_allocation);
+                        "%" PRIu64 " at once. %s",
+                        tensor->facts.name, tensor->bytes, device->label, facts->max_allocation,
+                        tensor->role == CLM_CONSTANT ? SPLIT : SMALLER);
     return CLMLC_OK;
 }
 

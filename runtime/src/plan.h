@@ -10,7 +10,7 @@
 enum { CLM_HEADER_BYTES = 32, CLM_BLOB_ALIGNMENT = 64 };
 enum { CLM_ARENA_ALIGNMENT = 1024, CLM_PITCH_ALIGNMENT = 64 };
 /* The most of a blob that is in memory, or on its way to the device, at once. */
-enum { CLM_CHUNK_BYTES = 8 << 20 };
+enum { CLM_CHUNK_BYTES = 1 << 20 };
 
 /* A module runs the entries' own plans, or else every fallback that there is. */
 typedef enum clm_variant { CLM_AS_COMPILED, CLM_WITHOUT_CLML, CLM_VARIANTS } clm_variant;

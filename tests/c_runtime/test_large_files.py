@@ -18,7 +18,7 @@ from tests.support.targets import BUFFERS, TEXTURES
 
 pytestmark = pytest.mark.needs("cc")
 STREAM = c_sources() / "examples" / "stream.c"
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 1 << 20
 
 
 def recurrent(rng, folder, width, target=TEXTURES):

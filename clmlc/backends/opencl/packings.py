@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+import numpy as np
 from attrs import evolve
 
 from clmlc.backends.opencl.kernel_spec import KernelSpec
@@ -53,4 +54,5 @@ def _weight_of(spec: KernelSpec) -> Hashable:
     if not (constants and spec.group.anchor):
         return None
     weight = max(constants, key=lambda node: node.type.size)
-    return weight.type, weight.value.flat[:: weight.type.size // _SAMPLES + 1].tobytes()
+    start = next(weight.pieces(), np.empty(0))
+    return weight.type, start[:: start.size // _SAMPLES + 1].tobytes()

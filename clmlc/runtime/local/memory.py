@@ -184,6 +184,7 @@ def _format(tensor: Tensor) -> cl.ImageFormat:
 
 def _check_fit(artifact: Artifact, device: Device, arena: bool) -> None:
     smaller = "Use a half precision, a smaller input or a larger device."
+    split = "Compile with that as the target's -max_allocation, which splits weights."
     for tensor in artifact.tensors:
         if tensor.is_image and max(tensor.width, tensor.height) > device.max_image_side:
             raise DeviceError(
@@ -192,9 +193,10 @@ def _check_fit(artifact: Artifact, device: Device, arena: bool) -> None:
                 "or lower -texture_spatial_limit."
             )
         if tensor.nbytes > device.max_allocation:
+            remedy = split if tensor.role is Role.CONSTANT else smaller
             raise DeviceError(
                 f"Tensor {tensor.name!r} needs {tensor.nbytes:,} bytes, and {device} allocates at "
-                f"most {device.max_allocation:,} at once. {smaller}"
+                f"most {device.max_allocation:,} at once. {remedy}"
             )
     if (needed := device_bytes(artifact, arena)) > device.memory_bytes:
         raise DeviceError(
