@@ -42,7 +42,7 @@ def lower_regions(
                 evolve(item, pending_steps=()) if item.tensors[root] in outputs.values() else item
             )
         region = root.op.region
-        reads = tuple(item.tensors[arg] for arg in root.args)
+        reads = tuple(item.tensors[arg].owner for arg in root.args)
         writes = tuple(results[region, index] for index in range(len(region.results)))
         pending = _pending_step(region, backends[region.backend], reads, writes)
         return evolve(item, pending_steps=(pending,))

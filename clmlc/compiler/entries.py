@@ -53,7 +53,7 @@ class Entry:
 
 def import_entries(model: object, options: Options) -> list[Entry]:
     sources = _sources(model, options)
-    pairs = {source.name: state.check_pairs(source.options.state or {}) for source in sources}
+    pairs = {source.name: state.check_pairs(source.options.state) for source in sources}
     modules = [source for source in sources if is_torch_module(source.model)]
     variants = {source.name: _variants(source) for source in sources}
     imported: dict[str, list[Function]] = {}
@@ -82,8 +82,10 @@ def import_entries(model: object, options: Options) -> list[Entry]:
         for name, variant, function in zip(names, variants[source.name], functions, strict=True):
             entries.append(_entry(name, variant, state.with_state(function, own)))
     by_name = {entry.name: entry for entry in entries}
-    state.check_shared({name: entry.function for name, entry in by_name.items()})
+    if options.entry is None:
+        state.check_written(pairs.values(), [entry.function for entry in entries])
     chosen = by_name if options.entry is None else entries_named(options.entry, by_name)
+    state.check_shared({name: by_name[name].function for name in chosen})
     return [by_name[name] for name in chosen]
 
 
@@ -136,16 +138,17 @@ def _share(
 ) -> Options:
     """The function's own part of each option that is given by function."""
 
-    def is_by_function(given: object) -> bool:
-        return (
-            isinstance(given, Mapping)
-            and bool(given)
-            and all(key in names and _holds_dicts(value) for key, value in given.items())
-        )
+    def is_by_function(given: Any) -> bool:
+        return holds_dicts_by_name(given) and all(key in names for key in given)
 
     given = {option: getattr(options, option) for option in _BY_FUNCTION}
     split = {o: v.get(name) for o, v in given.items() if is_by_function(v) or (o in always and v)}
     return evolve(options, **split)
+
+
+def holds_dicts_by_name(given: object) -> bool:
+    """As an option does that is given by function."""
+    return isinstance(given, Mapping) and bool(given) and all(map(_holds_dicts, given.values()))
 
 
 def _holds_dicts(value: object) -> bool:

@@ -40,15 +40,14 @@ def ports_of(function: Function) -> list[Tensor]:
     aliases = function.input_aliases
     return [
         Tensor(p.name, Role.INPUT, p.shape, p.dtype, p.dtype, 0, aliases=aliases[p.name])
-        for p in function.params
-        if p.name not in function.state
+        for p in function.inputs
     ]
 
 
 def inputs_by_entry(
-    given: object, argument: str, entries: Sequence[Entry]
+    given: object, argument: str, entries: Sequence[Entry], left: dict[str, Array]
 ) -> dict[str, dict[str, Arrays]]:
-    """Each entry gets the sets that fit it, and each set must fit one."""
+    """Each entry gets the sets that fit it, and each must fit one. `left` is `as_stream`'s."""
     found: dict[str, dict[str, Arrays]] = {entry.name: {} for entry in entries}
     for name, inputs in _sets(given, argument, entries[0].function).items():
         failures = []
@@ -60,7 +59,7 @@ def inputs_by_entry(
         if len(failures) == len(entries):
             others = f" Nor does it fit another of the entries {list(found)}." * (len(entries) > 1)
             raise InputError(f"{failures[0]}{others}") from failures[0]
-    return {entry.name: as_stream(entry.function, found[entry.name]) for entry in entries}
+    return {entry.name: as_stream(entry.function, found[entry.name], left) for entry in entries}
 
 
 def named_inputs(
@@ -80,15 +79,24 @@ def initial_state(function: Function) -> dict[str, Array]:
     }
 
 
-def as_stream(function: Function, sets: Mapping[str, Arrays]) -> dict[str, Arrays]:
-    """Each set also gets the state that the sets before it leave, as NumPy computes it."""
-    state, streamed = initial_state(function), dict[str, Arrays]()
+def as_stream(
+    function: Function, sets: Mapping[str, Arrays], left: dict[str, Array] | None = None
+) -> dict[str, Arrays]:
+    """Each set also gets the state that the sets before it leave, as NumPy computes it.
+
+    State that the function only reads comes from what earlier entries have `left`, and to that it
+    adds its own.
+    """
+    left, updates = {} if left is None else left, function.updates
+    initial, streamed = initial_state(function), dict[str, Arrays]()
+    others = {name: left.get(name, array) for name, array in initial.items()}
+    own = {name: initial[name] for name in updates}
     for name, inputs in sets.items():
-        streamed[name] = {**inputs, **state}
-        if updates := function.updates:
-            known = {param: streamed[name][param.name] for param in function.params}
-            arrays = evaluate([function.outputs[output] for output in updates.values()], known)
-            state |= dict(zip(updates, arrays, strict=True))
+        streamed[name] = {**others, **inputs, **own}
+        known = {param: streamed[name][param.name] for param in function.params}
+        arrays = evaluate([function.outputs[output] for output in updates.values()], known)
+        own = dict(zip(updates, arrays, strict=True))
+        left |= own
     return streamed
 
 

@@ -1,13 +1,14 @@
 """Takes a model or something compiled, whose options can no longer change."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from attrs import evolve
 
 from clmlc.compiler.compile import compile
-from clmlc.compiler.entries import Entry
+from clmlc.compiler.entries import Entry, holds_dicts_by_name
 from clmlc.compiler.options import DEFAULTS, Kept, check_names, kept_in
 from clmlc.compiler.preparation import read_entries
 from clmlc.errors import OptionError
@@ -42,13 +43,31 @@ def as_asked(name: str, options: Mapping[str, Any], module: Module) -> Module:
     """The entries that `entry` and `shapes` mean. No option may differ from theirs."""
     if (entry := options.get("entry")) is not None:
         module = module.entry(entry)
-    plans, shapes, chosen = artifact_of(module).entries, options.get("shapes"), list[str]()
-    for each in shapes if isinstance(shapes, list | tuple) and shapes else [shapes]:
-        asked = {**options, "entry": None, "shapes": each}
-        fitting = [n for n, plan in plans.items() if not _changes({"shapes": each}, plan)]
-        refuse_changes(name, asked, plans[fitting[0] if fitting else module.entries[0]])
-        chosen += fitting
+    plans = artifact_of(module).entries
+    functions: dict[str, dict[str, Plan]] = defaultdict(dict)
+    is_split = any(holds_dicts_by_name(options.get(option)) for option in ("shapes", "state"))
+    for own, plan in plans.items():
+        functions[plan.notes.get("function", "") if is_split else ""][own] = plan
+    chosen = []
+    for function, some in functions.items():
+        shares = {o: _share_of(options[o], function) for o in ("shapes", "state") if o in options}
+        chosen += _fitting(name, {**options, **shares, "entry": None}, some)
     return narrowed(module, chosen)
+
+
+def _share_of(given: Any, function: str) -> Any:
+    for key in function.split("/") if function else ():
+        given = given.get(key) if holds_dicts_by_name(given) else given
+    return given
+
+
+def _fitting(name: str, options: Mapping[str, Any], plans: Mapping[str, Plan]) -> list[str]:
+    shapes, chosen = options.get("shapes"), list[str]()
+    for each in shapes if isinstance(shapes, list | tuple) and shapes else [shapes]:
+        fitting = [own for own, plan in plans.items() if not _changes({"shapes": each}, plan)]
+        refuse_changes(name, {**options, "shapes": each}, plans[(fitting or [*plans])[0]])
+        chosen += fitting
+    return chosen
 
 
 def options_of(plan: Plan) -> dict[str, Any]:

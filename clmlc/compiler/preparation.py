@@ -6,6 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
+from clmlc.arrays import Array
 from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES, TEMPLATES
 from clmlc.backends.opencl.tuning_records import read_records
 from clmlc.compiler.calibrated import with_calibration
@@ -43,18 +44,18 @@ def read_entries(model: object, target: str = DEFAULT_TARGET, **arguments: Any) 
     """With no pins from samples yet."""
     options = _read_options(target, arguments)
     entries = _with_pipelines(import_entries(model, options))
-    # With `entry=`, a pin may be for one of the others.
-    if options.entry is None:
+    # With `entry=`, a pin may be for another function.
+    if options.entry is None or not entries[0].source.has_siblings:
         check_pins([entry.function for entry in entries], options.keep_float32)
     return [evolve(entry, function=overwrite_slices(entry.function)) for entry in entries]
 
 
 def samples_of(entries: Sequence[Entry]) -> dict[str, dict[str, Arrays]]:
     """By entry."""
-    found: dict[str, dict[str, Arrays]] = {}
+    found, left = dict[str, dict[str, Arrays]](), dict[str, Array]()
     for _, sharing in groupby(entries, lambda entry: id(entry.source.options.samples)):
         own = list(sharing)
-        found |= inputs_by_entry(own[0].source.options.samples, "samples", own)
+        found |= inputs_by_entry(own[0].source.options.samples, "samples", own, left)
     return found
 
 
@@ -87,7 +88,7 @@ def _with_pipelines(entries: list[Entry]) -> list[Entry]:
             else:
                 function = prepend(pipeline, function)
                 options = evolve(options, preprocess=pipeline)
-        elif any(param.type.rank == 4 and 3 in param.shape for param in function.params):
+        elif any(param.type.rank == 4 and 3 in param.shape for param in function.inputs):
             options = evolve(options, declared=declared_pipelines(entry.source.parsed))
         done.append(evolve(entry, function=function, options=options))
     served = {entry.source.name for entry in done if entry.options.preprocess}

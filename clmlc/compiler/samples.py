@@ -12,7 +12,7 @@ from clmlc.compiler.inputs import Arrays, naming
 from clmlc.compiler.options import Options, as_flags
 from clmlc.compiler.pin_search import find_pins
 from clmlc.compiler.pipeline import build_plan
-from clmlc.compiler.trial import Case, Task, Trial, quietly
+from clmlc.compiler.trial import Case, Task, Trial, quietly, with_whole_stream
 from clmlc.errors import ClmlcWarning, InputError, OptionError
 from clmlc.graph import Function
 from clmlc.runtime.device import DeviceRequest
@@ -72,4 +72,4 @@ def _with_answers(
                 if array.size and np.isnan(array).all():
                     raise InputError(f"Output {output!r} is all NaN. Give other samples.")
         cases.append(Case(name, inputs, outputs))
-    return cases
+    return with_whole_stream(source, cases)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from attrs import define, evolve, field, frozen
 
 from clmlc.backends.stages import Stages
 from clmlc.compiler.accuracy import difference, floors
-from clmlc.compiler.explicit_state import run_explicitly
+from clmlc.compiler.explicit_state import run_explicitly, run_stream
 from clmlc.compiler.inputs import Arrays
 from clmlc.compiler.options import Options
 from clmlc.compiler.pipeline import build_plan
@@ -28,6 +28,17 @@ class Case:
     inputs: Arrays
     expected: Arrays
     """The outputs that are compared."""
+    history: Sequence[Arrays] | None = None
+    """The earlier inputs, if the device is to carry the state itself from the start."""
+
+
+def with_whole_stream(source: Function, cases: list[Case]) -> list[Case]:
+    """Each case is given its state. One more shows what adds up, and the module's initial state."""
+    if not (source.state and cases):
+        return cases
+    *earlier, last = cases
+    history = [case.inputs for case in earlier]
+    return [*cases, evolve(last, name=f"{last.name}, streamed", history=history)]
 
 
 @frozen
@@ -96,12 +107,18 @@ class Trial:
 
     def _run(self, case: Case) -> dict[str, float]:
         try:
-            outputs = run_explicitly(self.module, case.inputs, self.task.source.updates)
+            outputs = self._outputs(case)
         except RunError as error:
             # The reference took these inputs, so the build is at fault: a half has overflowed, say.
             self.run_errors[case] = str(error)
             return dict.fromkeys(case.expected, math.inf)
         return self.task.errors(outputs, case.expected)
+
+    def _outputs(self, case: Case) -> Arrays:
+        source = self.task.source
+        if case.history is None:
+            return run_explicitly(self.module, case.inputs, source.updates)
+        return run_stream(self.module, [*case.history, case.inputs], source)
 
     def passes_on(self, case: Case) -> bool:
         return self.worst_error(case) <= self.task.tolerance

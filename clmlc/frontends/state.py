@@ -1,6 +1,6 @@
 """Turns inputs and outputs into state, as `state=` asks, and checks what entries share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from attrs import frozen
@@ -16,6 +16,8 @@ class UnreadState(Input):
 
 
 def check_pairs(pairs: object) -> dict[str, str]:
+    if pairs is None:
+        return {}
     if not isinstance(pairs, Mapping) or not all(
         isinstance(name, str) for pair in pairs.items() for name in pair
     ):
@@ -37,6 +39,18 @@ def check_names(pairs: Mapping[str, str], functions: list[Function]) -> None:
             raise OptionError(unknown("input in state", name, inputs))
         if own_name(output, outputs) not in outputs:
             raise OptionError(unknown("output in state", output, outputs))
+
+
+def check_written(given: Iterable[Mapping[str, str]], functions: list[Function]) -> None:
+    """After `with_state`. A name that is paired with itself may be there only to be read."""
+    written = {name for function in functions for name in function.updates}
+    inputs = {n: aliases for f in functions for n, aliases in f.input_aliases.items()}
+    for name, output in (pair for pairs in given for pair in pairs.items()):
+        if name != output and own_name(name, inputs) not in written:
+            raise OptionError(
+                f"Nothing would write the state {name!r}. Give the pair to the function that has "
+                f"the output {output!r} too."
+            )
 
 
 def with_state(function: Function, pairs: Mapping[str, str]) -> Function:

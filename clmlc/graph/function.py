@@ -66,6 +66,11 @@ class Function:
         return {param.name: self.aliases["input"].get(param.name, ()) for param in self.params}
 
     @property
+    def inputs(self) -> list[Node]:
+        """The parameters that are not state."""
+        return [param for param in self.params if param.name not in self.state]
+
+    @property
     def updates(self) -> dict[str, str]:
         """By each state that it changes: the output that gives the next value."""
         return {name: state.update for name, state in self.state.items() if state.update}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from clmlc.graph import Function, Input, Node
 from clmlc.graph.regions import Composite, Region, RegionResult
 from clmlc.ops.cast_and_select import Copy
-from clmlc.passes.precision import storage_types
+from clmlc.passes.precision import carriers, storage_types
 
 
 def region_storage(node: Node, precision: str) -> str:
@@ -16,7 +16,7 @@ def kept_in_float32(function: Function, precision: str, pins: Collection[str]) -
     """What is pinned, or may not fit a half."""
     # Inputs and outputs are float32 for another reason, and are converted at a border.
     inner = Function((), [Copy("output")(node) for node in function.roots])
-    storage = storage_types(inner, precision, pins)
+    storage = storage_types(inner, precision, pins) | {n: n.dtype for n in carriers(function)}
     nodes = (node for node in function.nodes() if not node.is_literal)
     return {node for node in nodes if storage[node] != region_storage(node, precision)}
 

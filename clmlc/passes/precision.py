@@ -6,11 +6,14 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from clmlc.errors import OptionError
-from clmlc.graph import Function, Group, Node
+from clmlc.graph import Function, Group, Node, post_order
+from clmlc.graph.regions import RegionResult
+from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.convolution import Filter
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.overwrite import Overwrite
+from clmlc.ops.sparse import SparseDense
 from clmlc.passes.demands import sensitive
 from clmlc.passes.ranges import SMALLEST_MASK, Ranges
 
@@ -53,7 +56,7 @@ def storage_types(
         if not pinned.isdisjoint(group.nodes):
             read.update(group.inputs)
             pinned.add(group.root)
-    kept = wide | pinned | function_edges(function)
+    kept = wide | pinned | function_edges(function) | carriers(function)
     if precision == "float16":
         # Sums are half only where the operands are.
         products = (node for node in wide if isinstance(node.op, Filter | MatMul))
@@ -76,6 +79,22 @@ def function_edges(function: Function) -> set[Node]:
     """What lies in the memory of an input, an output or a state, and so has the model's type."""
     written = (node for node in function.nodes() if isinstance(node.op, Overwrite))
     return {*function.params, *function.roots, *(n for w in written for n in (w, w.args[0]))}
+
+
+def carriers(function: Function) -> set[Node]:
+    """What takes a state to its next value through no layer. Rounding there adds up run by run."""
+
+    def operands(node: Node) -> Sequence[Node]:
+        if isinstance(node.op, Filter | MatMul | Attention | SparseDense | RegionResult):
+            return ()
+        return node.op.read(node.args) if isinstance(node.op, Overwrite) else node.args
+
+    state = {param for param in function.params if param.name in function.state}
+    updates, found = map(function.outputs.__getitem__, function.updates.values()), set[Node]()
+    for node in post_order(updates, operands=operands):
+        if any(arg in state or arg in found for arg in operands(node)):
+            found.add(node)
+    return found
 
 
 def _beyond_half(nodes: Sequence[Node]) -> set[Node]:

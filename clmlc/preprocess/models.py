@@ -19,12 +19,12 @@ def resolve(pipeline: Pipeline, function: Function) -> Pipeline:
     wanted = pipeline.input and own_name(pipeline.input, function.input_aliases)
     found = {
         param: fitting[0]
-        for param in function.params
+        for param in function.inputs
         if param.type.rank == 4 and wanted in (None, param.name)
         if (fitting := [name for name in layouts if param.shape[_CHANNEL_AXES[name]] == 3])
     }
     if len(found) != 1:
-        listed = ", ".join(f"{param.name!r} {param.shape}" for param in function.params)
+        listed = ", ".join(f"{param.name!r} {param.shape}" for param in function.inputs)
         raise OptionError(
             f"Preprocessing feeds one input of 3 channels in {' or '.join(layouts)}, and the "
             f"model takes {listed or 'nothing'}. Set the pipeline's `input` or `layout` to fit."

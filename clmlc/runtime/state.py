@@ -8,6 +8,7 @@ from clmlc.plan import Plan
 from clmlc.runtime import forks
 
 _REMEDY = "Call reset() or set_state() before the next run."
+IS_LOST = f"\nThe module's state is lost. {_REMEDY}"
 
 
 class StateLedger:
@@ -71,5 +72,5 @@ def saying_what_is_lost(plan: Plan) -> Iterator[None]:
         yield
     except Error as error:
         if plan.written_state and not isinstance(error, StateError):
-            error.args = (f"{error.args[0]}\nThe module's state is lost. {_REMEDY}",)
+            error.args = (f"{error.args[0]}{IS_LOST}",)
         raise

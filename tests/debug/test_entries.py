@@ -5,8 +5,10 @@ import onnx
 import pytest
 
 import clmlc
+from clmlc import ir
 from clmlc.backends.opencl.tuning_records import read_records
 from clmlc.cli.common import parse_shapes, parse_state
+from clmlc.graph import State
 from clmlc.plan import Role
 from clmlc.runtime.module import artifact_of
 from clmlc.testing import build_run_compare
@@ -126,3 +128,26 @@ def test_tuning_covers_each_entry_and_keeps_one_copy_of_the_weights(tmp_path):
 def test_a_model_with_state_is_tuned(tmp_path):
     model, options = with_cache()
     assert clmlc.tune(model, tmp_path / "r.jsonl", "opencl", seconds=20, **options).trials
+
+
+def test_options_by_function_can_be_repeated_with_the_compiled_module():
+    cell, _, state = recurrent()
+    models = {"wide": MODEL, "cell": cell}
+    options = {"shapes": {"wide": widths(3, 11)}, "state": {"cell": state}}
+    module = clmlc.compile(models, **options)
+    assert clmlc.inspect(module, **options).entries == module.entries
+    assert clmlc.verify(models, compiled=module.entry("cell")).entries == {"cell": True}
+    with pytest.raises(clmlc.OptionError, match="shapes cannot change"):
+        clmlc.inspect(module, shapes={"wide": widths(4)})
+
+
+def test_verify_sees_another_initial_state():
+    def counting(start):
+        x, total = ir.var("x", (3,)), ir.var("total", (3,))
+        function = ir.Function([x, total], {"y": total * x, "next": total + x})
+        function.state = {"total": State(total.type, "next", np.full(3, start, "f"))}
+        return function
+
+    module = clmlc.compile(counting(100))
+    assert clmlc.verify(counting(100), compiled=module)
+    assert not clmlc.verify(counting(0), compiled=module)

@@ -55,6 +55,14 @@ def nested(m, cache, row, at):
     return m.Concat(cut(m, cache, 0, 1, 0), part, axis=0)
 
 
+def nested_twice(m, cache, row, at):
+    """`cache[1][2][at] = row[0, 0]`, with each view made anew for each use."""
+    head, places = cut(m, cut(m, cache, 1, 2, 0), 2, 3, 1), m.Expand(at, m.ints(1, 1, 1, 5))
+    part = m.ScatterElements(head, places, cut(m, cut(m, row, 0, 1, 0), 0, 1, 1), axis=2)
+    heads = m.Concat(cut(m, cut(m, cache, 1, 2, 0), 0, 2, 1), part, axis=1)
+    return m.Concat(cut(m, cache, 0, 1, 0), heads, axis=0)
+
+
 WRITES = {
     "scatter_nd": scatter_nd,
     "sums": lambda *args: scatter_nd(*args, reduction="add"),
@@ -68,6 +76,7 @@ WRITES = {
     ),
     "spliced": lambda m, c, row, at: m.Concat(cut(m, c, 0, 9), row, cut(m, c, 10, 37), axis=2),
     "nested": nested,
+    "nested twice": nested_twice,
     "twice": lambda m, c, row, at: one_hot(
         m, transposed(m, c, row, at), m.Abs(row), m.Add(at, m.ints(1))
     ),
@@ -94,7 +103,7 @@ def assert_in_place(module):
     assert all(math.prod(step.global_size) <= 128 for step in writes)
     plan = clmlc.inspect(module).plan
     for step in module.steps:
-        whole = [i for i in step.writes if plan.tensors[i].elements >= math.prod(SHAPE) // 2]
+        whole = [i for i in step.writes if plan.tensors[i].elements >= math.prod(SHAPE) // 3]
         assert step in writes or not whole, step.name
 
 
@@ -220,6 +229,50 @@ def test_two_slices_that_each_need_the_others_old_value():
     model = m.proto(*crossed, *state.values())
     module = clmlc.compile(model, state=state)
     check_stream(module, model, m.feeds, state, frames(m.feeds, state, 3))
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.usefixtures("simulator")
+def test_a_region_reads_what_was_written_in_place():
+    m = Model()
+    table, row, at = m.input(9, 7), m.input(1, 7), m.input(value=[[3]])
+    state = {table: m.ScatterND(table, at, row)}
+    model = m.proto(m.Gemm(state[table], m.weight(7, 5), m.weight(5)), state[table])
+    module = clmlc.compile(model, CLML, state=state, keep_small_regions=True)
+    assert "clml" in [step.backend for step in module.steps]
+    check_stream(module, model, m.feeds, state, frames(m.feeds, state, 2))
+
+
+def sums():
+    """Two running sums in one state. A half would stop them once they are 2,048 steps large."""
+    m = Model()
+    x, held = m.input(1, 4, 3, 5), m.input(2, 4, 3, 5)
+    parts = [m.Add(m.conv(x, 4, 4), cut(m, held, n, n + 1, 0)) for n in range(2)]
+    state = {held: m.Concat(*parts, axis=0)}
+    return m, m.proto(m.conv(m.Tanh(m.Mul(*parts)), 4, 3), state[held]), state
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize(
+    "options", [{}, {"opt_level": 0}, {"target": CLML, "keep_small_regions": True}], ids=str
+)
+def test_half_does_not_round_a_state_on_its_way(options):
+    m, model, state = sums()
+    module = clmlc.compile(model, state=state, precision="float16_acc32", **options)
+    module.set_state({"x1": np.full((2, 4, 3, 5), 9000.25)})
+    module.run({"x0": m.feeds["x0"]})
+    ((_, after),) = onnxruntime_stream(model, m.feeds, state, [{"x0": m.feeds["x0"]}])
+    np.testing.assert_allclose(module.get_state()["x1"] - 9000.25, after["x1"], atol=0.01)
+
+
+def test_verify_sees_rounding_that_adds_up(monkeypatch):
+    m, model, state = sums()
+    options = {"state": state, "precision": "float16_acc32", "tolerance": 4e-3}
+    stream = [{"x0": m.feeds["x0"]}] * 300
+    assert clmlc.verify(model, stream, **options)
+    monkeypatch.setattr("clmlc.passes.precision.carriers", lambda function: set())
+    assert clmlc.verify(model, stream, **options).failed_input == "inputs[299], streamed"
 
 
 @pytest.mark.needs("cc")

@@ -215,6 +215,7 @@ def test_one_entry_fills_what_another_reads(device):
         ({"x1": "nowhere"}, "Unknown output in state 'nowhere'"),
         ({"x0": STATE["x1"]}, r"\(3, 5\).*\(3, 7\).*must agree"),
         ({"x2": STATE["x2"], "x3": STATE["x2"]}, "feeds two states"),
+        (np.zeros(3), "must be a dict"),
         (["x1"], "must be a dict"),
         ({"x1": 1}, "must be a dict"),
     ],
@@ -233,3 +234,39 @@ def test_entries_must_agree_on_a_state():
         clmlc.ModelError, match=r"'a' and 'b' share the state 'total'.*\(3\).*\(4\)"
     ):
         clmlc.compile({"a": adding(3), "b": adding(4)}, state={"total": "output"})
+
+
+def writer_and_reader():
+    x, memory, row = ir.var("x", (4, 64)), ir.var("memory", (4, 64)), ir.var("row", (4, 64))
+    first, second = map(ir.const, np.random.default_rng(0).standard_normal((2, 64, 64)))
+    read = ir.nn.dense(ir.nn.relu(ir.nn.dense(row + memory, first)), second)
+    return {"write": ir.Function([x], {"fed": x + x}), "read": ir.Function([row, memory], read)}
+
+
+def test_state_that_nothing_would_write_is_refused():
+    with pytest.raises(clmlc.OptionError, match="Nothing would write the state 'memory'"):
+        clmlc.compile(writer_and_reader(), state={"read": {"memory": "fed"}})
+
+
+def test_samples_of_one_entry_reach_the_next(rng):
+    x, row = rng.standard_normal((2, 4, 64), "f") * np.float32([[[1e4]], [[1]]])
+    options = {"state": {"memory": "fed"}, "samples": [{"x": x}, {"row": row}]}
+    with pytest.warns(clmlc.ClmlcWarning, match="kept in float32"):
+        module = clmlc.compile(writer_and_reader(), precision="float16_acc32", **options)
+    module.run({"x": x})
+    expected = ir.interpret(writer_and_reader()["read"], {"row": row, "memory": 2 * x})
+    assert_same(module.run({"row": row}), expected, 2e-2)
+
+
+def test_a_pipeline_feeds_an_input_and_never_a_state():
+    def adding(channels):
+        x, total = ir.var("x", (1, channels, 6, 5)), ir.var("total", (1, 3, 6, 5))
+        function = ir.Function([total, x], total + x)
+        return clmlc.compile(function, state={"total": "output"}, preprocess="scale=1")
+
+    with pytest.raises(clmlc.OptionError, match="one input of 3 channels"):
+        adding(1)
+    module = adding(3)
+    for _ in range(2):
+        module(np.full((1, 6, 5, 3), 7, np.uint8))
+    assert (module.get_state()["total"] == 14).all()

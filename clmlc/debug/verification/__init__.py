@@ -11,13 +11,13 @@ from attrs import evolve
 from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES
 from clmlc.compiler.accuracy import default_tolerance, difference
 from clmlc.compiler.entries import Entry
-from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, as_stream, inputs_by_entry
+from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, inputs_by_entry
 from clmlc.compiler.options import Kept, check_names, kept_in
 from clmlc.compiler.pin_search import find_pins
 from clmlc.compiler.pipeline import build_plans
 from clmlc.compiler.precompiled import as_asked, is_compiled, read_as_compiled
 from clmlc.compiler.preparation import read_entries, samples_of, with_pins
-from clmlc.compiler.trial import Case, Task, Trial
+from clmlc.compiler.trial import Case, Task, Trial, with_whole_stream
 from clmlc.debug.verification.frameworks import onnx_intermediates
 from clmlc.debug.verification.made_up_inputs import NOISE, fair_part, made_up_inputs
 from clmlc.debug.verification.reference import Reference, feeds_maker, run_reference
@@ -30,7 +30,7 @@ from clmlc.ir import interpret
 from clmlc.ops.suppression import Suppress
 from clmlc.plan import Plan
 from clmlc.runtime.device import DeviceRequest
-from clmlc.runtime.module import Module, artifact_of, internals, load
+from clmlc.runtime.module import Module, internals, load
 
 
 def verify(
@@ -75,13 +75,13 @@ def run_verification(
         fixed = {name: v for name, v in options.items() if name not in kept_in(Kept.NOWHERE)}
         chosen = as_asked("The module", fixed, shipped).entries
         device = options.get("device", internals(shipped).device_request)
-        plans = artifact_of(shipped).entries
+        plans = internals(shipped).shared.artifact.entries
         entries = read_as_compiled(model, plans, {**options, "device": device})
     else:
         entries, plans, device = read_entries(model, **options), {}, options.get("device")
         chosen = [entry.name for entry in entries]
     samples = samples_of(entries)
-    given = inputs_by_entry(inputs, "inputs", [e for e in entries if e.name in chosen])
+    given = inputs_by_entry(inputs, "inputs", [e for e in entries if e.name in chosen], {})
     given_pins = {entry.name: entry.options.keep_float32 for entry in entries}
     entries = with_pins(entries, samples, device)
     results = {}
@@ -114,9 +114,13 @@ def _verify_entry(
     tell: Callable[[str], None],
 ) -> Verification:
     source, settings = entry.function, entry.options
-    sets = as_stream(source, sets)
     tell("Running the reference")
     reference = run_reference(entry, sets, optional)
+    if len(reference.cases) == len(sets):
+        reference = evolve(reference, cases=with_whole_stream(source, reference.cases))
+    names = dict.fromkeys([*sets, *(case.name for case in reference.cases)])
+    if optional and list(sets)[-1] in optional:
+        optional = {*optional, *names.keys() - sets.keys()}
     limit = default_tolerance(source, settings) if tolerance is None else tolerance
     tell("Compiling and running")
     task = Task(source, list(reference.cases), limit, device)
@@ -126,7 +130,7 @@ def _verify_entry(
         task.cases[:] = [fair_part(task, c) if c.name in optional else c for c in reference.cases]
     tell("Checking each step")
     case = trial.failed or task.cases[0]
-    result = _with_cause(_findings(trial, case, reference, sets), trial, case)
+    result = _with_cause(_findings(trial, case, reference, names), trial, case)
     if result.cause == "import" and reference.name == "onnxruntime":
         feeds = feeds_maker(entry)(case.inputs)
         misread = _misread_node(entry.source.model, task, case.inputs, feeds)

@@ -10,7 +10,7 @@ from attrs import frozen
 
 from clmlc.arrays import Array
 from clmlc.compiler.entries import Entry
-from clmlc.compiler.inputs import Arrays, naming
+from clmlc.compiler.inputs import Arrays, as_stream, initial_state, naming
 from clmlc.compiler.trial import Case
 from clmlc.debug.verification.frameworks import NoReferenceError, open_framework
 from clmlc.errors import RunError
@@ -37,8 +37,11 @@ def run_reference(entry: Entry, sets: Mapping[str, Arrays], optional: Collection
         # LiteRT shows none of its own state. The outputs of the later sets vouch for it.
         paired = entry.options.state or {}
         hidden = {update for update in source.updates.values() if update not in paired.values()}
+        # Nor can it be given what another signature wrote.
+        sets = {name: {**inputs, **initial_state(source)} for name, inputs in sets.items()}
     else:
         hidden = set()
+    sets = as_stream(source, sets)
     shown = [name for name in source.outputs if name not in hidden]
 
     def cases(run: Callable[[Arrays], Arrays]) -> list[Case]:

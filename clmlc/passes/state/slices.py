@@ -135,13 +135,20 @@ def _spliced(node: Node, axis: int) -> _Write | None:
 
     sources = list(map(source_of, node.args, places))
     old = sources[0] or sources[-1]
-    fresh = [number for number, source in enumerate(sources) if source is not old]
+    fresh = [number for number, source in enumerate(sources) if not _is_same(source, old)]
     if old is None or len(fresh) != 1:
         return None
     part, place = node.args[fresh[0]], places[fresh[0]]
-    if (inner := _write_of(part)) and source_of(inner.old, place) is old:
+    if (inner := _write_of(part)) and _is_same(source_of(inner.old, place), old):
         return evolve(inner, old=old, views=(place, *inner.views))
     return _Write(old, (place,), part, {})
+
+
+def _is_same(first: Node | None, second: Node | None) -> bool:
+    """PyTorch makes a view anew for each use."""
+    while first and second and first is not second and first.op.is_view and first.op == second.op:
+        first, second = first.args[0], second.args[0]
+    return first is second
 
 
 def _one_hot(node: Node) -> _Write | None:

@@ -42,6 +42,7 @@ def store_updates(
     for number, scoped in enumerate(list(groups)):
         for update in filter(homes.__contains__, scoped.group.results):
             home, own = homes[update], scoped.tensors[update]
+            assert update.type == home.node.type, f"{update} cannot be stored in {home.node}"
             is_there = scoped.group.nodes == (update,) and not update.args[0].is_literal
             is_there = is_there and scoped.tensors[update.args[0]].owner == home
             if is_there or last_use.get(home, -1) < number:

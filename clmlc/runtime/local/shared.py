@@ -54,8 +54,9 @@ class SharedOnDevice:
             return
         with self.workspace.lock:
             self.ledger.require(plan.state)
-            saved = self.get_state(plan.written_state)
+            saved, changed = self.get_state(plan.written_state), {*self.ledger.changed}
             try:
                 yield lambda: self.set_state(saved)
             finally:
                 self.set_state(saved)
+                self.ledger.changed = changed
