@@ -23,10 +23,8 @@ from clmlc.frontends.state import with_state
 from clmlc.graph import Node
 from clmlc.ir import nn
 from clmlc.ops.attention import attention
-from clmlc.ops.cast_and_select import cast
 from clmlc.ops.movement import split
 from clmlc.ops.overwrite import update_slice
-from clmlc.ops.reduction import reduce
 from clmlc.ops.suppression import non_max_suppression
 from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.inputs import seeded_inputs
@@ -65,7 +63,7 @@ def _suppressed(x: Node) -> Node:
 def _overwritten(x: Node) -> Node:
     """At a position that the data sets."""
     rows = ir.tanh(nn.avg_pool2d(x, (7, 1)))
-    start = cast(ir.sigmoid(reduce("max", rows, None)) * 5, "int32")
+    start = ir.var("position", (), "int32") + 2
     return update_slice(ir.var("cache", x.shape), rows, {2: start})
 
 
