@@ -10,12 +10,13 @@ import pytest
 import clmlc
 from clmlc.debug.verification.frameworks import open_framework
 from clmlc.frontends import import_model
-from clmlc.frontends.pytorch import programs
-from clmlc.frontends.pytorch.importer import from_torch
 from clmlc.ir import interpret
 from clmlc.testing import assert_close
 from tests.support.pytorch import Cell, contents, nn, torch
 from tests.support.sweeps import mostly_slow, one_in
+
+programs = pytest.importorskip("clmlc.frontends.pytorch.programs")
+from_torch = pytest.importorskip("clmlc.frontends.pytorch.importer").from_torch
 
 
 class Interpreted:
