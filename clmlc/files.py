@@ -1,5 +1,6 @@
 """Where clmlc keeps files, and how it writes them."""
 
+import mmap
 import os
 import secrets
 import shutil
@@ -33,6 +34,13 @@ def c_sources() -> Path:
     """The top-level `runtime/` folder of a checkout, or the wheel's copy of it."""
     package = Path(__file__).parent
     return package / "c_sources" if (package / "c_sources").is_dir() else package.parent / "runtime"
+
+
+def mapped_part(descriptor: int, start: int, size: int) -> memoryview:
+    """Its pages count as the process's memory until it is dropped. ValueError past the end."""
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    pages = mmap.mmap(descriptor, lead + size, access=mmap.ACCESS_READ, offset=start - lead)
+    return memoryview(pages)[lead:]
 
 
 @contextmanager

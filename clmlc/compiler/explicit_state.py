@@ -31,13 +31,14 @@ def run_stream(
     module: Module, stream: Sequence[Mapping[str, Array]], source: Function
 ) -> dict[str, Array]:
     """The last run's outputs. Of the given state, only what another entry has written is set."""
-    initial, updates, outputs = initial_state(source), source.updates, dict[str, Array]()
+    initial, updates = initial_state(source), source.updates
+
+    def given(inputs: Mapping[str, Array]) -> dict[str, Array]:
+        own = {n for n in initial if n in updates or np.array_equal(inputs[n], initial[n])}
+        return {name: array for name, array in inputs.items() if name not in own}
+
+    *earlier, last = stream
     module.reset()
-    for inputs in stream:
-        own = {
-            name
-            for name in initial
-            if name in updates or np.array_equal(inputs[name], initial[name])
-        }
-        outputs = run_explicitly(module, {n: x for n, x in inputs.items() if n not in own}, updates)
-    return outputs
+    for inputs in earlier:
+        run_explicitly(module, given(inputs), {})
+    return run_explicitly(module, given(last), updates)

@@ -1,7 +1,7 @@
 """The passes in their order: from a function to a plan."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from attrs import asdict, define, evolve, field
 
@@ -63,15 +63,13 @@ class Weights:
         self.packings = with_those_of(self.packings, layers)
 
 
-def build_plans(
-    entries: Sequence[Entry], stages: Mapping[str, Stages] | None = None
-) -> list[tuple[Entry, Plan]]:
+def build_plans(entries: Sequence[Entry]) -> list[tuple[Entry, Plan]]:
     """Each entry comes back with the packings that it was compiled under."""
     weights, built = Weights() if entries[1:] else None, []
     for entry in entries:
         options = evolve(entry.options, packings=weights.packings if weights else {})
         with blaming(entry.name, entry.source, len(entries)):
-            plan = build_plan(entry.function, options, (stages or {}).get(entry.name), weights)
+            plan = build_plan(entry.function, options, weights=weights)
             notes = {**plan.notes, **_place_among_others(entry)}
             built.append((evolve(entry, options=options), evolve(plan, notes=notes)))
     return built

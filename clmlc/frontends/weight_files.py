@@ -1,7 +1,6 @@
 """Finds and reads the files in which a model keeps its weights."""
 
 import math
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import numpy as np
 from attrs import evolve, frozen
 
 from clmlc.errors import ModelError
+from clmlc.files import mapped_part
 from clmlc.graph import Array, Shape
 from clmlc.graph.lazy import (
     Borrowed,
@@ -90,16 +90,8 @@ class Extent:
             return stream.read(self.nbytes)
 
     def mapped(self) -> memoryview:
-        """The pages that are touched count as the process's memory until the view is dropped."""
-        lead = self.start % mmap.ALLOCATIONGRANULARITY
         with self._opened() as stream:
-            pages = mmap.mmap(
-                stream.fileno(),
-                lead + self.nbytes,
-                access=mmap.ACCESS_READ,
-                offset=self.start - lead,
-            )
-        return memoryview(pages)[lead:]
+            return mapped_part(stream.fileno(), self.start, self.nbytes)
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:

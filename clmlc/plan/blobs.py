@@ -1,6 +1,5 @@
 """Bytes that may be too many for the host's memory, and so are only ever read in chunks."""
 
-import mmap
 import tempfile
 import weakref
 import zlib
@@ -10,6 +9,7 @@ from typing import IO
 from attrs import field, frozen
 
 from clmlc.errors import ArtifactError, Error
+from clmlc.files import mapped_part
 
 Bytes = bytes | memoryview
 
@@ -29,12 +29,8 @@ class OpenFile:
 
     def read(self, start: int, size: int) -> bytes:
         """A mapping has no position that threads or forked processes would share."""
-        skipped, descriptor = start % mmap.ALLOCATIONGRANULARITY, self.stream.fileno()
         try:
-            with mmap.mmap(
-                descriptor, skipped + size, access=mmap.ACCESS_READ, offset=start - skipped
-            ) as window:
-                return window[skipped:]
+            return bytes(mapped_part(self.stream.fileno(), start, size))
         except ValueError:
             raise self.changed() from None
         except OSError as error:

@@ -30,8 +30,9 @@ def _with_waits(function: Function) -> Function:
             continue
         old, *others = node.args
         readers, views = _readers(node, users)
-        earlier = {*node.op.stored(node.args), *_computed_earlier(node, list(users), staying)}
-        late = [reader for reader in readers if reader not in earlier]
+        late = [reader for reader in readers if reader not in node.op.stored(node.args)]
+        earlier = _computed_earlier(node, list(users), staying) if late else set()
+        late = [reader for reader in late if reader not in earlier]
         needs_both = node in post_order(late, operands=lambda n: replaced.get(n, n).args)
         if needs_both or old in others or not {*views}.isdisjoint(roots):
             copy = Node(Copy("copy"), (old,), old.type, f"{old.name}/copy", node.origins)

@@ -35,16 +35,15 @@ class SharedOnDevice:
         return arrays
 
     def set_state(self, values: Mapping[str, Array | None]) -> None:
-        queue_lock, ledger = self.workspace.lock, self.ledger
-        with queue_lock, device_errors("set the state"):
-            with ledger.writing(values, "setting it failed"):
+        with self.workspace.lock, device_errors("set the state"):
+            with self.ledger.writing(values, "setting it failed"):
                 for name, array in values.items():
                     tensor = self.artifact.state[name]
                     if array is None:
                         self.memory.initialize(tensor)
                     elif array.size:
                         cl.enqueue_copy(self.workspace.queue, self.memory.of(tensor), array)
-            ledger.changed -= {name for name, array in values.items() if array is None}
+            self.ledger.changed -= {name for name, array in values.items() if array is None}
 
     @contextmanager
     def rewinding(self, plan: Plan) -> Iterator[Callable[[], None]]:
