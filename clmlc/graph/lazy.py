@@ -100,6 +100,13 @@ def assembled(box: Box, dtype: Any, read: Callable[[Box], Array], most: int | No
     return result
 
 
+def matching_runs(left: Shape, right: Shape) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of axes that hold as many elements in both shapes."""
+    ends = [{math.prod(s[:n]): n for n in range(1, len(s) + 1)} | {1: 0} for s in (left, right)]
+    for before, after in itertools.pairwise(sorted(ends[0].keys() & ends[1].keys())):
+        yield slice(ends[0][before], ends[0][after]), slice(ends[1][before], ends[1][after])
+
+
 def within(inner: Box, outer: Box) -> Box:
     return tuple(
         slice(i.start - o.start, i.stop - o.start) for i, o in zip(inner, outer, strict=True)

@@ -1,6 +1,5 @@
 """Constants that ops make of other constants. Those of lazy weights are lazy too."""
 
-import itertools
 import math
 from collections.abc import Collection, Iterator
 
@@ -20,8 +19,10 @@ from clmlc.graph import (
 )
 from clmlc.graph.interpreter import apply
 from clmlc.graph.lazy import Borrowed, Box, Lazy, shape_of, with_side
+from clmlc.graph.quantized import Quantized, quantized_of
 from clmlc.ops.cast_and_select import Cast
 from clmlc.ops.movement import Concatenate, Reshape, Slice, Take, Transpose
+from clmlc.ops.quantized_folding import quantized_form
 
 _MOST_STEPS = 64
 """A read repeats every step, even one that two operands share."""
@@ -30,6 +31,7 @@ _MOVES = (Concatenate, Reshape, Slice, Take, Transpose)
 
 def borrowed(constants: Collection[Node]) -> dict[Node, Node]:
     """Lazy twins for the weights of a large model in memory, so that no copies of them pile up."""
+    constants = [node for node in constants if not quantized_of(node)]
     held = [node for node in constants if not node.lazy]
     if len(held) == len(constants) and not lazy.is_large(sum(n.value.nbytes for n in held)):
         return {}
@@ -46,6 +48,9 @@ def derived(root: Node) -> Node:
 
 
 def _folded(node: Node) -> Node:
+    if form := quantized_form(node):
+        codes, scales, zeros = map(derived, (form.codes, form.scales, form.zeros))
+        return constant(Quantized(codes, scales, zeros, form.blocks, node.dtype))
     source = next(filter(None, (arg.lazy for arg in node.args)), None)
     if source is None:
         return constant(apply(node, [arg.value for arg in node.args]))
@@ -90,7 +95,7 @@ class _Derived(Lazy):
         (source,) = self._node.args
         around: Box = ()
         lengths, picks = [], []
-        for own, other in _matching_runs(self.shape, source.shape):
+        for own, other in lazy.matching_runs(self.shape, source.shape):
             first, last = (_flat(corner, self.shape[own]) for corner in _corners(box[own]))
             hull = _hull(first, last, source.shape[other])
             start = _flat(_corners(hull)[0], source.shape[other])
@@ -108,13 +113,6 @@ class _Derived(Lazy):
                 places = np.ravel_multi_index(np.ogrid[box[own]], self.shape[own]).ravel()
                 values = values.take(places - places[0] + first, axis)
         return values.reshape(shape_of(box))
-
-
-def _matching_runs(left: Shape, right: Shape) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that hold as many elements in both shapes."""
-    ends = [{math.prod(s[:n]): n for n in range(1, len(s) + 1)} | {1: 0} for s in (left, right)]
-    for before, after in itertools.pairwise(sorted(ends[0].keys() & ends[1].keys())):
-        yield slice(ends[0][before], ends[0][after]), slice(ends[1][before], ends[1][after])
 
 
 def _corners(box: Box) -> tuple[Shape, Shape]:

@@ -1,12 +1,15 @@
 """Between floats and the integers that stand for them. Scales and zero points broadcast."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from attrs import frozen
 from numpy.typing import ArrayLike
 
 from clmlc import expr
 from clmlc.expr import Expr
-from clmlc.graph import Array, Node, Pointwise, TensorType, elementwise
+from clmlc.graph import Array, Index, Node, Op, Operand, Pointwise, Shape, TensorType, elementwise
+from clmlc.graph.quantized import grid_of
 from clmlc.graph.type_rules import broadcast_shape, check, common_dtype
 from clmlc.ops.cast_and_select import BitCast, where
 
@@ -57,6 +60,37 @@ class Dequantize(Pointwise):
         return (expr.cast(x, "float32") - expr.cast(zero_point, "float32")) * scale
 
 
+@frozen
+class DequantizeBlocks(Op):
+    """A scale and a zero point serve so many elements along each axis, or fewer at its end."""
+
+    name = "dequantize"
+    blocks: Shape
+
+    def infer(self, *types: TensorType) -> TensorType:
+        x, scale, zero_point = types
+        fits = len(self.blocks) == x.rank and min(self.blocks, default=1) > 0
+        check(self, fits, f"a tensor of the shape {x.shape} has no blocks of {self.blocks}")
+        check(self, scale.is_float, "the scale must be a float")
+        grid = grid_of(x.shape, self.blocks)
+        for kind, shape in (("scales", scale.shape), ("zero points", zero_point.shape)):
+            problem = f"{x.shape} in blocks of {self.blocks} takes {grid} {kind}, not {shape}"
+            check(self, shape in (grid, ()), problem)
+        return TensorType(x.shape, scale.dtype)
+
+    def reference(self, *arrays: Array) -> ArrayLike:
+        x, *parameters = arrays
+        cells = np.ix_(
+            *(np.arange(n) // size for n, size in zip(x.shape, self.blocks, strict=True))
+        )
+        return Dequantize().reference(x, *(p[cells] if p.ndim else p for p in parameters))
+
+    def lower(self, index: Index, *operands: Operand) -> Expr:
+        x, *parameters = operands
+        cell = tuple(i // size for i, size in zip(index, self.blocks, strict=True))
+        return Dequantize().compute(x[index], *(p[cell[: p.rank]] for p in parameters))
+
+
 def quantize(x: Node, scale: Node, zero_point: Node) -> Node:
     """The result has the zero point's dtype."""
     return Quantize()(x, scale, zero_point)
@@ -65,6 +99,11 @@ def quantize(x: Node, scale: Node, zero_point: Node) -> Node:
 def dequantize(x: Node, scale: Node, zero_point: Node) -> Node:
     """The result has the scale's dtype."""
     return Dequantize()(x, scale, zero_point)
+
+
+def dequantize_blocks(x: Node, scale: Node, zero_point: Node, blocks: Sequence[int]) -> Node:
+    """The scales and the zero points, which may be floats, are one for each block, or scalars."""
+    return DequantizeBlocks(tuple(blocks))(x, scale, zero_point)
 
 
 def to_bfloat16(x: Node) -> Node:
