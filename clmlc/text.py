@@ -4,7 +4,7 @@ import math
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 # All but the line feed and the tab; those that reorder text; and a file name's stray bytes.
@@ -63,6 +63,18 @@ def text_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
 def finite_or_none(value: Any) -> Any:
     """JSON has no infinity."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def error_figure(error: float) -> str:
+    return "NaN/inf" if finite_or_none(error) is None else f"{error:.1e}"
+
+
+def sides(extents: Iterable[int]) -> str:
+    return "x".join(map(str, extents)) or "scalar"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
 
 
 def about_entries(names: Sequence[str]) -> str:

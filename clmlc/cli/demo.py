@@ -9,7 +9,7 @@ import typer
 from clmlc.cli import common, compiling
 
 
-@compiling.takes_only("target", "precision", "device")
+@compiling.takes_only("target", "precision", "weights", "device")
 def demo(
     options: compiling.Options,
     photo: Annotated[Path | None, typer.Argument(help="Default: a photo of a cat.")] = None,

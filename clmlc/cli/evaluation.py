@@ -67,7 +67,7 @@ def evaluate(
 
     from clmlc import cluster
     from clmlc.compiler.options import DEFAULT_TARGET
-    from clmlc.compiler.precompiled import refuse_changes
+    from clmlc.compiler.precompiled import options_of, refuse_changes
     from clmlc.evaluation import classifier, dataset, report, scoring, shards
     from clmlc.evaluation.classes import check_numbered_classes, number_classes
     from clmlc.photos.files import require_pillow
@@ -113,7 +113,7 @@ def evaluate(
     result = report.add_up(scored, numbers, batch_size if drop_remainder else 1)
     devices = sorted({worker for _, _, worker in scored})
     facts: dict[str, Any] = {"precision": compiled.plan.precision, "devices": devices}
-    facts["unlisted"] = data.unlisted
+    facts |= {"weights": options_of(compiled.plan).get("weights"), "unlisted": data.unlisted}
     common.report(as_json, asdict(result) | facts, _describe(result, **facts))
 
 
@@ -132,7 +132,11 @@ def _watched(rows: Iterable["Scored"], total: int, skip_broken: bool) -> Iterato
             yield row
 
 
-def _describe(result: "Report", precision: str, devices: Sequence[str], unlisted: int) -> str:
+def _describe(
+    result: "Report", precision: str, weights: str | None, devices: Sequence[str], unlisted: int
+) -> str:
+    precision += f" with {weights} weights" if weights else ""
+
     def beside(exact: float | None) -> str:
         return "" if exact is None or precision == "float32" else f" ({exact:.2%} at float32)"
 

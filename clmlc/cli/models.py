@@ -44,17 +44,19 @@ def compile_model(
         or sum(b.nbytes for b in artifact.encode(artifact_of(module))),
         "target": module.target,
         "precision": module.precision,
+        "weights": module.weights,
         "keep_float32": list(module.keep_float32),
         "launches": len(module.steps),
         "entries": module.entries,
         "state": [tensor.name for tensor in module.state],
     }
     work = f"the entries {' '.join(module.entries)}" if module.entries[1:] else _launches(module)
+    weights = f" with {module.weights} weights" if module.weights else ""
     common.report(
         as_json,
         result,
         f"Wrote {output}: {filesize.decimal(result['bytes'])}, {work}, "
-        f"{module.precision}, for {module.target!r}",
+        f"{module.precision}{weights}, for {module.target!r}",
     )
 
 

@@ -11,6 +11,8 @@ from clmlc.ops.quantization import Quantize, rounds_to_bfloat16
 
 TOLERANCES = {"float32": 1e-4, "float16_acc32": 2e-2, "float16": 5e-2}
 """The relative L2 error that each precision is allowed by default."""
+WEIGHT_TOLERANCES = {"int8": 5e-2, "int4": 0.3}
+"""What `weights=` may cost by default, against the float model."""
 # A value that lands on the other side of a rounding boundary is off by a whole step.
 _QUANTIZED_TOLERANCE = 5e-2
 _PIXEL_TOLERANCE = 2e-3

@@ -31,6 +31,7 @@ def compile(
     state: Mapping[str, str] | Mapping[str, Mapping[str, str]] | None = None,
     entry: str | None = None,
     precision: str = DEFAULT_PRECISION,
+    weights: str | None = None,
     params: _Params | None = None,
     opt_level: int = 3,
     keep_float32: Sequence[str] = (),
@@ -56,9 +57,10 @@ def compile(
         state: for each input that stays on the device, the output that gives its next value.
         entry: the one entry, or function, to compile.
         precision: `float32`, `float16_acc32` or `float16`.
+        weights: `int8` or `int4`, to quantise the float weights of layers and keep them packed.
         params: inputs to freeze to constants.
         opt_level: 0 fuses nothing.
-        keep_float32: nodes whose operands and results stay float32 in the half precisions.
+        keep_float32: nodes whose operands and results stay float32, in half or with `weights`.
         samples: real inputs, each a dict as `Module.run` takes. A half precision is compared with
             float32 on them, on the device, and the nodes that they need are pinned too.
         disabled_templates: kernel templates not to use, for a driver that miscompiles them.

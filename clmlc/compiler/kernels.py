@@ -21,6 +21,7 @@ from clmlc.passes.limits import check_runnable
 from clmlc.passes.pairing import pair_with_producers
 from clmlc.passes.patches import patches_as_product
 from clmlc.passes.precision import storage_types
+from clmlc.passes.quantizing import quantize_weights
 from clmlc.passes.reshapes import as_roll
 from clmlc.passes.row_storage import block_rows
 from clmlc.passes.scopes import assign_scopes
@@ -33,18 +34,42 @@ from clmlc.passes.state.storage import overwrite_in_place, store_updates
 from clmlc.passes.views import share_storage
 
 
-def partition_into_kernels(
-    function: Function, options: Options, stages: Stages | None = None
-) -> tuple[Function, list[KernelSpec]]:
-    """The passes that work on the graph."""
-    target, note = options.target, (stages or Stages(is_kept=False)).note
-    target = evolve(target, max_arguments=most_tensors(target, options.precision))
+def before_quantizing(source: Function, options: Options) -> Function:
+    """The graph whose weights `weights=` rounds. Reordering their channels would cut blocks."""
+    if options.target.libs:
+        return simplify(source, options.opt_level)
+    return _restated(source, options)
+
+
+def quantized_for_libraries(source: Function, options: Options) -> tuple[Function, Options]:
+    """Regions and their fallback must compute with the same values, so those are settled first."""
+    if not (options.weights and options.target.libs):
+        return source, options
+    function = before_quantizing(source, options)
+    function = quantize_weights(function, options.weights, options.keep_float32)
+    return function, evolve(options, weights=None)
+
+
+def _restated(function: Function, options: Options) -> Function:
     function = simplify(function, options.opt_level)
     if options.opt_level:
         # Not in `simplify`, for a library takes the ops that these replace.
         function = rewrite(reorder_channels(function), as_roll, patches_as_product)
         if "attention" not in options.unusable_templates:
             function = stop_at_positions(recognize_attention(function))
+    return function
+
+
+def partition_into_kernels(
+    function: Function, options: Options, stages: Stages | None = None
+) -> tuple[Function, list[KernelSpec]]:
+    """The passes that work on the graph."""
+    target, note = options.target, (stages or Stages(is_kept=False)).note
+    target = evolve(target, max_arguments=most_tensors(target, options.precision))
+    function, options = quantized_for_libraries(function, options)
+    function = _restated(function, options)
+    if options.weights:
+        function = quantize_weights(function, options.weights, options.keep_float32)
     note("simplify", function)
     function = decompose(function, target.max_arguments)
     function = split_weights(function, target, options.precision, options.keep_float32)

@@ -74,6 +74,11 @@ class Options:
     precision: Annotated[
         str, Kept.MODULE, Flag("--precision", "float32 (default), float16_acc32 or float16.")
     ] = field(default="float32", converter=said)
+    weights: Annotated[
+        str | None,
+        Kept.NOTES,
+        Flag("--weights", "int8 or int4: quantise the float weights, and keep them packed."),
+    ] = None
     shapes: Annotated[
         GivenShapes | None,
         Kept.MODULE,

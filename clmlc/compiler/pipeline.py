@@ -18,7 +18,7 @@ from clmlc.backends.region_steps import RegionSteps
 from clmlc.backends.stages import Stages
 from clmlc.backends.weight_store import WeightStore
 from clmlc.compiler.entries import Entry, blaming
-from clmlc.compiler.kernels import partition_into_kernels
+from clmlc.compiler.kernels import partition_into_kernels, quantized_for_libraries
 from clmlc.compiler.options import DEFAULTS, Kept, Options, kept_in
 from clmlc.compiler.region_checks import with_check
 from clmlc.compiler.region_choice import RegionChoice
@@ -74,7 +74,9 @@ def build_plan(
     stages = stages or Stages(is_kept=False)
     stages.note("import", source)
     if options.target.libs:
-        plan = _with_regions(source, options, stages, weights or Weights())
+        plan = _with_regions(
+            *quantized_for_libraries(source, options), stages, weights or Weights()
+        )
     else:
         plan = plan_alone(source, options, stages, weights)
     given = asdict(options, recurse=False)
@@ -90,9 +92,10 @@ def build_plan(
 
 
 def partition_model(
-    function: Function, options: Options, choose: Chooser | None = None
+    source: Function, options: Options, choose: Chooser | None = None
 ) -> PartitionedModel:
-    return PartitionedModel(
+    function, options = quantized_for_libraries(source, options)
+    model = PartitionedModel(
         function,
         options.target,
         options.precision,
@@ -101,6 +104,9 @@ def partition_model(
         options.keep_small_regions,
         choose or RegionChoice(options),
     )
+    # It may be compiled again, with other pins or other weights.
+    model.source = source
+    return model
 
 
 def plan_alone(
@@ -112,9 +118,8 @@ def plan_alone(
 ) -> Plan:
     """Of a function as it stands, with its regions if it has any, and with no fallback."""
     if isinstance(function, PartitionedModel):
-        options = evolve(
-            options, keep_float32=sorted(function.pins), weight_pins=function.weight_pins
-        )
+        pins = sorted(function.pins)
+        options = evolve(options, weights=None, keep_float32=pins, weight_pins=function.weight_pins)
         function = convert_borders(function)
     function, specs = partition_into_kernels(function, options, stages)
     kernels = choose_schedules(

@@ -19,6 +19,7 @@ from clmlc.errors import OptionError, unknown
 from clmlc.frontends.pixels import declared_pipelines
 from clmlc.graph import Function
 from clmlc.passes.precision import PRECISIONS, check_pins
+from clmlc.passes.quantizing import STORAGES
 from clmlc.passes.state.slices import overwrite_slices
 from clmlc.preprocess.models import prepend, resolve
 from clmlc.preprocess.parsing import as_pipeline
@@ -126,6 +127,8 @@ def _read_options(target: str, **arguments: Any) -> Options:
 def _check_values(options: Options) -> None:
     if options.precision not in PRECISIONS:
         raise OptionError(unknown("precision", options.precision, PRECISIONS))
+    if not isinstance(options.weights, str | None) or options.weights not in (None, *STORAGES):
+        raise OptionError(unknown("type of weights", options.weights, STORAGES))
     if options.opt_level not in _OPT_LEVELS:
         raise OptionError(
             f"opt_level must be one of the numbers 0, 1, 2, 3, not {options.opt_level!r}."

@@ -1,5 +1,6 @@
 """Pins what a user's own inputs need, by comparing a half model with its float32 twin."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ from clmlc.compiler.inputs import Arrays, naming
 from clmlc.compiler.options import Options, as_flags
 from clmlc.compiler.pin_search import find_pins
 from clmlc.compiler.pipeline import build_plan
-from clmlc.compiler.trial import Case, Task, Trial, quietly, with_whole_stream
+from clmlc.compiler.trial import Case, Task, Trial, quietly, run_case, with_whole_stream
 from clmlc.errors import ClmlcWarning, InputError, OptionError
 from clmlc.graph import Function
 from clmlc.runtime.device import DeviceRequest
@@ -26,10 +27,23 @@ def pinned_for(
     if not samples or options.precision == "float32":
         return options
     tolerance = default_tolerance(source, options)
+
+    @functools.lru_cache(1)
+    def twin(pins: tuple[str, ...]) -> Module:
+        exact = evolve(options, precision="float32", records=None, keep_float32=pins)
+        with quietly():
+            return Module(build_plan(source, exact), device)
+
+    def with_the_same_weights(case: Case, pins: tuple[str, ...]) -> Arrays:
+        return run_case(twin(pins), source, case)
+
     # The compilation that follows gives the same warnings.
     with quietly():
-        task = Task(source, _with_answers(samples, source, options, device), tolerance, device)
-        trial = Trial.of(task, options)
+        cases = _with_answers(samples, source, twin(options.keep_float32))
+        expected = with_the_same_weights if options.weights else None
+        if not expected:
+            twin.cache_clear()
+        trial = Trial.of(Task(source, cases, tolerance, device, expected), options)
     if options.precision == "float16" and "cl_khr_fp16" not in trial.module.device.extensions:
         warnings.warn(
             f"{trial.module.device} has no half arithmetic, so the samples cannot show what half "
@@ -60,10 +74,7 @@ def pinned_for(
     return evolve(options, keep_float32=pins)
 
 
-def _with_answers(
-    samples: Mapping[str, Arrays], source: Function, options: Options, device: DeviceRequest
-) -> list[Case]:
-    exact = Module(build_plan(source, evolve(options, precision="float32", records=None)), device)
+def _with_answers(samples: Mapping[str, Arrays], source: Function, exact: Module) -> list[Case]:
     cases = []
     for name, inputs in samples.items():
         with naming(f"{name} fails in float32 too"):

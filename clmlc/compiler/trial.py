@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,12 @@ def with_whole_stream(source: Function, cases: list[Case]) -> list[Case]:
     return [*cases, evolve(last, name=f"{last.name}, streamed", history=history)]
 
 
+def run_case(module: Module, source: Function, case: Case) -> Arrays:
+    if case.history is None:
+        return run_explicitly(module, case.inputs, source.updates)
+    return run_stream(module, [*case.history, case.inputs], source)
+
+
 @frozen
 class Task:
     source: Function
@@ -48,6 +54,8 @@ class Task:
     """The one that failed last moves to the front, so that a bad trial usually takes one run."""
     tolerance: float
     device: DeviceRequest
+    expected: Callable[[Case, tuple[str, ...]], Arrays] | None = None
+    """With `weights=`, pins change the weights. This then gives a case's outputs under the pins."""
     _floors: dict[str, float] = field(init=False)
 
     @_floors.default
@@ -99,6 +107,16 @@ class Trial:
             _ = trial.failed
         return trial
 
+    def against(self, task: Task) -> "Trial":
+        """The same module, on the same cases, with other expectations."""
+        trial = Trial(task, self.options, self.plan, self.stages)
+        trial.module, trial._steps = self.module, self._steps
+        return trial
+
+    def expected(self, case: Case) -> Arrays:
+        restate = self.task.expected
+        return restate(case, self.options.keep_float32) if restate else case.expected
+
     def errors(self, case: Case) -> dict[str, float]:
         """By output."""
         if case not in self._errors:
@@ -107,18 +125,12 @@ class Trial:
 
     def _run(self, case: Case) -> dict[str, float]:
         try:
-            outputs = self._outputs(case)
+            outputs, expected = run_case(self.module, self.task.source, case), self.expected(case)
         except RunError as error:
             # The reference took these inputs, so the build is at fault: a half has overflowed, say.
             self.run_errors[case] = str(error)
             return dict.fromkeys(case.expected, math.inf)
-        return self.task.errors(outputs, case.expected)
-
-    def _outputs(self, case: Case) -> Arrays:
-        source = self.task.source
-        if case.history is None:
-            return run_explicitly(self.module, case.inputs, source.updates)
-        return run_stream(self.module, [*case.history, case.inputs], source)
+        return self.task.errors(outputs, expected)
 
     def passes_on(self, case: Case) -> bool:
         return self.worst_error(case) <= self.task.tolerance

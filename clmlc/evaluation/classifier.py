@@ -89,9 +89,9 @@ def compile_classifier(
     plan = build_plan(function, options)
     check_forced([plan], options)
     classifier = Classifier(plan, None, pipeline)
-    if options.precision == "float32":
+    if options.precision == "float32" and not options.weights:
         return classifier
-    exact = evolve(options, precision="float32", records=None)
+    exact = evolve(options, precision="float32", weights=None, records=None)
     return evolve(classifier, reference=build_plan(function, exact))
 
 

@@ -110,7 +110,7 @@ class Scorer:
         exact: Sequence[tuple[int, ...] | None] = [None] * len(filled)
         if self._reference:
             exact = _best(self._reference.run(inputs), len(filled))
-        elif self._module.precision == "float32":
+        elif self._module.precision == "float32" and not self._module.weights:
             exact = best
         return [Outcome(best[n], exact[n], seconds) for n in range(len(frames))]
 

@@ -106,6 +106,12 @@ class Module:
         return self._plan.precision
 
     @property
+    def weights(self) -> str | None:
+        """`int8` or `int4`, if it was compiled so. None for a model that came quantised, too."""
+        given: str | None = self._plan.notes.get("options", {}).get("weights")
+        return given
+
+    @property
     def keep_float32(self) -> tuple[str, ...]:
         """The pinned nodes: those that were given, then those that the samples needed."""
         noted = (entry.plan.notes.get("options", {}) for entry in self._entries)

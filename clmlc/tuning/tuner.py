@@ -17,7 +17,7 @@ from clmlc.backends.opencl.scheduling import choose_schedules, describe, narrowe
 from clmlc.backends.opencl.templates.overwrite import InPlace
 from clmlc.backends.opencl.tuning_records import TuningRecord, append_records, read_records
 from clmlc.compiler.calibrated import with_calibration
-from clmlc.compiler.kernels import partition_into_kernels
+from clmlc.compiler.kernels import partition_into_kernels, quantized_for_libraries
 from clmlc.compiler.options import DEFAULT_TARGET, GivenShapes, Options
 from clmlc.compiler.pipeline import Weights
 from clmlc.compiler.preparation import read_entries, samples_of, with_pins
@@ -146,7 +146,7 @@ def _forms_of(function: Function, settings: Options) -> list[Function]:
     """The kernels beside a backend's regions come from the canonical form, and so may differ."""
     if not settings.target.libs:
         return [function]
-    forms = function, canonical(function, settings.opt_level)
+    forms = function, canonical(quantized_for_libraries(function, settings)[0], settings.opt_level)
     specs = (partition_into_kernels(form, settings)[1] for form in forms)
     plain, beside = ({workload_of(s) for s in own if s.group.anchor} for own in specs)
     return [function] if beside <= plain else [*forms]

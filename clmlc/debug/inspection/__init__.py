@@ -13,6 +13,7 @@ from clmlc.debug import roofline
 from clmlc.debug.inspection.page import render_page
 from clmlc.debug.inspection.terminal import summary
 from clmlc.debug.inspection.times import Times
+from clmlc.debug.inspection.weights import weight_bytes
 from clmlc.errors import DeviceError, Error, OptionError, unknown
 from clmlc.files import PathLike, as_path
 from clmlc.output_files import FileKind, protect, write_text
@@ -152,9 +153,8 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
 
 
 def _memory(plan: Plan) -> dict[str, Any]:
-    in_regions = sum(step.weight_bytes for step in plan.external_steps)
     return {
-        "weight_bytes": plan.fixed_bytes(Role.CONSTANT) + in_regions,
+        "weight_bytes": weight_bytes(plan),
         "state_bytes": plan.fixed_bytes(Role.STATE),
         "input_output_bytes": plan.fixed_bytes(Role.INPUT, Role.OUTPUT),
         "arena_bytes": plan.activation_bytes(arena=True),

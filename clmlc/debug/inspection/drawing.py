@@ -5,9 +5,9 @@ from html import escape
 
 from attrs import define, field
 
-from clmlc.debug.inspection.terminal import short_scope, sides, size
+from clmlc.debug.inspection.terminal import short_scope
 from clmlc.plan import Plan, Role, Tensor
-from clmlc.text import shorten, tail
+from clmlc.text import shorten, sides, size, tail
 
 _ROW, _BOX, _BOX_WIDTH, _LABEL_WIDTH = 38, 24, 270, 380
 _LANE, _ALL_LANES = 10, 160

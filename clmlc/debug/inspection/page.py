@@ -14,13 +14,12 @@ from clmlc.debug.inspection.terminal import (
     offload_reasons,
     runs_on,
     short_scope,
-    sides,
-    size,
     work_sizes,
 )
 from clmlc.debug.inspection.times import Times
 from clmlc.plan import ExternalStep, KernelStep, Plan, Step
 from clmlc.runtime.loaders import loader_of
+from clmlc.text import sides, size
 
 _STYLE = """
 body { margin: 0; font: 14px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; }

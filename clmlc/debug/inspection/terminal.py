@@ -7,17 +7,9 @@ from typing import Any
 from clmlc.debug.inspection.times import Times
 from clmlc.plan import KernelStep, Plan, Role, Step, Tensor
 from clmlc.plugins import BUILT_IN, title
-from clmlc.text import printable, shorten, tail, text_table, wrap
+from clmlc.text import printable, shorten, sides, size, tail, text_table, wrap
 
 _MOST_EXAMPLES = 3
-
-
-def sides(extents: Iterable[int]) -> str:
-    return "x".join(map(str, extents)) or "scalar"
-
-
-def size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
 
 
 def short_scope(tensor: Tensor) -> str:

@@ -21,8 +21,10 @@ from clmlc.compiler.template_choice import check_forced
 from clmlc.compiler.trial import Case, Task, Trial, with_whole_stream
 from clmlc.debug.verification.frameworks import onnx_intermediates
 from clmlc.debug.verification.made_up_inputs import NOISE, fair_part, made_up_inputs
+from clmlc.debug.verification.quantized_twin import QuantizedTwin
 from clmlc.debug.verification.reference import Reference, feeds_maker, run_reference
 from clmlc.debug.verification.report import Verification
+from clmlc.debug.verification.weight_report import WeightCosts
 from clmlc.errors import ClmlcWarning, DeviceError, OptionError
 from clmlc.files import PathLike
 from clmlc.graph import Node
@@ -49,7 +51,8 @@ def verify(
         inputs: a dict, or a list of them. By default noise, and smooth, tonal and constant ones.
             Each entry gets those that fit it, one after the other from the initial state.
         compiled: a module made from `model`, or its file, to check instead of a new one.
-        tolerance: the largest relative L2 error. The default depends on the precision.
+        tolerance: the largest relative L2 error. The default depends on the precision, and on
+            `weights`. With those, what they do not explain is held to the precision's default.
     """
     return run_verification(model, inputs, compiled, tolerance, options, lambda _: None)
 
@@ -126,9 +129,13 @@ def _verify_entry(
     names = dict.fromkeys([*sets, *(case.name for case in reference.cases)])
     if optional and list(sets)[-1] in optional:
         optional = {*optional, *names.keys() - sets.keys()}
-    limit = default_tolerance(source, settings) if tolerance is None else tolerance
+    twin = QuantizedTwin(source, settings) if settings.weights else None
+    limit = default_tolerance(source, settings)
+    if tolerance is not None:
+        # Room for what the weights cost is no room for a wrong kernel.
+        limit = min(limit, tolerance) if twin else tolerance
     tell("Compiling and running")
-    task = Task(source, list(reference.cases), limit, device)
+    task = Task(source, list(reference.cases), limit, device, twin.expected if twin else None)
     trial = Trial.of(task, settings, shipped)
     if not trial.passes and optional:
         tell("Checking that the made-up inputs are fair")
@@ -139,12 +146,20 @@ def _verify_entry(
     if result.cause == "import" and reference.name == "onnxruntime":
         feeds = feeds_maker(entry)(case.inputs)
         misread = _misread_node(entry.source.model, task, case.inputs, feeds)
-        return evolve(result, misread_node=misread)
+        result = evolve(result, misread_node=misread)
     if not result.ok and result.first_wrong:
         try:
             result = _with_remedies(result, trial, tell)
         except DeviceError as error:
             warnings.warn(f"No remedy could be tried. {error}", ClmlcWarning, stacklevel=3)
+    if twin:
+        whole = twin.against_floats(trial, tolerance)
+        # As without `weights=`, a given tolerance is also for rounding that the model magnifies.
+        is_right = result.ok or (
+            result.cause == "rounding" and tolerance is not None and whole.passes
+        )
+        costs = twin.costs(trial, whole, result.ok, tell)
+        result = _with_costs(result, _findings(whole, case, reference, names), is_right, costs)
     if reference.not_verified:
         cause = result.cause or "reference"
         return evolve(result, ok=False, cause=cause, not_verified=reference.not_verified)
@@ -183,14 +198,29 @@ def _findings(
     )
 
 
+def _with_costs(
+    kernels: Verification, whole: Verification, is_right: bool, costs: WeightCosts
+) -> Verification:
+    """The figures are against the float model, and a fault of the kernels comes first."""
+    figures = {name: getattr(whole, name) for name in ("tolerance", "outputs", "inputs")}
+    result = evolve(kernels, ok=is_right and whole.ok, weights=costs, **figures)
+    if not kernels.ok or whole.ok:
+        return result
+    cause = kernels.cause or "weights"
+    return evolve(result, cause=cause, failed_input=costs.input, keep_float32=costs.pins)
+
+
 def _with_cause(result: Verification, trial: Trial, case: Case) -> Verification:
     task = trial.task
     if wrong := next((step for step in result.steps if step.error > task.tolerance), None):
         return evolve(result, first_wrong=wrong, cause="overflow" if wrong.overflows else "step")
     if result.ok:
         return result
-    for cause, function in (("import", task.source), ("passes", trial.stages.lowered[0][0])):
-        errors = task.errors(interpret(function, case.inputs), case.expected)
+    for cause, function, expected in (
+        ("import", task.source, case.expected),
+        ("passes", trial.stages.lowered[0][0], trial.expected(evolve(case, history=None))),
+    ):
+        errors = task.errors(interpret(function, case.inputs), expected)
         if any(error > task.tolerance for error in errors.values()):
             return evolve(result, cause=cause)
     drifted = (step for step in result.steps if step.accumulated_error > task.tolerance)

@@ -7,8 +7,9 @@ from attrs import asdict, field, frozen
 
 from clmlc.compiler.options import as_flags
 from clmlc.compiler.step_checks import StepCheck
+from clmlc.debug.verification.weight_report import WeightCosts
 from clmlc.plan import MAIN
-from clmlc.text import finite_or_none, printable, shorten, text_table, wrap
+from clmlc.text import error_figure, finite_or_none, printable, shorten, text_table, wrap
 
 _MOST_NODES = 6
 _CAUSES = {
@@ -32,7 +33,7 @@ class Verification:
     """On `failed_input`, or else on the first."""
     first_wrong: StepCheck | None = None
     cause: str = ""
-    """`step`, `overflow`, `rounding`, `import`, `passes` or `reference`; empty if all is well."""
+    """`step`, `overflow`, `rounding`, `import`, `passes`, `weights` or `reference`; or empty."""
     misread_node: str = ""
     """For `import` of an ONNX model, the first node that clmlc reads otherwise."""
     keep_float32: tuple[str, ...] = ()
@@ -53,6 +54,8 @@ class Verification:
     """What all the above is about: the first entry that failed, or else the first."""
     entries: dict[str, bool | None] = field(factory=dict)
     """Whether each passed. None if none of the given inputs fits it."""
+    weights: WeightCosts | None = None
+    """With `weights=`, what that costs."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -70,17 +73,26 @@ class Verification:
             self._table("input", self.inputs),
             *(f"Left out on {name}: {why}." for name, why in self.left_out.items()),
             "",
+            *([*self.weights.table(), "", self.weights.about_kernels()] if self.weights else []),
             *self._failure(),
             *self._findings(),
+            *self._remedies(),
         ]
-        heading = ["", "It passes with:"]
+        if self.not_verified:
+            lines += ["", wrap(f"The model is not verified: {self.not_verified}")]
+        return "\n".join(lines)
+
+    def _remedies(self) -> list[str]:
+        lines, heading = [], ["", "It passes with:"]
+        if costs := self.weights:
+            if costs.pins or self.cause == "weights":
+                return costs.advice(costs.error > self.tolerance)
+            heading = ["", "Apart from what the weights cost, it passes with:"]
         for option in ("keep_float32", "disabled_templates"):
             if values := getattr(self, option):
                 lines += [*heading, f"  {as_flags(option, map(printable, values))}"]
                 heading = ["or with:"]
-        if self.not_verified:
-            lines += ["", wrap(f"The model is not verified: {self.not_verified}")]
-        return "\n".join(lines)
+        return lines
 
     def _entries(self) -> list[str]:
         words = {True: "ok", False: "FAILED", None: "no input fits it"}
@@ -91,7 +103,11 @@ class Verification:
     def _table(self, what: str, errors: Mapping[str, float]) -> str:
         within = "not verified" if self.not_verified else "ok"
         rows = [
-            (shorten(name, 50), _figure(error), within if error <= self.tolerance else "MISMATCH")
+            (
+                shorten(name, 50),
+                error_figure(error),
+                within if error <= self.tolerance else "MISMATCH",
+            )
             for name, error in errors.items()
         ]
         return text_table([(what, "error", f"limit {self.tolerance:g}"), *rows], "<><")
@@ -101,7 +117,7 @@ class Verification:
         if self.run_error:
             # Its own advice is untried, and the remedy below is not.
             return [wrap(f"On {name}, the run fails: {self.run_error.split(' Compile with ')[0]}")]
-        return [f"On {name}:"] if name and len(self.inputs) > 1 else []
+        return [f"On {name}:"] if name and len(self.inputs) > 1 and self.cause != "weights" else []
 
     def _findings(self) -> list[str]:
         if self.cause in ("import", "passes"):
@@ -124,17 +140,14 @@ class Verification:
             *map(printable, step.nodes[:_MOST_NODES]),
             *["..."] * bool(step.nodes[_MOST_NODES:]),
         ]
+        own, in_all = map(error_figure, (step.error, step.accumulated_error))
         lines = [
             "The outputs match, but other inputs may show a fault." if self.ok else "",
             f"First wrong step: {printable(step.name)} ({step.template or step.backend})",
             wrap(f"nodes: {', '.join(nodes)}", "  ") if nodes else "",
-            f"  error: {_figure(step.error)} by itself, {_figure(step.accumulated_error)} in all",
+            f"  error: {own} by itself, {in_all} in all",
             wrap(_CAUSES[self.cause]),
         ]
         if self.cause == "step" and not (self.ok or self.keep_float32 or self.disabled_templates):
             lines.append("Run `clmlc doctor --self-test` there, and report what it prints.")
         return list(filter(None, lines))
-
-
-def _figure(error: float) -> str:
-    return "NaN/inf" if finite_or_none(error) is None else f"{error:.1e}"

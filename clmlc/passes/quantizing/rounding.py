@@ -1,0 +1,147 @@
+"""Rounds a weight to codes of 8 or 4 bits, and finds their scales.
+
+What a block comes to depends on its values and not on their layout, so a table and its transpose
+get the same codes. A large weight keeps only its scales: its codes are one division away.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from clmlc.graph import Array, Node, Shape, constant, lazy
+from clmlc.graph.lazy import Box, Lazy
+from clmlc.graph.quantized import grid_of
+from clmlc.ops.cast_and_select import cast
+from clmlc.ops.derived import derived
+from clmlc.ops.quantization import dequantize_blocks
+
+CODE_RANGES = {"int8": (-127, 127), "int4": (-8, 7)}
+BLOCK = 32
+
+_PEAK_CODES = (-8, -8.4, -8.8, -7.6, -7, 7)
+"""Where the search tries to put a block's largest value. The first is llama.cpp's Q4_0."""
+_BLOCKS_AT_ONCE = 2048
+"""They stay in the cache for the whole search."""
+_LARGEST_CREST = 12
+"""Of a channel's peak over its mean size. Beyond, one scale costs a usual weight over 2.7%."""
+_LEAST_GAIN = 2
+"""By which blocks must then divide the error."""
+_SMALLEST_HALF, _LARGEST_HALF, _SHIFT = 2.0**-14, 65504.0, 2.0**10
+_NEGLIGIBLE_SCALE = 2.0**-8
+
+
+def quantized(weight: Node, summed: int, channel: int, storage: str) -> Node | None:
+    """Blocks lie along `summed`. None if a value is not finite, or could round to infinity."""
+    measure = _searched_scales if storage == "int4" else _peaks_and_sums
+    if (found := _by_block(weight, summed, measure)) is None:
+        return None
+    blocks = tuple(BLOCK if axis == summed else 1 for axis in range(weight.type.rank))
+    if storage == "int4":
+        scales = _stored_as_halves(found[0])
+    else:
+        scales, blocks = _int8_scales(*found, weight.shape, blocks, channel)
+    codes = _Codes(weight, scales, blocks, CODE_RANGES[storage])
+    parts = constant(codes if weight.lazy else codes.whole()), constant(scales), constant(0, "int8")
+    return derived(cast(dequantize_blocks(*parts, blocks), weight.dtype))
+
+
+class _Codes(Lazy):
+    def __init__(self, weight: Node, scales: Array, blocks: Shape, limits: tuple[int, int]) -> None:
+        super().__init__(weight.shape, "int8")
+        self._weight, self._scales, self._blocks, self._limits = weight, scales, blocks, limits
+        self.steps = 1 + (weight.lazy.steps if weight.lazy else 0)
+
+    def read(self, box: Box) -> Array:
+        sides = list(zip(box, self._blocks, strict=True))
+        scales = self._scales[tuple(slice(s.start // n, -(-s.stop // n)) for s, n in sides)]
+        scales = np.where(scales == 0, np.inf, scales)
+        for axis, (side, n) in enumerate(sides):
+            if n > 1 and scales.shape[axis] > 1:
+                scales = scales.take(np.arange(side.start, side.stop) // n - side.start // n, axis)
+        steps = self._weight.read(box) / scales
+        return np.asarray(np.rint(steps, out=steps).clip(*self._limits, out=steps), np.int8)
+
+
+def _by_block(weight: Node, summed: int, measure: Callable[[Array], Array]) -> Array | None:
+    """`measure` takes blocks as columns, and gives a row for each figure. Each becomes a grid."""
+    shape, largest = weight.shape, np.finfo(weight.dtype).max / 2
+    rows = lazy.piece_size(weight.type.size) * shape[0] // weight.type.size
+    step, grids = BLOCK * max(rows // BLOCK, 1), []
+    for start in range(0, shape[0], step):
+        box = lazy.with_side(lazy.all_of(shape), 0, start, min(start + step, shape[0]))
+        piece = weight.read(box)
+        if not -largest <= piece.min() <= piece.max() <= largest:
+            return None
+        blocks = _as_blocks(piece, summed)
+        columns = blocks.reshape(BLOCK, -1)
+        parts = np.split(columns, range(_BLOCKS_AT_ONCE, columns.shape[1], _BLOCKS_AT_ONCE), 1)
+        figures = np.concatenate([measure(np.ascontiguousarray(part)) for part in parts], 1)
+        grids.append(figures.reshape(-1, *blocks.shape[1:]))
+    return np.concatenate(grids, 1)
+
+
+def _as_blocks(piece: Array, axis: int) -> Array:
+    """The position in a block, and then the grid. Zeros fill the last block."""
+    before, extent, after = piece.shape[:axis], piece.shape[axis], piece.shape[axis + 1 :]
+    if extent % BLOCK:
+        piece = np.pad(piece, [(0, -extent % BLOCK * (a == axis)) for a in range(piece.ndim)])
+    split = piece.reshape(*before, -1, BLOCK, *after).astype(np.float32, copy=False)
+    return np.moveaxis(split, axis + 1, 0)
+
+
+def _searched_scales(blocks: Array) -> Array:
+    """Each try gives codes, to which least squares fit a scale. The least squared error wins."""
+    low, high = blocks.min(0), blocks.max(0)
+    peaks = np.where(high > -low, high, low)
+    divisors = np.where(peaks == 0, 1, peaks)
+    shares, codes = blocks / divisors, np.empty_like(blocks)
+    best, best_gain = np.zeros_like(peaks), np.zeros(peaks.shape)
+    for peak_code in _PEAK_CODES:
+        np.multiply(shares, peak_code, out=codes)
+        np.rint(codes, out=codes).clip(*CODE_RANGES["int4"], out=codes)
+        squares = np.maximum(np.einsum("ij,ij->j", codes, codes), 1)
+        products = np.multiply(codes, shares, out=codes).sum(0)
+        scales = _with_bits_of_a_half(products / squares * peaks)
+        relative = scales / divisors.astype(float)
+        gain = relative * (2 * products - relative * squares)
+        best, best_gain = np.where(gain > best_gain, scales, best), np.maximum(gain, best_gain)
+    return best[None]
+
+
+def _peaks_and_sums(blocks: Array) -> Array:
+    sizes = np.abs(blocks)
+    return np.stack([sizes.max(0), sizes.sum(0, dtype=float)])
+
+
+def _int8_scales(
+    peaks: Array, sums: Array, shape: Shape, blocks: Shape, channel: int
+) -> tuple[Array, Shape]:
+    """One for each channel, unless a few large weights would leave the others too few steps."""
+    summed, highest = blocks.index(BLOCK), CODE_RANGES["int8"][1]
+    # The leading axes of a table or of a batch of matrices count channels too.
+    pooled = tuple(a for a in range(len(shape)) if a == summed or a > max(summed, channel))
+    whole = tuple(extent if axis in pooled else 1 for axis, extent in enumerate(shape))
+    channel_peaks, noise = peaks.max(pooled, keepdims=True), np.square(peaks).mean(pooled).sum()
+    usual = np.square(sums.sum(pooled) / np.prod(whole)).sum()
+    if np.square(channel_peaks).sum() > max(_LARGEST_CREST**2 * usual, _LEAST_GAIN**2 * noise):
+        return _stored_as_halves(_with_bits_of_a_half((peaks / highest).astype(np.float32))), blocks
+    return (channel_peaks / highest).astype(np.float32).reshape(grid_of(shape, whole)), whole
+
+
+def _with_bits_of_a_half(values: Array) -> Array:
+    """The nearest float32 with 11 significant bits."""
+    rounded = (values.view(np.uint32) + np.uint32(1 << 12)) & np.uint32(0xFFFFE000)
+    return rounded.view(np.float32)
+
+
+def _stored_as_halves(scales: Array) -> Array:
+    """A device keeps scales in 16 bits if all are halves, as they are or shifted.
+
+    So the few that are too small for that grow, if even then they are nothing beside the others.
+    """
+    sizes = np.abs(scales)
+    least = _SMALLEST_HALF / (_SHIFT if sizes.max() <= _LARGEST_HALF / _SHIFT else 1)
+    is_small = (sizes > 0) & (sizes < least)
+    if is_small.any() and least <= _NEGLIGIBLE_SCALE * sizes.mean(dtype=float):
+        return np.where(is_small, np.copysign(least, scales), scales)
+    return scales
