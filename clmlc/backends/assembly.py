@@ -1,5 +1,6 @@
 """Numbers the tensors and steps that the backends made, and puts them in a plan."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from clmlc.backends.overflow import overflow_messages
 from clmlc.backends.weight_store import WeightStore
 from clmlc.graph import Function, Group, Node, Status, constant
 from clmlc.graph.groups import format_fused
+from clmlc.graph.quantized import quantized_of
 from clmlc.plan import Launch, Plan, Role, Step, Tensor
 from clmlc.plan.blobs import Blob
 from clmlc.storage.placement import Placement
@@ -126,7 +128,7 @@ def assemble(
         inputs=tuple(n for n, tensor in enumerate(tensors) if tensor.role is Role.INPUT),
         outputs=tuple(numbers[roots[node].tensors[node]] for node in outputs),
         steps=tuple(evolve(step, name=f"{step.name}_{n}") for n, (*_, step) in enumerate(made)),
-        notes={"ir": format_fused(function, scopes), "work": list(_work(made))},
+        notes={"ir": format_fused(function, scopes), "work": list(_work(made)), **_packed(numbers)},
         faults=tuple(every.faults),
     )
 
@@ -143,6 +145,27 @@ def _work(made: Sequence[tuple[LoweredGroup, PendingStep, Step]]) -> Iterator[di
         others = {*pending.reads, *pending.writes} - {tensor.owner for tensor in parts}
         layer = layers.setdefault(item.group, len(layers))
         yield {**kernel_work(item.group, [*parts, *others]), "layer": layer}
+
+
+def _packed(numbers: Mapping[DeviceTensor, int]) -> dict[str, Any]:
+    """A note on the packed weights, if there are any."""
+    parts: dict[Node, list[DeviceTensor]] = defaultdict(list)
+    for tensor in numbers:
+        if tensor.part_of:
+            parts[tensor.part_of].append(tensor)
+    weights = [
+        {
+            "name": weight.name,
+            "shape": list(weight.shape),
+            "storage": f"int{content.field[0]}",
+            "blocks": list(content.blocks),
+            "zero_points": content.has_zero_points,
+            "tensors": [numbers[tensor] for tensor in own],
+        }
+        for weight, own in parts.items()
+        if (content := quantized_of(weight))
+    ]
+    return {"weights": weights} if weights else {}
 
 
 def _in_tvm_order(

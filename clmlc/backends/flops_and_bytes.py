@@ -31,7 +31,7 @@ def count_flops(nodes: Iterable[Node]) -> int:
 
 def kernel_work(group: Group, touched: Iterable[DeviceTensor]) -> dict[str, Any]:
     """The flops are the whole group's, of which the kernel may be one launch."""
-    moved = sum(elements_read(group, s.node) * ITEM_SIZES[s.placement.dtype] for s in touched)
+    moved = sum(bytes_read(group, tensor) for tensor in touched)
     op = group.anchor.op.name if group.anchor else group.op_names[-1]
     return {"op": op, "flops": count_flops(group.nodes), "bytes": moved}
 
@@ -51,7 +51,12 @@ def call_work(
     return entries
 
 
-def elements_read(group: Group, node: Node) -> int:
+def bytes_read(group: Group, tensor: DeviceTensor) -> int:
+    whole, size = tensor.part_of or tensor.node, ITEM_SIZES[tensor.placement.dtype]
+    return _elements_read(group, whole) * tensor.node.type.size // max(whole.type.size, 1) * size
+
+
+def _elements_read(group: Group, node: Node) -> int:
     """A lookup in a table reads only what it picks, and a write in place touches no more."""
     if node is group.root and isinstance(node.op, Overwrite):
         return node.args[1].type.size

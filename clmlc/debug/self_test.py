@@ -21,11 +21,13 @@ from clmlc.debug.clml_check import TOLERANCES
 from clmlc.debug.integer_check import ARITHMETIC, share_wrong
 from clmlc.errors import DeviceError, UnreachableError
 from clmlc.frontends.state import with_state
-from clmlc.graph import Node
+from clmlc.graph import Node, Shape, constant
+from clmlc.graph.quantized import grid_of
 from clmlc.ir import nn
 from clmlc.ops.attention import attention
 from clmlc.ops.movement import split
 from clmlc.ops.overwrite import update_slice
+from clmlc.ops.quantization import dequantize_blocks
 from clmlc.ops.suppression import non_max_suppression
 from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.inputs import seeded_inputs
@@ -38,6 +40,14 @@ def _weights(*shape: int) -> Node:
 def _pruned(*shape: int) -> Node:
     values = _weights(*shape).value
     return ir.const(values * (np.abs(values) > 0.7))
+
+
+def _packed(bits: int, shape: Shape, blocks: Shape) -> Node:
+    """With zero points. Half of the scales would be denormals as halves."""
+    random, grid = np.random.default_rng(shape), grid_of(shape, blocks)
+    codes, zeros = (random.integers(2**bits, size=size, dtype=np.uint8) for size in (shape, grid))
+    scales = random.uniform(-(2.0**-13), 2.0**-13, grid).astype(np.float16).astype(np.float32)
+    return dequantize_blocks(constant(codes), constant(scales), constant(zeros), blocks)
 
 
 def _finished(x: Node) -> Node:
@@ -81,6 +91,9 @@ LAYERS: dict[str, Callable[[Node], Node]] = {
     "conv": lambda x: _finished(nn.conv2d(x, _weights(13, 22, 3, 3), strides=2, padding=1)),
     "conv_transpose": lambda x: _finished(nn.conv2d_transpose(x, _weights(22, 9, 3, 4), 2)),
     "matmul": lambda x: _finished(nn.dense(ir.reshape(x, (7, 396)), _weights(21, 396))),
+    "matvec": lambda x: _finished(
+        nn.dense(ir.reshape(x, (3, 924)), _packed(4, (21, 924), (1, 32))) * 256
+    ),
     "attention": _attended,
     "pool": lambda x: nn.avg_pool2d(x, 3, padding=1) * ir.tanh(nn.max_pool2d(x, 3, padding=1)),
     "reduction": _reduced,

@@ -32,6 +32,10 @@ class Memory:
     span: Span | None = field(default=None, repr=False)
     """Of every integer that a read can give, if more is known than the dtype."""
 
+    @property
+    def loaded_dtype(self) -> str:
+        return "float32" if self.dtype == "float16" else self.dtype
+
 
 class Expr:
     """`op` applied to `args`; `value` holds whatever else the op needs.

@@ -29,7 +29,7 @@ def load(memory: Memory, address: Expr, valid: Expr | None = None) -> Expr:
     Without `valid`, any address is safe, and one outside the buffer gives an arbitrary element.
     With it, the address must be right wherever `valid` holds; elsewhere the result is zero.
     """
-    dtype = "float32" if memory.dtype == "float16" else memory.dtype
+    dtype = memory.loaded_dtype
     if valid is None or valid.is_const:
         never = valid is not None and not valid.value
         return const(0, dtype) if never else make("load", dtype, (address,), memory, memory.span)
@@ -38,7 +38,7 @@ def load(memory: Memory, address: Expr, valid: Expr | None = None) -> Expr:
 
 def texel(memory: Memory, x: Expr, y: Expr) -> Expr:
     """Four lanes of an image; zero outside it."""
-    return make("texel", "float32", (x, y), memory, lanes=4)
+    return make("texel", memory.loaded_dtype, (x, y), memory, lanes=4)
 
 
 def lane(vector: Expr, position: Expr | int) -> Expr:

@@ -49,6 +49,12 @@ class Quantized(Lazy):
                 return 8, -128 * is_signed
         return 4, -8 * is_signed
 
+    @cached_property
+    def has_zero_points(self) -> bool:
+        """Other than the middle of the codes' range."""
+        bits, least = self.field
+        return any((piece != least + 2 ** (bits - 1)).any() for piece in self.zeros.pieces())
+
     def varies_along(self, axis: int) -> bool:
         """Whether it has several scales along that axis."""
         return self.scales.shape[axis] > 1

@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 
 import numpy as np
 from attrs import evolve, frozen
 
 from clmlc.graph import Array, Function, Kind, Node, Prologue, constant
 from clmlc.graph.patterns import per_channel, split_constant
+from clmlc.graph.quantized import quantized_of
 from clmlc.graph.rewriting import UseCount, merged_origins
 from clmlc.ops.derived import derived
 from clmlc.ops.matmul import MatMul
@@ -63,23 +65,29 @@ class _Projection:
 def merge_projections(function: Function) -> Function:
     """Projections of one tensor, such as Q, K and V, become slices of one matrix product."""
     users, outputs = function.users(), set(function.roots)
-    by_source: dict[Node, list[_Projection]] = defaultdict(list)
+    by_source: dict[Node, dict[Hashable, list[_Projection]]] = defaultdict(dict)
     for node in users:
         projection = _as_projection(node, users, outputs)
         if projection and _is_read_in_place(projection.result, users, outputs):
-            by_source[node.args[0]].append(projection)
+            by_source[node.args[0]].setdefault(_kind(projection.weight), []).append(projection)
     rebuilt: dict[Node, Node] = {}
     joined: dict[tuple[Node, ...], Node] = {}
     for node in users:
         if node not in rebuilt:
             rebuilt[node] = node.with_args(*(rebuilt[arg] for arg in node.args))
-        if len(siblings := by_source.get(node, [])) > 1:
+        for siblings in (same for same in by_source.get(node, {}).values() if len(same) > 1):
             weights = tuple(sibling.weight for sibling in siblings)
             # Layers that share their weights go on sharing them.
             if weights not in joined:
                 joined[weights] = _side_by_side(weights)
             rebuilt.update(_merge(rebuilt[node], joined[weights], siblings))
     return function.rebuilt(rebuilt)
+
+
+def _kind(weight: Node) -> Hashable:
+    """Equal for the weights that take no more room side by side."""
+    content = quantized_of(weight)
+    return content and (content.field, content.blocks[0], content.has_zero_points)
 
 
 def _as_projection(node: Node, users: Users, outputs: set[Node]) -> _Projection | None:

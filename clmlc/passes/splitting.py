@@ -26,6 +26,7 @@ from clmlc.passes.precision import storage_types
 from clmlc.passes.simplify import decompose
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import stays_half
+from clmlc.storage.words import PackedWeight, packed_operand
 from clmlc.target import Target
 
 _MOST_IMAGES, _FEWEST_FOR_IMAGES = 16, 2**12
@@ -89,6 +90,10 @@ def _cuts(user: Node, target: Target, dtypes: Mapping[Node, str]) -> tuple[Node,
     for position, weight in enumerate(user.args):
         if not weight.is_constant or weight.is_literal:
             continue
+        if packed := packed_operand(user, position):
+            if cut := _of_packed(user, position, packed, target):
+                return weight, *cut
+            continue
         whole = _placement(user, position, dtypes.get(weight, weight.dtype))
         if weight.type.size >= _FEWEST_FOR_IMAGES and _would_be_image(user, position, target):
             if _fits_image(whole, target):
@@ -98,14 +103,31 @@ def _cuts(user: Node, target: Target, dtypes: Mapping[Node, str]) -> tuple[Node,
                     if _fits_image(_part(whole, way, length), target):
                         return weight, way, length
         if not _fits(whole, target):
-            return weight, *_within_allocation(user, position, whole, target)
+            return weight, *_within_allocation(user, position, whole, _ways(user, position), target)
     return None
 
 
+def _of_packed(
+    user: Node, position: int, packed: PackedWeight, target: Target
+) -> tuple[_Way, int] | None:
+    """Between words and blocks, and first between outputs: a tied table then has the same parts."""
+    whole = Placement(user.args[position].shape, "uint8")
+    largest = max(placement.nbytes for placement in packed.placements().values())
+    room = evolve(target, max_allocation=target.max_allocation * whole.nbytes // largest)
+    if _fits(whole, room):
+        return None
+    steps = [block if block < n else 1 for block, n in zip(packed.blocks, whole.shape, strict=True)]
+    steps[packed.axis] = math.lcm(steps[packed.axis], packed.per_word)
+    steps[packed.lane_axis] = 4
+    ways = sorted(_ways(user, position), key=lambda way: way.axis != packed.lane_axis)
+    ways = [evolve(way, step=math.lcm(way.step, steps[way.axis])) for way in ways]
+    return _within_allocation(user, position, whole, ways, room)
+
+
 def _within_allocation(
-    user: Node, position: int, whole: Placement, target: Target
+    user: Node, position: int, whole: Placement, ways: Sequence[_Way], target: Target
 ) -> tuple[_Way, int]:
-    ways = [way for way in _ways(user, position) if whole.shape[way.axis] > way.step]
+    ways = [way for way in ways if whole.shape[way.axis] > way.step]
     ways = ways or [_joined(user, position)]
     for way in ways:
         if _fits(_part(whole, way, way.step), target):

@@ -35,7 +35,7 @@ from clmlc.plan.wire import Reader, Writer
 T = TypeVar("T")
 
 MAGIC = b"\x89CLMLC\r\n"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _FIRST_VERSION_WITH_ENTRIES = 4
 _FIRST_VERSION_WITH_BACKENDS = 5
 _HEADER = struct.Struct("<8sIIQQ")

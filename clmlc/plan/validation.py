@@ -52,7 +52,8 @@ def _check_tensor(tensor: Tensor) -> None:
     require(math.prod(tensor.shape) <= tensor.elements < 2**31, f"{name} has a wrong size")
     require(tensor.offset % ARENA_ALIGNMENT == 0, f"{name} is not aligned")
     if tensor.is_image:
-        require(tensor.storage in ("float32", "float16"), f"{name} is not a float image")
+        are_words = tensor.storage == "uint32" and tensor.role is Role.CONSTANT
+        require(are_words or tensor.storage.startswith("float"), f"{name} is not a float image")
         require(0 < tensor.width * tensor.height * 4 == tensor.elements, f"{name} has wrong sides")
     if tensor.role in (Role.INPUT, Role.OUTPUT, Role.STATUS, Role.STATE):
         dense = tensor.storage == tensor.dtype and tensor.elements == math.prod(tensor.shape)

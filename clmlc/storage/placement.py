@@ -32,6 +32,8 @@ class Placement:
     """For a part of a concatenation, where it starts along the blocked axis of `shape`."""
     wrap: int = 0
     """If a row is too long for an image: the texels after which it goes on in the next."""
+    bits: int = 0
+    """For the words of a packed weight: of each code in them."""
 
     @property
     def is_image(self) -> bool:
@@ -71,7 +73,8 @@ class Placement:
         if self.blocked_axis is None:
             return "flat"
         order = "" if self.order is None else f", order {self.order}"
-        return f"axis {self.blocked_axis} in fours{order}"
+        codes = f"{self.bits}-bit codes, " if self.bits else ""
+        return f"{codes}axis {self.blocked_axis} in fours{order}"
 
     @property
     def clamped_axis(self) -> int | None:
@@ -153,7 +156,7 @@ class Placement:
         """The most nearly square folding whose sides are below `limit`, else a buffer; and why."""
         if self.blocked_axis is None:
             return self, "not blocked"
-        if not self.dtype.startswith("float") or len(self.shape) > 4:
+        if not (self.dtype.startswith("float") or self.bits) or len(self.shape) > 4:
             return self, "only float tensors of up to four axes are textures"
         foldings = [evolve(self, scope=scope) for scope in _ROW_AXES]
         fitting = [folding for folding in foldings if max(folding.image_size) < limit]

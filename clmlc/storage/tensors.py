@@ -27,6 +27,8 @@ class DeviceTensor:
     view_of: "DeviceTensor | None" = None
     span: Span | None = field(default=None, eq=False)
     """Of its integers. A part of a concatenation has none, since it lies beside unwritten ones."""
+    part_of: Node | None = field(default=None, eq=False)
+    """The packed weight whose words, scales or zero points these are."""
 
     @property
     def owner(self) -> "DeviceTensor":

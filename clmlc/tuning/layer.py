@@ -11,6 +11,7 @@ from clmlc.backends.opencl.scheduling import rescoped
 from clmlc.backends.weight_store import WeightStore
 from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate, finite_peak
+from clmlc.graph.quantized import quantized_of
 from clmlc.ops.cast_and_select import Copy
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.plan import Plan
@@ -106,6 +107,8 @@ class Layer:
 
 
 def _stand_in(node: Node, tensor: DeviceTensor, random: np.random.Generator, size: float) -> Node:
+    if quantized_of(node):
+        return node
     if node.is_constant:
         values = node.value
     elif node.type.is_float:

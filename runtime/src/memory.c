@@ -92,8 +92,9 @@ static cl_int allocate(cl_context context, const clm_tensor *tensor, cl_mem regi
     cl_ulong flags = tensor->role == CLM_CONSTANT ? CL_MEM_READ_ONLY : CL_MEM_READ_WRITE;
     cl_int code;
     if (tensor->is_image) {
-        cl_image_format format = {CL_RGBA,
-                                  strcmp(tensor->storage, "float16") ? CL_FLOAT : CL_HALF_FLOAT};
+        cl_image_format format = {CL_RGBA, CL_FLOAT};
+        if (!strcmp(tensor->storage, "float16")) format.type = CL_HALF_FLOAT;
+        if (!strcmp(tensor->storage, "uint32")) format.type = CL_UNSIGNED_INT32;
         cl_image_desc image = {.type = CL_MEM_OBJECT_IMAGE2D,
                                .width = tensor->width,
                                .height = tensor->height,

@@ -5,7 +5,7 @@
 #include "plan.h"
 #include "reader.h"
 
-enum { FORMAT_VERSION = 5, FIRST_WITH_ENTRIES = 4, FIRST_WITH_BACKENDS = 5 };
+enum { FORMAT_VERSION = 6, FIRST_WITH_ENTRIES = 4, FIRST_WITH_BACKENDS = 5 };
 /* No record is smaller, so a damaged count cannot ask for much more memory than the file has. */
 enum { TEXT_BYTES = 5, TENSOR_BYTES = 62, STEP_BYTES = 26, LAUNCH_BYTES = 25, LABEL_BYTES = 13 };
 enum { BLOB_BYTES = 12, STATE_BYTES = 18, ATTACHMENT_BYTES = 9, PLAN_BYTES = 35 };

@@ -60,7 +60,8 @@ static clmlc_status check_tensor(clm_tensor *tensor) {
     TENSOR(tensor->offset < MOST_OFFSET, "lies beyond any memory");
     if (tensor->is_image) {
         uint32_t sides[] = {tensor->width, tensor->height, 4};
-        TENSOR(!strncmp(tensor->storage, "float", 5), "is not a float image");
+        bool are_words = !strcmp(tensor->storage, "uint32") && tensor->role == CLM_CONSTANT;
+        TENSOR(are_words || !strncmp(tensor->storage, "float", 5), "is not a float image");
         TENSOR(tensor->elements && product(sides, 3) == tensor->elements, "has wrong sides");
         tensor->row_pitch = clm_round_up(tensor->width, CLM_PITCH_ALIGNMENT) * 4 * item;
         tensor->arena_bytes = tensor->row_pitch * tensor->height;

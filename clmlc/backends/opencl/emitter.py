@@ -126,6 +126,14 @@ class Emitter(Statements):
             else:
                 pending += value.args[:1] if value.op == "branch" else value.args[::-1]
 
+    def start_reads(self, value: Expr) -> None:
+        """Reads now what `value` needs from memory, and leaves its arithmetic for later."""
+        if value.op in ("load", "texel"):
+            self.code(value)
+            return
+        for arg in value.args:
+            self.start_reads(arg)
+
     def code(self, value: Expr) -> str:
         """A name or a short C expression for `value`, after any statements that it needs."""
         return traverse(self._code, value)
@@ -252,7 +260,8 @@ class Emitter(Statements):
             if not all(at.low >= 0 and at.high < side for at, side in sides):
                 self.use("zero_border")
                 where = f"zero_border, {where}"
-            return f"{'read_real4' if real else 'read_imagef'}({memory.name}, {where})"
+            function = "read_imagef" if value.dtype == "float32" else "read_imageui"
+            return f"{'read_real4' if real else function}({memory.name}, {where})"
         position, *guard = value.args
         if not guard:
             position = expr.clamp(position, max(memory.elements // value.lanes, 1))
@@ -265,7 +274,7 @@ class Emitter(Statements):
         elif memory.dtype == "float16":
             text = f"vload_half({where}, {memory.name})"
         elif value.lanes == 4:
-            text = f"(({spelling.address_space(memory)} const float4 *){memory.name})[{where}]"
+            text = f"(({spelling.address_space(memory)} const {kind} *){memory.name})[{where}]"
         else:
             text = f"{memory.name}[{where}]" + (" != 0" if memory.dtype == "bool" else "")
         return f"{self.code(guard[0])} ? {text} : ({kind})(0)" if guard else text

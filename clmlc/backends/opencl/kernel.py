@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.assembly import Numbering
-from clmlc.backends.opencl import spelling
+from clmlc.backends.opencl import spelling, unpacking
 from clmlc.backends.opencl.emitter import ROLLED, Emitter, Store
 from clmlc.backends.opencl.joined_parts import JoinedParts, joined_parts
 from clmlc.backends.opencl.kernel_spec import KernelSpec
@@ -133,6 +133,17 @@ class Kernel(Emitter):
             return vectorize([expr.select(valid, self.read(node, lane), 0) for lane in lanes])
         end = round_up(node.shape[axis], 4 if placement.blocked_axis == axis else 1)
         return vectorize([self._load(node, lane, valid & (lane[axis] < end)) for lane in lanes])
+
+    def read_steps4(self, weight: Node, index: Index) -> Expr:
+        """Four outputs of a packed weight, for a kernel that applies their scales to its sums."""
+        packed = self.spec.packed_weights[weight]
+        lanes = four_lanes(index, packed.lane_axis)
+        return vectorize([unpacking.steps_at(packed, lane, self._load) for lane in lanes])
+
+    def read_scales4(self, weight: Node, index: Index) -> Expr:
+        packed = self.spec.packed_weights[weight]
+        lanes = four_lanes(index, packed.lane_axis)
+        return vectorize([unpacking.scale_at(packed, lane, self._load) for lane in lanes])
 
     def write(
         self, index: Index, axis: int | None, value: Expr | None = None, valid: Expr = ALWAYS
@@ -275,7 +286,13 @@ class Kernel(Emitter):
         return self._memories[node]
 
     def _load(self, node: Node, index: Index, valid: Expr = ALWAYS) -> Expr:
+        if packed := self.spec.packed_weights.get(node):
+            return expr.select(valid, unpacking.weight_at(packed, index, self._load), 0)
         placement, memory = self.spec.tensors[node].placement, self._memory(node)
+        if placement.bits and not placement.is_image and (lane := placement.lane(index)).is_const:
+            # Nothing merges the loads of integers later.
+            words = make("load", node.dtype, (placement.address(index) // 4,), memory, lanes=4)
+            return expr.lane(words, lane)
         if not placement.is_image:
             value = expr.load(memory, placement.address(index), valid)
             return value if node.type.is_float else expr.cast(value, node.dtype)

@@ -7,11 +7,12 @@ from typing import Any
 from attrs import evolve, frozen
 
 from clmlc.backends.external import is_region
-from clmlc.backends.overflow import may_overflow
+from clmlc.backends.overflow import may_overflow, most_tensors
 from clmlc.graph import Group, Node, post_order
 from clmlc.graph.lanes import source_axis
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup, place
+from clmlc.storage.words import PackedWeight, packed_operand
 from clmlc.target import Target
 
 _LONG_FUNCTIONS = ("gelu", "gelu_tanh", "erf", "tanh", "softplus", "power", "sin", "cos")
@@ -70,6 +71,18 @@ class KernelSpec:
                 return source_axis(self.group, result, blocked)
         return None
 
+    @functools.cached_property
+    def packed_weights(self) -> dict[Node, PackedWeight]:
+        """The inputs that are stored as words, as far as the kernel can take more arguments."""
+        group, found = self.group, dict[Node, PackedWeight]()
+        room = most_tensors(self.target, self.precision) - len(group.inputs) - len(group.results)
+        for user in group.nodes:
+            for position, weight in enumerate(user.args):
+                packed = None if weight in found else packed_operand(user, position)
+                if packed and (more := len(packed.placements()) - 1) <= room:
+                    found[weight], room = packed, room - more
+        return found
+
     @property
     def needs_kernel(self) -> bool:
         return not self.is_view and not is_region(self.group) and self.group.root.type.size > 0
@@ -100,6 +113,9 @@ class KernelSpec:
         """An operand is stored in blocks along `axis`, if it is a constant."""
         if not node.is_constant or node not in self.tensors:
             return self
+        if packed := self.packed_weights.get(node):
+            parts = (self.place(*pair, texture) for pair in packed.placements(order).items())
+            return self.with_tensors(*(evolve(part, part_of=node) for part in parts))
         wanted = Placement(node.shape, self.tensors[node].placement.dtype, axis, order)
         return self.with_tensors(self.place(node, wanted, texture))
 

@@ -64,7 +64,8 @@ def _all_that_decides(spec: KernelSpec, schedule: Schedule) -> Hashable:
         (numbers[node], node.type, node.is_constant, t.placement, t.span, may_have_overflowed(t))
         for node, t in spec.tensors.items()
     )
-    return ops, tensors, spec.may_overflow, schedule.template, *schedule.config.items()
+    packed = tuple((numbers[node], own.form) for node, own in spec.packed_weights.items())
+    return ops, tensors, packed, spec.may_overflow, schedule.template, *schedule.config.items()
 
 
 def _pending_step(

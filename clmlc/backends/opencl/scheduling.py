@@ -41,6 +41,9 @@ def workload_of(spec: KernelSpec) -> str:
     text += "".join(str(numbers[node]) for node in group.also_stored)
     if (density := density_of(spec)) is not None:
         text += f"{density:.1f}"
+    text += "".join(
+        f"{p.bits}{p.blocks}{len(p.placements())}" for p in spec.packed_weights.values()
+    )
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from attrs import evolve
 
 from clmlc.graph import Array, Node, Pointwise, constant, post_order
+from clmlc.graph.quantized import quantized_of
 from clmlc.ops.convolution import Filter
 from clmlc.ops.derived import derived
 from clmlc.ops.movement import Take
@@ -51,6 +52,9 @@ def readers_of(
     found, inside = list(dict.fromkeys(first)), {tensor}
     for node in found:
         if mixes_channels(node, axis):
+            if quantized_of(node.args[1]):
+                # Another order would cut its blocks, and a share of a code is no code.
+                return None
             continue
         if len(found) > _MOST_LAYERS or node in roots or not _keeps_apart(node, axis):
             return None

@@ -12,7 +12,11 @@ from clmlc.runtime.device import Device
 from clmlc.runtime.footprint import arena_is_usable, device_bytes
 from clmlc.runtime.local.workspace import Workspace
 
-_CHANNEL_TYPES = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+_CHANNEL_TYPES = {
+    "float32": cl.channel_type.FLOAT,
+    "float16": cl.channel_type.HALF_FLOAT,
+    "uint32": cl.channel_type.UNSIGNED_INT32,
+}
 LARGEST_STAGED_BYTES = 1 << 26
 """Pinned memory is scarce, so larger tensors are left to the driver's own copy."""
 

@@ -9,6 +9,7 @@ from clmlc.backends.opencl.templates.convolution import (
 )
 from clmlc.backends.opencl.templates.generic import Generic
 from clmlc.backends.opencl.templates.matmul import MatrixProduct
+from clmlc.backends.opencl.templates.matvec import MatrixVector
 from clmlc.backends.opencl.templates.overwrite import InPlace
 from clmlc.backends.opencl.templates.rows import Rows
 from clmlc.backends.opencl.templates.sparse import Sparse
@@ -23,6 +24,7 @@ TEMPLATES: tuple[Template, ...] = (
     Winograd(),
     Convolution(),
     TransposedConvolution(),
+    MatrixVector(),
     MatrixProduct(),
     RunningSoftmax(),
     Pooling(),

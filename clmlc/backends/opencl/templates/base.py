@@ -57,6 +57,10 @@ class Template(ABC):
             for node, tensor in spec.tensors.items()
             if is_widened_on_reading(spec, node)
         ]
+        for weight, packed in spec.packed_weights.items():
+            # As a matrix product has them, so that a tied table is stored once.
+            order = (1, 0) if (weight.type.rank, packed.lane_axis) == (2, 0) else None
+            spec = spec.with_packed(weight, packed.lane_axis, spec.target.textures, order)
         return spec.with_tensors(*halves) if halves else spec
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:

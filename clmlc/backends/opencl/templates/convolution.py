@@ -8,7 +8,14 @@ from clmlc.backends.opencl.kernel import ALWAYS, Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
-from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile, Turns
+from clmlc.backends.opencl.templates.product import (
+    Problem,
+    ProductTemplate,
+    Tile,
+    Turns,
+    reading_weights,
+    slices_a_word,
+)
 from clmlc.backends.opencl.templates.taps import (
     WindowReads,
     spatial_tile,
@@ -32,7 +39,8 @@ def filter_of(spec: KernelSpec) -> Filter:
 
 def _has_few_weights(spec: KernelSpec) -> bool:
     weight = spec.anchor.args[1]
-    return weight.is_constant and weight.type.size * 4 <= _CONSTANT_MEMORY_BYTES
+    is_plain = weight.is_constant and weight not in spec.packed_weights
+    return is_plain and weight.type.size * 4 <= _CONSTANT_MEMORY_BYTES
 
 
 class Convolution(ProductTemplate):
@@ -60,6 +68,8 @@ class Convolution(ProductTemplate):
         weight = spec.anchor.args[1]
         if not spec.uses_textures:
             return ["buffer", "buffer-last"]
+        if weight in spec.packed_weights:
+            return ["texture"]
         is_float32 = weight in spec.tensors and spec.tensors[weight].placement.dtype == "float32"
         is_float32 = is_float32 and not base.is_widened_on_reading(spec, weight)
         is_large_filter = math.prod(self.taps(spec)) > 1 and not _has_few_weights(spec)
@@ -83,10 +93,13 @@ class Convolution(ProductTemplate):
         window = self.window(spec, config)
         across = (op.split(range(data.type.rank))[2][-1], window.step)
         group_step = (op.channel_axis, weight.shape[1]) if op.groups > 1 else None
-        steps = (across, group_step, (op.channel_axis, 4))
+        a_turn = 4 * slices_a_word(spec, 1)
+        steps = (across, group_step, (op.channel_axis, a_turn))
         inputs = reading(spec, data, op.channel_axis, slices * window.reads, steps, window.fresh)
         count = slices * min(weight.shape[1], 4) * math.prod(taps) * config["tile_c"]
-        weights = reading(spec, weight, 0, count, (None, (0, 4 * config["tile_c"]), (1, 4)))
+        weights = reading_weights(
+            spec, config, count, 0, (None, (0, 4 * config["tile_c"]), (1, a_turn))
+        )
         is_last = config["weights"].endswith("-last")
         weights = weights.of_weights(config["tile_c"] if is_last else 4 * math.prod(taps))
         waits = slices * window.turns
@@ -112,9 +125,8 @@ class Convolution(ProductTemplate):
         weight = spec.anchor.args[1]
         row_tiles, rows_per_item = self.rows(spec, config)
         slices, taps = ceil_div(weight.shape[0], 4), math.prod(self.taps(spec))
-        return Problem(
-            row_tiles, rows_per_item, slices, weight.shape[1], 1, taps, filter_of(spec).groups
-        )
+        sizes = row_tiles, rows_per_item, slices, weight.shape[1], 1, taps
+        return Problem(*sizes, filter_of(spec).groups, slices_a_word(spec, 1))
 
     def rows(self, spec: KernelSpec, config: Config) -> tuple[int, int]:
         """How many tiles of pixels there are, and how many pixels each has."""
@@ -163,7 +175,7 @@ class Convolution(ProductTemplate):
             rows = [pixel_slice(pixel, channel, turn) for pixel in pixels]
             tap = self.under_tap(spec, pixels[-1][1:], turn)[1]
             tile.accumulate(
-                rows, lanes, lambda lane, out: kernel.read4(weight, (out, channel + lane, *tap), 0)
+                rows, lanes, lambda lane, out: tile.weights((out, channel + lane, *tap), 0)
             )
 
         taps, sides = self.taps(spec), self.tile(spec, config)
@@ -171,11 +183,12 @@ class Convolution(ProductTemplate):
             lambda number, channel, tap: pixel_slice(
                 self.pixel(spec, config, tile, number)[0], channel, expr.unravel(tap, taps)
             ),
-            lambda k, out, tap: kernel.read4(weight, (out, k, *expr.unravel(tap, taps)), 0),
+            lambda k, out, tap: tile.weights((out, k, *expr.unravel(tap, taps)), 0),
         )
-        for channel, lanes in tile.over_depth():
+        for slices in tile.over_depth():
             for turn in walk_taps(kernel, taps, sides, config.get("unroll_taps", 1)):
-                accumulate(channel, lanes, turn)
+                for channel, lanes in slices:
+                    accumulate(channel, lanes, turn)
 
         def write(number: Expr, channel: Expr, value: Expr | None, valid: Expr) -> None:
             (batch, *position), exists = self.pixel(spec, config, tile, number)

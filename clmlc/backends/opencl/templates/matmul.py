@@ -1,13 +1,23 @@
 """Dense layers and matrix products, on register tiles."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
-from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile, Turns
+from clmlc.backends.opencl.templates.product import (
+    Problem,
+    ProductTemplate,
+    Slices,
+    Tile,
+    Turns,
+    reading_weights,
+    slices_a_word,
+)
 from clmlc.backends.opencl.templates.traffic import Traffic, has_lanes_along, reading, writing
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
@@ -15,23 +25,29 @@ from clmlc.graph import Index, Node, Shape
 from clmlc.graph.types import broadcast_index
 from clmlc.ops.matmul import MatMul
 
+Lefts = Callable[[Expr], list[Expr]]
+"""For the first input of a slice: a vector for each row of the tile."""
+
 
 class MatrixProduct(ProductTemplate):
     name = "matmul"
+    may_be_half = True
 
     def accepts(self, spec: KernelSpec) -> bool:
         anchor = spec.group.anchor
         return anchor is not None and isinstance(anchor.op, MatMul) and anchor.type.is_float
 
     def tile_knobs(self, spec: KernelSpec) -> Knobs:
-        return {"tile_x": list(range(1, min(math.prod(_axes(spec)[1]), 16) + 1))}
+        return {"tile_x": list(range(1, min(math.prod(result_axes(spec)[1]), 16) + 1))}
 
     def weight_choices(self, spec: KernelSpec) -> list[str]:
         return ["buffer", "texture"] if spec.target.textures else ["buffer"]
 
     def default_weights(self, spec: KernelSpec) -> list[str]:
-        """For one row they are read once, and TVM and LiteRT keep them in a buffer."""
-        is_reread = math.prod(_axes(spec)[1]) > 1
+        """For one row they are read once, and TVM and LiteRT keep floats in a buffer then."""
+        is_reread = (
+            math.prod(result_axes(spec)[1]) > 1 or spec.anchor.args[1] in spec.packed_weights
+        )
         return ["texture" if spec.target.textures and is_reread else "buffer"]
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
@@ -41,14 +57,15 @@ class MatrixProduct(ProductTemplate):
     def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:
         left, right = spec.anchor.args
         depth, column = right.type.rank - 2, right.type.rank - 1
-        steps = ((_row_axis(left), 1), None, (left.type.rank - 1, 4))
+        a_turn = self.problem(spec, config).slices_a_turn
+        steps = ((_row_axis(left), 1), None, (left.type.rank - 1, 4 * a_turn))
         lefts = reading(spec, left, left.type.rank - 1, slices * config["tile_x"], steps)
         is_transposed = has_lanes_along(spec, right, depth) > has_lanes_along(spec, right, column)
         count, apart = (
             slices * 4 * config["tile_c"],
-            (None, (column, 4 * config["tile_c"]), (depth, 4)),
+            (None, (column, 4 * config["tile_c"]), (depth, 4 * a_turn)),
         )
-        rights = reading(spec, right, depth if is_transposed else column, count, apart)
+        rights = reading_weights(spec, config, count, depth if is_transposed else column, apart)
         rights = rights.of_weights(config["tile_c"]) if right.is_constant else rights
         return Turns(lefts, rights, slices, config["tile_x"])
 
@@ -58,10 +75,12 @@ class MatrixProduct(ProductTemplate):
         return writing(spec, column, count, steps)
 
     def problem(self, spec: KernelSpec, config: Config) -> Problem:
-        batches, rows = map(math.prod, _axes(spec))
+        batches, rows = map(math.prod, result_axes(spec))
         depth, columns = spec.anchor.args[1].shape[-2:]
         height = config["tile_x"]
-        return Problem(ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches)
+        sizes = ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches
+        a_word = slices_a_word(spec, spec.anchor.args[1].type.rank - 2)
+        return Problem(*sizes, slices_a_turn=a_word * config.get("words", 1))
 
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         return [self.fill(Kernel(spec), config)]
@@ -69,8 +88,8 @@ class MatrixProduct(ProductTemplate):
     def fill(self, kernel: Kernel, config: Config) -> Kernel:
         spec = kernel.spec
         left, right = spec.anchor.args
-        batch_shape, row_shape = _axes(spec)
-        tile = Tile(kernel, self.problem(spec, config), config)
+        batch_shape, row_shape = result_axes(spec)
+        tile = Tile(kernel, self.problem(spec, config), config, self.may_be_half)
         batch = expr.unravel(tile.batch, batch_shape)
 
         def locate(number: Expr) -> tuple[Index, Expr]:
@@ -80,17 +99,6 @@ class MatrixProduct(ProductTemplate):
         rows = [locate(expr.const(number))[0] for number in range(config["tile_x"])]
         right_batch = broadcast_index(rows[0][:-1], right.shape[:-2])
 
-        def right_slice(k: Expr, lane: int, column: Expr) -> Expr:
-            last = right.type.rank - 1
-            across = kernel.read4(right, (*right_batch, k + lane, column), last)
-            if across.op != "vector":
-                return across
-            # A transposed operand, such as attention's K, is read along the depth instead.
-            down = [kernel.read4(right, (*right_batch, k, column + n), last - 1) for n in range(4)]
-            if any(vector.op != "load" for vector in down):
-                return across
-            return vectorize([expr.lane(vector, lane) for vector in down])
-
         def left_slice(row: Index, k: Expr) -> Expr:
             return kernel.read4(
                 left, (*broadcast_index(row, left.shape[:-1]), k), left.type.rank - 1
@@ -98,20 +106,11 @@ class MatrixProduct(ProductTemplate):
 
         tile.walk_stages(
             lambda number, k, _: left_slice(locate(number)[0], k),
-            lambda k, column, _: kernel.read4(
-                right, (*right_batch, k, column), right.type.rank - 1
-            ),
+            lambda k, column, _: tile.weights((*right_batch, k, column), right.type.rank - 1),
         )
 
-        def accumulate(k: Expr, lanes: int) -> None:
-            tile.accumulate(
-                [left_slice(row, k) for row in rows],
-                lanes,
-                lambda lane, column: right_slice(k, lane, column),
-            )
-
-        for k, lanes in tile.over_depth():
-            accumulate(k, lanes)
+        for slices in tile.over_depth():
+            self.add_turn(tile, slices, lambda k: [left_slice(row, k) for row in rows], right_batch)
 
         def write(number: Expr, column: Expr, value: Expr | None, valid: Expr) -> None:
             row, exists = locate(number)
@@ -120,13 +119,31 @@ class MatrixProduct(ProductTemplate):
         tile.finish(write)
         return kernel
 
+    def add_turn(self, tile: Tile, slices: Slices, lefts: Lefts, batch: Index) -> None:
+        """`batch` is the right side's."""
+        kernel, right = tile.kernel, tile.kernel.spec.anchor.args[1]
+
+        def right_slice(k: Expr, lane: int, column: Expr) -> Expr:
+            last = right.type.rank - 1
+            across = tile.weights((*batch, k + lane, column), last)
+            if across.op != "vector":
+                return across
+            # A transposed operand, such as attention's K, is read along the depth instead.
+            down = [kernel.read4(right, (*batch, k, column + n), last - 1) for n in range(4)]
+            if any(vector.op != "load" for vector in down):
+                return across
+            return vectorize([expr.lane(vector, lane) for vector in down])
+
+        for k, lanes in slices:
+            tile.accumulate(lefts(k), lanes, functools.partial(right_slice, k))
+
 
 def _row_axis(matrix: Node) -> int:
     """The one along which neighbouring rows lie."""
     return max((a for a, extent in enumerate(matrix.shape[:-1]) if extent > 1), default=0)
 
 
-def _axes(spec: KernelSpec) -> tuple[Shape, Shape]:
+def result_axes(spec: KernelSpec) -> tuple[Shape, Shape]:
     """The result's axes but for the last: those along which the right side varies, and the rest."""
     shape, right = spec.anchor.shape, spec.anchor.args[1]
     batched = len(shape) - 2 if math.prod(right.shape[:-2]) > 1 else 0

@@ -8,6 +8,7 @@ too few tiles to fill the device, several items split the depth and add their pa
 import functools
 import itertools
 import math
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -22,10 +23,16 @@ from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
-from clmlc.backends.opencl.templates.staging import Stage, StagedOperand, in_squares
+from clmlc.backends.opencl.templates.staging import Stage, StagedOperand, StagedWords, in_squares
 from clmlc.backends.opencl.templates.sums import Sums, registers_for, vector_named
-from clmlc.backends.opencl.templates.traffic import Traffic
+from clmlc.backends.opencl.templates.traffic import Step, Traffic, reading, unpacking
 from clmlc.expr import Expr
+from clmlc.expr.vectors import vectorize
+from clmlc.graph import Index
+from clmlc.graph.types import replace_at
+
+Slices = Sequence[tuple[Expr, int]]
+"""Of the depth: the first input channel of each, and how many it has."""
 
 _DEEPEST_SPLIT = 64
 """NVIDIA allows no more along the third axis of a work-group."""
@@ -56,6 +63,12 @@ class Problem:
 
     groups: int = 1
     """Sets of columns with left-hand sides of their own."""
+    slices_a_turn: int = 1
+    """Of the depth. A turn takes whole words of a packed weight."""
+
+    @property
+    def whole_turns(self) -> int:
+        return self.depth // (4 * self.slices_a_turn)
 
     def column_tiles(self, config: Config) -> int:
         return self.batches * ceil_div(self.slices, config["tile_c"])
@@ -100,7 +113,7 @@ class ProductTemplate(Template):
         return {
             **tiles,
             "tile_c": list(range(1, min(finest.slices, 8) + 1)),
-            "split": base.powers_to(min(finest.depth // 4, threads, _DEEPEST_SPLIT)),
+            "split": base.powers_to(min(finest.whole_turns, threads, _DEEPEST_SPLIT)),
             "group_rows": base.powers_to(min(base.power_above(finest.row_tiles), threads)),
             "group_columns": base.powers_to(min(base.power_above(columns), threads)),
             "rounds": [1, 2, 4],
@@ -153,11 +166,12 @@ class ProductTemplate(Template):
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
         problem, split, rounds = self.problem(spec, config), config["split"], config["rounds"]
-        sums, slices = problem.rows_per_item * config["tile_c"], ceil_div(problem.depth, 4 * split)
+        sums, a_turn = problem.rows_per_item * config["tile_c"], problem.slices_a_turn
+        slices = ceil_div(problem.depth, 4 * a_turn * split) * a_turn
         group, is_split = (config["group_rows"], config["group_columns"], split), split > 1
         turns = self.turns(spec, config, slices)
         traffic, inputs = turns.lefts + turns.rights, turns.inputs
-        waits = turns.waits / np.minimum(config["unroll"], slices)
+        waits = turns.waits / np.minimum(config["unroll"] * a_turn, slices)
         staged_bytes = staged_accesses = blocks = 0
         if stage := config.get("stage"):
             left, right = _stages(problem, config)
@@ -194,6 +208,35 @@ class ProductTemplate(Template):
     def without_cooperation(self, config: Config) -> Config:
         """With a small tile, for want of registers is what makes a driver refuse the group."""
         return {**base.with_small_tile(config), "tile_c": 1, "split": 1, "stage": 0}
+
+
+def slices_a_word(spec: KernelSpec, depth_axis: int) -> int:
+    """Of the anchor's weight; 1 unless it is packed along that axis."""
+    packed = spec.packed_weights.get(spec.anchor.args[1])
+    return packed.per_word // 4 if packed and packed.axis == depth_axis else 1
+
+
+def scales_the_sums(spec: KernelSpec) -> bool:
+    """Whether the weight is packed with one scale for each output, which can wait to the end.
+
+    Half sums of codes would overflow.
+    """
+    weight = spec.anchor.args[1]
+    packed = spec.packed_weights.get(weight)
+    if not (packed and packed.scales) or spec.computes_in_half:
+        return False
+    return packed.scales.type.size == weight.shape[packed.lane_axis]
+
+
+def reading_weights(
+    spec: KernelSpec, config: Config, count: Count, axis: int, steps: Sequence[Step]
+) -> Traffic:
+    """`count` times `Tile.weights`, which are four along `axis`."""
+    weight = spec.anchor.args[1]
+    if not (packed := spec.packed_weights.get(weight)):
+        return reading(spec, weight, axis, count, steps)
+    run = 2 if config.get("stage") else packed.per_word
+    return unpacking(spec, weight, count, steps, run, not scales_the_sums(spec))
 
 
 def _stages(problem: Problem, config: Config) -> tuple[Stage, Stage]:
@@ -233,12 +276,13 @@ class Tile:
     def __init__(
         self, kernel: Kernel, problem: Problem, config: Config, may_be_half: bool = True
     ) -> None:
-        self._kernel, self._problem, self._config = kernel, problem, config
+        self.kernel, self._problem, self._config = kernel, problem, config
         self._split, self._width = config["split"], config["tile_c"]
         columns = problem.column_tiles(config)
         extents = {"row": problem.row_tiles, "column": columns, "part": self._split}
         self._group = (config["group_rows"], config["group_columns"], self._split)
         self._staged = config.get("stage", 0)
+        self._reads_steps = False
         cooperative = self._split > 1 or self._staged > 0
         row, column, self._part = kernel.grid(extents, self._group, cooperative)
         self._down, self._across = row % self._group[0], column % self._group[1]
@@ -268,6 +312,14 @@ class Tile:
     def _channel(self, number: Expr | int) -> Expr:
         return expr.clamp(self._column * self._width + number, self._problem.slices) * 4
 
+    def weights(self, index: Index, axis: int) -> Expr:
+        """Four of the anchor's, along `axis`, as the sums need them."""
+        kernel, weight = self.kernel, self.kernel.spec.anchor.args[1]
+        if scales_the_sums(kernel.spec):
+            self._reads_steps = True
+            return kernel.read_steps4(weight, index)
+        return kernel.read4(weight, index, axis)
+
     def walk_stages(
         self,
         left: Callable[[Expr, Expr, Expr], Expr],
@@ -280,11 +332,13 @@ class Tile:
         """
         if not (depth := self._staged):
             return
-        kernel, problem, whole = self._kernel, self._problem, self._problem.depth // 4
+        kernel, problem, whole = self.kernel, self._problem, self._problem.depth // 4
         stages, sides = _stages(problem, self._config), (self._down, self._across)
         first = self._part * sum(stage.cells for stage in stages)
         lefts = StagedOperand("left", stages[0], first, *sides)
-        rights = StagedOperand("right", stages[1], first + stages[0].cells, *sides[::-1])
+        is_packed = kernel.spec.anchor.args[1] in kernel.spec.packed_weights
+        kind = StagedWords if is_packed and not os.environ.get("X_PLAIN") else StagedOperand
+        rights = kind("right", stages[1], first + stages[0].cells, *sides[::-1])
         shape = (ceil_div(whole, depth * self._split), problem.taps)
         with kernel.loop("block", math.prod(shape) + 1, unroll=1) as block:
             number, tap = expr.unravel(expr.clamp(block, math.prod(shape)), shape)
@@ -297,15 +351,14 @@ class Tile:
                 channel = expr.clamp(start + step, whole) * 4 + lane
                 return right(channel, self._channel(column), tap), start + step < whole
 
-            lefts.fetch(kernel, read_left)
-            rights.fetch(kernel, read_right)
+            fetched = lefts.fetch(kernel, read_left), rights.fetch(kernel, read_right)
             unroll = self._config["unroll"]
             with kernel.only_if(block > 0), kernel.loop("step", depth, unroll=unroll) as step:
                 rows = [lefts.read(kernel, row, step) for row in range(problem.rows_per_item)]
                 self._add(rows, 4, lambda lane, column: rights.read(kernel, step, lane, column))
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
-            lefts.publish(kernel)
-            rights.publish(kernel)
+            lefts.publish(kernel, fetched[0])
+            rights.publish(kernel, fetched[1])
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
 
     def interleaved_row(self, number: Expr, rows: int) -> tuple[Expr, Expr]:
@@ -313,21 +366,22 @@ class Tile:
         row = self.row + number * self._problem.row_tiles
         return expr.clamp(row, rows), row < rows
 
-    def over_depth(self) -> Iterator[tuple[Expr, int]]:
-        """Writes the loop. Yields the first input channel of a slice, and how many it has."""
-        whole, rest = divmod(self._problem.depth, 4)
-        if whole and not self._staged:
-            unroll = self._config["unroll"]
-            with self._kernel.loop("slice", whole, self._part, self._split, unroll) as position:
-                yield position * 4, 4
-        if rest:
-            with self._kernel.only_if(self._part.equals(self._split - 1)):
-                yield expr.const(whole * 4), rest
+    def over_depth(self) -> Iterator[Slices]:
+        """Writes the loop. Yields the slices of a turn, and then those that are left."""
+        problem, unroll = self._problem, self._config["unroll"]
+        length, turns = 4 * problem.slices_a_turn, problem.whole_turns
+        if turns and not self._staged:
+            with self.kernel.loop("slice", turns, self._part, self._split, unroll) as turn:
+                yield [(turn * length + first, 4) for first in range(0, length, 4)]
+        done = problem.depth // 4 * 4 if self._staged else turns * length
+        if rest := range(done, problem.depth, 4):
+            with self.kernel.only_if(self._part.equals(self._split - 1)):
+                yield [(expr.const(first), min(problem.depth - first, 4)) for first in rest]
 
     @contextmanager
     def over_entries(self, start: Expr, end: Expr) -> Iterator[Expr]:
         """Like `over_depth`, for a range that is known only at run time."""
-        with self._kernel.loop_between(
+        with self.kernel.loop_between(
             "entry", end.high + 1, start + self._part, end, self._split, self._config["unroll"]
         ) as entry:
             yield entry
@@ -337,6 +391,17 @@ class Tile:
     ) -> None:
         """`rows` hold `lanes` input channels each. `right(lane, channel)` gives four weights."""
         self._add(rows, lanes, lambda lane, column: right(lane, self._channel(column)))
+
+    @contextmanager
+    def scaled_by(self, scales: Callable[[Expr], Expr]) -> Iterator[None]:
+        """What is accumulated inside counts `scales(first output channel)` times."""
+        kernel, totals = self.kernel, self.sums
+        factors = [kernel.code(scales(channel)) for channel in self.channels]
+        self.sums = Sums(kernel, len(totals.names), False, kernel.fresh("block") + "_")
+        yield
+        for number, name in enumerate(self.sums.names):
+            totals.add(number, name, factors[number % self._width])
+        self.sums = totals
 
     def _add(self, rows: Sequence[Expr], lanes: int, right: Callable[[int, int], Expr]) -> None:
         sums = self.sums
@@ -353,22 +418,31 @@ class Tile:
         def write_sum(number: Expr, value: Expr | None = None) -> None:
             position = self._column * self._width + number % self._width
             exists = self._exists & (position < self._problem.slices)
-            write(
-                number // self._width, expr.clamp(position, self._problem.slices) * 4, value, exists
-            )
+            channel = expr.clamp(position, self._problem.slices) * 4
+            write(number // self._width, channel, self._scaled(value, channel), exists)
 
         if self._split > 1:
             self._add_parts(write_sum)
             return
         self.sums.redo_overflows(write_sum)
-        if self._kernel.spec.has_long_tail and self._problem.depth * self._problem.taps >= _DEEP:
+        if self.kernel.spec.has_long_tail and self._problem.depth * self._problem.taps >= _DEEP:
             self.sums.write_in_a_loop(write_sum)
             return
         for number in range(len(self.sums.names)):
             write_sum(expr.const(number), self.sums.result(number))
 
+    def _scaled(self, total: Expr | None, channel: Expr) -> Expr | None:
+        spec = self.kernel.spec
+        if total is None or not self._reads_steps:
+            return total
+        weight = spec.anchor.args[1]
+        origin = (expr.const(0),) * weight.type.rank
+        index = replace_at(origin, [spec.packed_weights[weight].lane_axis], (channel,))
+        scales = self.kernel.read_scales4(weight, index)
+        return vectorize([expr.lane(total, n) * expr.lane(scales, n) for n in range(4)])
+
     def _add_parts(self, write: Callable[[Expr, Expr | None], None]) -> None:
-        kernel, count = self._kernel, len(self.sums.names)
+        kernel, count = self.kernel, len(self.sums.names)
         chunk = count // self._config["rounds"]
         shape = (self._split, chunk, self._group[0] * self._group[1])
 

@@ -5,7 +5,8 @@ block into registers while they multiply this one.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from attrs import frozen
 
@@ -16,7 +17,9 @@ from clmlc.backends.opencl.templates.base import ceil_div
 from clmlc.backends.opencl.templates.sums import vector_named
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
-from clmlc.graph import Shape
+from clmlc.graph import Index
+
+T = TypeVar("T")
 
 
 def in_squares(down: Expr, across: Expr, height: int) -> tuple[Expr, Expr]:
@@ -57,27 +60,61 @@ class StagedOperand:
     kind: Expr
     sharer: Expr
 
-    def fetch(self, kernel: Kernel, read: Callable[..., tuple[Expr, Expr]]) -> None:
+    def fetch(self, kernel: Kernel, read: Callable[..., tuple[Expr, Expr]]) -> list[Expr]:
         """`read(*index)` gives a vector, and whether it lies within the depth."""
-        shape: Shape = self.stage.shape
+        fetched = []
         for turn, number in enumerate(self._numbers()):
-            vector, exists = read(*expr.unravel(expr.clamp(number, math.prod(shape)), shape))
+            vector, exists = read(*self._index(expr.clamp(number, math.prod(self.stage.shape))))
             if not (exists.is_const and exists.value):
                 vector = vectorize([expr.select(exists, expr.lane(vector, n), 0) for n in range(4)])
-            kernel.line(f"const float4 {self.name}{turn} = {kernel.code(vector)};")
+            fetched.append(self._held(kernel, f"{self.name}{turn}", vector))
+        return fetched
 
-    def publish(self, kernel: Kernel) -> None:
-        for turn, number in enumerate(self._numbers()):
+    def publish(self, kernel: Kernel, fetched: Sequence[Expr]) -> None:
+        for number, vector in zip(self._numbers(), fetched, strict=True):
             with kernel.only_if(number < math.prod(self.stage.shape)):
-                kernel.line(f"{self._cell(kernel, number)} = {self.name}{turn};")
+                kernel.line(f"{self._cell(kernel, number)} = {kernel.code(vector)};")
 
     def read(self, kernel: Kernel, *index: Expr | int) -> Expr:
-        name, cell = kernel.fresh("t"), self._cell(kernel, expr.ravel(index, self.stage.shape))
+        name, cell = kernel.fresh("t"), self._cell(kernel, self._number(index))
         kernel.line(f"const float4 {name} = {cell};")
         return vector_named(name)
+
+    def _held(self, kernel: Kernel, name: str, vector: Expr) -> Expr:
+        kernel.line(f"const float4 {name} = {kernel.code(vector)};")
+        return vector_named(name)
+
+    def _index(self, number: Expr) -> Index:
+        return expr.unravel(number, self.stage.shape)
+
+    def _number(self, index: Sequence[Expr | int]) -> Expr:
+        return expr.ravel(index, self.stage.shape)
 
     def _numbers(self) -> list[Expr]:
         return [self.sharer + turn * self.stage.sharers for turn in range(self.stage.reads)]
 
     def _cell(self, kernel: Kernel, number: Expr) -> str:
         return f"shared[{kernel.code(self.first + number * (self.stage.kinds + 1) + self.kind)}]"
+
+
+class StagedWords(StagedOperand):
+    """Packed weights, by slice, lane and column. An item's vectors share their words."""
+
+    def _held(self, kernel: Kernel, name: str, vector: Expr) -> Expr:
+        """To unpack the words now would be to wait for them."""
+        kernel.start_reads(vector)
+        return vector
+
+    def _index(self, number: Expr) -> Index:
+        column, *others = expr.unravel(number, _last_first(self.stage.shape))
+        return (*others, column)
+
+    def _number(self, index: Sequence[Expr | int]) -> Expr:
+        return expr.ravel(_last_first(index), _last_first(self.stage.shape))
+
+    def _numbers(self) -> list[Expr]:
+        return [self.sharer * self.stage.reads + turn for turn in range(self.stage.reads)]
+
+
+def _last_first(items: Sequence[T]) -> tuple[T, ...]:
+    return (items[-1], *items[:-1])

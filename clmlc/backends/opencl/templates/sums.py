@@ -12,14 +12,16 @@ from clmlc.expr.core import make
 class Sums:
     """Vectors of four sums, in half if the precision asks for that and the device has it."""
 
-    def __init__(self, kernel: Kernel, count: int, may_be_half: bool = True) -> None:
+    def __init__(
+        self, kernel: Kernel, count: int, may_be_half: bool = True, name: str = "sum"
+    ) -> None:
         self._kernel = kernel
         self.in_half = may_be_half and kernel.spec.computes_in_half
-        self.names = [f"sum{number}" for number in range(count)]
+        self.names = [f"{name}{number}" for number in range(count)]
         kind = "real4" if self.in_half else "float4"
         kernel.use(kind)
-        for name in self.names:
-            kernel.line(f"{kind} {name} = ({kind})(0);")
+        for variable in self.names:
+            kernel.line(f"{kind} {variable} = ({kind})(0);")
 
     def operand(self, vector: Expr) -> str:
         return self._kernel.real_code(vector) if self.in_half else self._kernel.code(vector)

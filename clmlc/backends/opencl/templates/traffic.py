@@ -4,11 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from attrs import evolve, frozen
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Access, Count
-from clmlc.backends.flops_and_bytes import elements_read
+from clmlc.backends.flops_and_bytes import bytes_read
 from clmlc.backends.opencl.joined_parts import copies_per_slice
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.graph import Index, Kind, Node, Shape
@@ -25,6 +26,8 @@ Step = tuple[int, Count] | None
 """How far apart neighbouring items read: an axis and a number of elements. None if they share."""
 
 _OPERATIONS_OF_AN_OP = 2
+_OPERATIONS_OF_A_CODE = 2
+"""To make a float of it. Its scale takes one more."""
 
 
 @frozen
@@ -58,7 +61,31 @@ def reading(
     given: Node | None = None,
 ) -> Traffic:
     """`count` times `read4` along `axis`, or `read` without one. A `given` node costs nothing."""
+    if node in spec.packed_weights:
+        return unpacking(spec, node, count, steps)
     return _tracing(spec, node, axis, count, steps, fresh, given)
+
+
+def unpacking(
+    spec: KernelSpec,
+    weight: Node,
+    count: Count,
+    steps: Sequence[Step],
+    run: Count = 1,
+    scales_each: bool = True,
+) -> Traffic:
+    """`count` times four outputs of a packed weight, in runs of so many neighbouring inputs."""
+    packed, accesses = spec.packed_weights[weight], []
+    for part, placement in packed.placements().items():
+        sizes = [1] * part.type.rank if part is packed.words else list(packed.blocks)
+        sizes[packed.axis] *= packed.per_word if placement.bits else 1
+        own = [step and (step[0], step[1] / sizes[step[0]]) for step in steps]
+        is_steady = part.type.size == part.shape[packed.lane_axis]
+        reads = np.minimum(count, 1) if is_steady else count / np.minimum(run, sizes[packed.axis])
+        pitches = _pitches(spec, part, part)
+        accesses.append(_access(spec, part, pitches, part, packed.lane_axis, reads, own, 1))
+    is_scaled = scales_each and packed.scales is not None
+    return Traffic(tuple(accesses), 4 * count * (_OPERATIONS_OF_A_CODE + is_scaled))
 
 
 def writing(
@@ -175,7 +202,7 @@ def _access(
         )
         lanes, count = (4, count) if is_whole or is_slice else (lanes, 4 * count)
     strides = tuple(0 if step is None else pitches[step[0]] * step[1] * item for step in steps)
-    size = elements_read(spec.group, node) * item
+    size = bytes_read(spec.group, spec.tensors[node])
     kind = (placement.is_image, fresh is None, placement.dtype == "float16")
     return Access(count, lanes * item, strides, size, *kind, 1 if fresh is None else fresh)
 

@@ -28,6 +28,7 @@ from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Array, Group, Index, Input, Node, Shape, TensorType, constant
 from clmlc.graph.lazy import Box, Lazy, all_of, piece_size, shape_of, slabs, within
+from clmlc.graph.quantized import quantized_of
 from clmlc.graph.verifier import MOST_ELEMENTS
 from clmlc.ops.convolution import Conv
 from clmlc.ops.matmul import MatMul
@@ -70,6 +71,8 @@ class Winograd(Template):
             return False
         op, weight = anchor.op, anchor.args[1]
         plain = op.groups == 1 and op.strides == op.dilation == (1, 1) and weight.is_constant
+        # Its weights would be floats, and its transforms round what an integer layer has exact.
+        plain = plain and not quantized_of(weight)
         fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
         # The last kernel takes the layer's inputs, the product and the result.
         fits = fits and len(spec.group.inputs) + 2 <= most_tensors(spec.target, spec.precision)

@@ -1,0 +1,85 @@
+"""A packed weight by one row, or a few, which is all bandwidth.
+
+A turn reads several words before it needs any, and scales the sums of a block instead of its
+weights. The sums are float32 in every precision. The words lie as the tiled product has them.
+"""
+
+import functools
+import math
+
+from attrs import evolve
+
+from clmlc.backends.cost.needs import Count, Needs
+from clmlc.backends.opencl.kernel_spec import KernelSpec
+from clmlc.backends.opencl.templates import base
+from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
+from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, result_axes
+from clmlc.backends.opencl.templates.product import Slices, Tile, Turns
+from clmlc.backends.opencl.templates.traffic import reading, unpacking
+from clmlc.expr import Expr
+from clmlc.graph import Index
+from clmlc.storage.words import PackedWeight
+
+_MOST_ROWS, _MOST_WORDS = 8, 8
+
+
+class MatrixVector(MatrixProduct):
+    name = "matvec"
+    may_be_half = False
+
+    def accepts(self, spec: KernelSpec) -> bool:
+        if not super().accepts(spec) or (right := spec.anchor.args[1]) not in spec.packed_weights:
+            return False
+        packed = spec.packed_weights[right]
+        has_sliced_blocks = _block(spec) % 4 == 0 and packed.axis == right.type.rank - 2
+        return has_sliced_blocks and math.prod(result_axes(spec)[1]) <= _MOST_ROWS
+
+    def knobs(self, spec: KernelSpec) -> Knobs:
+        packed = _packed(spec)
+        words = base.powers_to(min(packed.words.shape[packed.axis], _MOST_WORDS))
+        return {**super().knobs(spec), "words": words, "stage": [0]}
+
+    def shortlist(self, spec: KernelSpec) -> list[Choices]:
+        return [*super().shortlist(spec), *base.each_of({"words": self.knobs(spec)["words"]})]
+
+    def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:
+        (left, right), packed = spec.anchor.args, _packed(spec)
+        rows, width, length = config["tile_x"], config["tile_c"], config["words"] * packed.per_word
+        depth = left.type.rank - 1
+        lefts = reading(spec, left, depth, slices * rows, ((depth - 1, 1), None, (depth, length)))
+        apart = (None, (packed.lane_axis, 4 * width), (packed.axis, length))
+        rights = unpacking(spec, right, slices * 4 * width, apart, length, False).of_weights(width)
+        return Turns(lefts, rights, slices, rows * length / 4 + 2 * config["words"] * width)
+
+    def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
+        return [evolve(needs, in_half=False) for needs in super().needs(spec, config)]
+
+    def without_cooperation(self, config: Config) -> Config:
+        return {**super().without_cooperation(config), "words": 1}
+
+    def add_turn(self, tile: Tile, slices: Slices, lefts: Lefts, batch: Index) -> None:
+        kernel, right = tile.kernel, tile.kernel.spec.anchor.args[1]
+
+        def steps(k: Expr, lane: int, column: Expr) -> Expr:
+            return kernel.read_steps4(right, (*batch, k + lane, column))
+
+        def scales(k: Expr, column: Expr) -> Expr:
+            return kernel.read_scales4(right, (*batch, k, column))
+
+        blocks: dict[Expr, list[tuple[Expr, int]]] = {}
+        for k, lanes in slices:
+            blocks.setdefault(k // _block(kernel.spec), []).append((k, lanes))
+        for own in blocks.values():
+            with tile.scaled_by(functools.partial(scales, own[0][0])):
+                for k, lanes in own:
+                    tile.accumulate(lefts(k), lanes, functools.partial(steps, k))
+
+
+def _packed(spec: KernelSpec) -> PackedWeight:
+    return spec.packed_weights[spec.anchor.args[1]]
+
+
+def _block(spec: KernelSpec) -> int:
+    """The inputs that share a scale. If all do, a number that whole turns divide."""
+    block, depth = _packed(spec).blocks[-2], spec.anchor.args[1].shape[-2]
+    return block if block < depth else base.power_above(4 * depth)

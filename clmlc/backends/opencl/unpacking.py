@@ -1,0 +1,87 @@
+"""The expressions that turn the words of a packed weight into floats.
+
+Bit operations are scalar: Adreno's compilers E031.38 and E031.41 get those on vectors wrong.
+"""
+
+import os
+from collections.abc import Callable
+
+from clmlc import expr
+from clmlc.expr import Expr
+from clmlc.graph import Index, Node
+from clmlc.graph.types import replace_at
+from clmlc.storage.words import WORD, PackedWeight
+
+Load = Callable[[Node, Index], Expr]
+
+_MANTISSA_BITS, _EXPONENT_OF_ONE = 23, 127
+_HIGH_FIELDS = 16
+"""Those from this bit on are moved down by as much, and so into the mantissa."""
+
+
+def weight_at(packed: PackedWeight, index: Index, load: Load) -> Expr:
+    steps = steps_at(packed, index, load)
+    return steps if packed.scales is None else steps * scale_at(packed, index, load)
+
+
+def scale_at(packed: PackedWeight, index: Index, load: Load) -> Expr:
+    if packed.scales is None:
+        return expr.const(1, "float32")
+    scale = load(packed.scales, _block(packed, index))
+    return scale if packed.half_unit in (None, 1) else scale * packed.half_unit
+
+
+def steps_at(packed: PackedWeight, index: Index, load: Load) -> Expr:
+    """The code less its zero point, which is exact."""
+    code, lift = _lifted_field(packed, packed.words, index, load)
+    zeros = packed.zeros
+    if not isinstance(zeros, Node):
+        return (
+            code - (lift + zeros)
+            if zeros.is_integer() and abs(zeros) < 2**8
+            else code - lift - zeros
+        )
+    if zeros.dtype != WORD:
+        return code - lift - load(zeros, _block(packed, index))
+    zero, own_lift = _lifted_field(packed, zeros, _block(packed, index), load)
+    return code - (zero if lift == own_lift else zero + (lift - own_lift))
+
+
+def _block(packed: PackedWeight, index: Index) -> Index:
+    return tuple(i // size for i, size in zip(index, packed.blocks, strict=True))
+
+
+def _lifted_field(
+    packed: PackedWeight, words: Node, index: Index, load: Load
+) -> tuple[Expr, float]:
+    """A field plus a power of two, and that power.
+
+    The field is put in a float's mantissa where it lies, with no shift and no conversion.
+    """
+    position = index[packed.axis]
+    word = load(words, replace_at(index, [packed.axis], (position // packed.per_word,)))
+    shift, place = position % packed.per_word * packed.bits, 0
+    mode = os.environ.get("X_UNPACK", "")
+    if mode == "cvt":
+        word = (
+            word
+            if shift.is_const and not shift.value
+            else expr.operate("shr", word, expr.cast(shift, WORD))
+        )
+        return expr.cast(expr.operate("bit_and", word, 2**packed.bits - 1), "float32"), 0.0
+    if shift.is_const and mode != "shift":
+        place = shift.value % _HIGH_FIELDS
+        shift -= place
+    if shift.high:
+        word = expr.operate("shr", word, expr.cast(shift, WORD))
+    field = expr.operate("bit_and", word, 2**packed.bits - 1 << place)
+    power = _MANTISSA_BITS - place
+    lift = expr.const(_EXPONENT_OF_ONE + power << _MANTISSA_BITS, WORD)
+    if mode == "opaque":
+        from clmlc.expr.core import make
+
+        lift = make(
+            "call", WORD, (lift, make("var", WORD, (), "(uint)get_global_offset(0)")), "max"
+        )
+    lifted = expr.operate("bit_or", field, lift)
+    return expr.reinterpret(lifted, "float32"), 2.0**power
