@@ -19,7 +19,7 @@ def inspect(
     model: common.ModelPath,
     options: compiling.Options,
     tensors: Annotated[
-        bool, typer.Option("--tensors", help="List the tensors, with scopes and why.")
+        bool, typer.Option("--tensors", help="List the weights and tensors, with scopes and why.")
     ] = False,
     after: Annotated[
         str | None,
@@ -49,7 +49,7 @@ def inspect(
 ) -> None:
     """Show what the compiler made of a model."""
     from clmlc.debug import inspection
-    from clmlc.debug.inspection.terminal import tensor_table
+    from clmlc.debug.inspection.terminal import tensor_table, weight_table
     from clmlc.output_files import FileKind, protect
     from clmlc.plan.artifact import is_artifact
     from clmlc.target import ADRENO_COMPUTE_UNITS
@@ -71,7 +71,7 @@ def inspect(
     if after is not None:
         texts.append(result.setdefault("ir", found.ir(after)))
     if tensors:
-        texts.append(tensor_table(found.plan))
+        texts += [weight_table(found.plan), "", tensor_table(found.plan)]
     if adreno:
         result["adreno"], text = _with_mesa(found.plan.steps, adreno, assembly)
         texts.append(text)

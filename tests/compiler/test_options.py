@@ -26,6 +26,7 @@ def test_each_option_says_where_it_is_kept():
 def test_a_saved_module_tells_every_noted_option(tmp_path):
     m, y = residual_block(channels=3)
     given = {
+        "weights": "int8",
         "opt_level": 0,
         "keep_float32": [m.nodes[0].name],
         "disabled_templates": ["winograd"],

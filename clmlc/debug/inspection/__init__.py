@@ -13,7 +13,7 @@ from clmlc.debug import roofline
 from clmlc.debug.inspection.page import render_page
 from clmlc.debug.inspection.terminal import summary
 from clmlc.debug.inspection.times import Times
-from clmlc.debug.inspection.weights import weight_bytes
+from clmlc.debug.inspection.weights import float32_bytes, weight_bytes, weight_facts
 from clmlc.errors import DeviceError, Error, OptionError, unknown
 from clmlc.files import PathLike, as_path
 from clmlc.output_files import FileKind, protect, write_text
@@ -40,6 +40,7 @@ class Inspection:
         self.passes = tuple(self._printers)
         self.steps = [_step(step) | times.of_step(n) for n, step in enumerate(plan.steps)]
         self.tensors = [_tensor(tensor) for tensor in plan.tensors]
+        self.weights = weight_facts(plan)
         self.not_offloaded: dict[str, str] = dict(plan.notes.get("reasons", {}))
         self.memory = _memory(plan)
 
@@ -59,6 +60,7 @@ class Inspection:
             "passes": list(self.passes),
             "steps": self.steps,
             "tensors": self.tensors,
+            "weights": self.weights,
             "not_offloaded": self.not_offloaded,
             "memory": self.memory,
             "estimate": self.estimate,
@@ -155,6 +157,8 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
 def _memory(plan: Plan) -> dict[str, Any]:
     return {
         "weight_bytes": weight_bytes(plan),
+        "constant_bytes": plan.fixed_bytes(Role.CONSTANT),
+        "constant_float32_bytes": float32_bytes(plan),
         "state_bytes": plan.fixed_bytes(Role.STATE),
         "input_output_bytes": plan.fixed_bytes(Role.INPUT, Role.OUTPUT),
         "arena_bytes": plan.activation_bytes(arena=True),

@@ -17,6 +17,7 @@ from clmlc.debug.inspection.terminal import (
     work_sizes,
 )
 from clmlc.debug.inspection.times import Times
+from clmlc.debug.inspection.weights import HEADINGS, weight_rows, weight_total
 from clmlc.plan import ExternalStep, KernelStep, Plan, Step
 from clmlc.runtime.loaders import loader_of
 from clmlc.text import sides, size
@@ -86,7 +87,7 @@ or {size(memory["pool_bytes"])} pooled.</p>
 {memory_svg(plan, live)}
 <h2>Steps in launch order</h2><p>{legend}</p>
 {graph_svg(plan)}</main>
-<aside id="overview">{_overview(plan)}{_longest_first(times)}</aside>
+<aside id="overview">{_overview(plan)}{_longest_first(times)}{_weights(plan)}</aside>
 {panels}
 </body></html>
 """
@@ -109,6 +110,12 @@ def _overview(plan: Plan) -> str:
             for reason, names in reasons.items()
         ]
     return "".join(parts)
+
+
+def _weights(plan: Plan) -> str:
+    if not (rows := list(weight_rows(plan))):
+        return ""
+    return f"<h2>Weights</h2><p>{escape(weight_total(plan))}</p>{_table(HEADINGS, rows)}"
 
 
 def _longest_first(times: Times) -> str:

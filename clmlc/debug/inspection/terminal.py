@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from clmlc.debug.inspection.times import Times
+from clmlc.debug.inspection.weights import HEADINGS, weight_rows, weight_total
 from clmlc.plan import KernelStep, Plan, Role, Step, Tensor
 from clmlc.plugins import BUILT_IN, title
 from clmlc.text import printable, shorten, sides, size, tail, text_table, wrap
@@ -73,6 +74,7 @@ def summary(times: Times, memory: Mapping[str, Any]) -> str:
             examples = [shorten(name, 40) for name in names[:_MOST_EXAMPLES]]
             examples += ["..."] * (len(names) > _MOST_EXAMPLES)
             lines.append(wrap(f"{len(names)}: {printable(reason)} ({', '.join(examples)})", "  "))
+    lines += ["", weight_table(plan)] if plan.notes.get("weights") else []
     loaded = memory.get("loaded_bytes")
     return "\n".join(
         [
@@ -85,6 +87,13 @@ def summary(times: Times, memory: Mapping[str, Any]) -> str:
             *([f"Loaded, it holds {size(loaded)} on its device."] if loaded else []),
         ]
     )
+
+
+def weight_table(plan: Plan) -> str:
+    rows = [HEADINGS, *weight_rows(plan)]
+    room = max(79 - sum(max(len(row[n]) for row in rows) + 2 for n in range(1, len(HEADINGS))), 8)
+    table = text_table([(shorten(name, room), *rest) for name, *rest in rows], "<<<<<<>")
+    return f"{table}\n{wrap(weight_total(plan))}"
 
 
 def tensor_table(plan: Plan) -> str:

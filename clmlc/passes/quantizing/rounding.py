@@ -22,8 +22,8 @@ _PEAK_CODES = (-8, -8.4, -8.8, -7.6, -7, 7)
 """Where the search tries to put a block's largest value. The first is llama.cpp's Q4_0."""
 _BLOCKS_AT_ONCE = 2048
 """They stay in the cache for the whole search."""
-_LARGEST_CREST = 12
-"""Of a channel's peak over its mean size. Beyond, one scale costs a usual weight over 2.7%."""
+_LARGEST_CREST = 16
+"""Of a channel's peak over its mean size. Beyond, one scale costs a usual weight over 3.6%."""
 _LEAST_GAIN = 2
 """By which blocks must then divide the error."""
 _SMALLEST_HALF, _LARGEST_HALF, _SHIFT = 2.0**-14, 65504.0, 2.0**10
@@ -74,7 +74,7 @@ def _by_block(weight: Node, summed: int, measure: Callable[[Array], Array]) -> A
             return None
         blocks = _as_blocks(piece, summed)
         columns = blocks.reshape(BLOCK, -1)
-        parts = np.split(columns, range(_BLOCKS_AT_ONCE, columns.shape[1], _BLOCKS_AT_ONCE), 1)
+        parts = np.array_split(columns, -(-columns.shape[1] // _BLOCKS_AT_ONCE), 1)
         figures = np.concatenate([measure(np.ascontiguousarray(part)) for part in parts], 1)
         grids.append(figures.reshape(-1, *blocks.shape[1:]))
     return np.concatenate(grids, 1)
@@ -90,22 +90,42 @@ def _as_blocks(piece: Array, axis: int) -> Array:
 
 
 def _searched_scales(blocks: Array) -> Array:
-    """Each try gives codes, to which least squares fit a scale. The least squared error wins."""
+    """Each try gives codes, to which least squares fit a scale. None that is worse than Q4_0 wins.
+
+    Large weights count more. With all alike, the squared error is less, but they are clipped, and
+    a language model's perplexity can end above Q4_0's.
+    """
     low, high = blocks.min(0), blocks.max(0)
     peaks = np.where(high > -low, high, low)
     divisors = np.where(peaks == 0, 1, peaks)
     shares, codes = blocks / divisors, np.empty_like(blocks)
-    best, best_gain = np.zeros_like(peaks), np.zeros(peaks.shape)
+    importance = np.square(shares)
+    importance += importance.mean(0)
+    weighted = importance * shares
+
+    def gains(scales: Array, products: Array, squares: Array) -> Array:
+        """How much less the squared error is than that of zeros."""
+        relative = scales / divisors.astype(float)
+        return np.asarray(relative * (2 * products - relative * squares))
+
+    best = _with_bits_of_a_half(peaks / _PEAK_CODES[0])
     for peak_code in _PEAK_CODES:
         np.multiply(shares, peak_code, out=codes)
         np.rint(codes, out=codes).clip(*CODE_RANGES["int4"], out=codes)
-        squares = np.maximum(np.einsum("ij,ij->j", codes, codes), 1)
-        products = np.multiply(codes, shares, out=codes).sum(0)
-        scales = _with_bits_of_a_half(products / squares * peaks)
-        relative = scales / divisors.astype(float)
-        gain = relative * (2 * products - relative * squares)
-        best, best_gain = np.where(gain > best_gain, scales, best), np.maximum(gain, best_gain)
+        products, weighted_products = _dots(codes, shares), _dots(codes, weighted)
+        squares = np.square(codes, out=codes).sum(0)
+        weighted_sums = weighted_products, np.maximum(_dots(codes, importance), 1)
+        if peak_code == _PEAK_CODES[0]:
+            least, best_gain = gains(best, products, squares), gains(best, *weighted_sums)
+        scales = _with_bits_of_a_half(np.divide(*weighted_sums) * peaks)
+        gain = gains(scales, *weighted_sums)
+        wins = (gain > best_gain) & (gains(scales, products, squares) >= least)
+        best, best_gain = np.where(wins, scales, best), np.where(wins, gain, best_gain)
     return best[None]
+
+
+def _dots(left: Array, right: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->j", left, right))
 
 
 def _peaks_and_sums(blocks: Array) -> Array:
@@ -121,9 +141,12 @@ def _int8_scales(
     # The leading axes of a table or of a batch of matrices count channels too.
     pooled = tuple(a for a in range(len(shape)) if a == summed or a > max(summed, channel))
     whole = tuple(extent if axis in pooled else 1 for axis, extent in enumerate(shape))
-    channel_peaks, noise = peaks.max(pooled, keepdims=True), np.square(peaks).mean(pooled).sum()
-    usual = np.square(sums.sum(pooled) / np.prod(whole)).sum()
-    if np.square(channel_peaks).sum() > max(_LARGEST_CREST**2 * usual, _LEAST_GAIN**2 * noise):
+    channel_peaks = peaks.max(pooled, keepdims=True)
+    usual = sums.sum(pooled, keepdims=True) / np.prod(whole)
+    in_blocks = np.sqrt(np.square(peaks).mean(pooled, keepdims=True))
+    is_coarse = channel_peaks > np.maximum(_LARGEST_CREST * usual, _LEAST_GAIN * in_blocks)
+    # What is left in a dead channel has any shape, and no effect.
+    if (is_coarse & (channel_peaks >= np.median(channel_peaks))).any():
         return _stored_as_halves(_with_bits_of_a_half((peaks / highest).astype(np.float32))), blocks
     return (channel_peaks / highest).astype(np.float32).reshape(grid_of(shape, whole)), whole
 
