@@ -93,7 +93,7 @@ def test_a_large_model_is_never_whole_and_gets_the_same_bytes(monkeypatch, tmp_p
     y = dense(m, m.Gather(trained(m, 900, 200, terms=1), m.input(value=[3])), 200, 1100, "head")
     onnx.save(m.proto(y), path := tmp_path / "m.onnx")
     small = clmlc.compile(path, weights=weights)
-    count_as_large(monkeypatch, piece=8000)
+    count_as_large(monkeypatch, piece=4000)
     forbid_whole_weights(monkeypatch, most=40_000)
     large = clmlc.compile(path, weights=weights)
     contents = ([bytes(t.data.read()) for t in each.tensors if t.data] for each in (small, large))

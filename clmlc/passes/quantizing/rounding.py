@@ -20,7 +20,7 @@ BLOCK = 32
 
 _PEAK_CODES = (-8, -8.4, -8.8, -7.6, -7, 7)
 """Where the search tries to put a block's largest value. The first is llama.cpp's Q4_0."""
-_BLOCKS_AT_ONCE = 2048
+_BLOCKS_AT_ONCE = 4096
 """They stay in the cache for the whole search."""
 _LARGEST_CREST = 16
 """Of a channel's peak over its mean size. Beyond, one scale costs a usual weight over 3.6%."""
