@@ -1,6 +1,6 @@
 """Writes expressions as OpenCL C statements, each common subexpression once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
 from attrs import frozen
@@ -133,6 +133,26 @@ class Emitter(Statements):
             return
         for arg in value.args:
             self.start_reads(arg)
+
+    def hold(self, values: Sequence[Expr]) -> list[str]:
+        """Variables for `pass_on`, with these as their first values."""
+        names = [self.fresh("held") for _ in values]
+        for name, value in zip(names, values, strict=True):
+            self.line(
+                f"{spelling.type_name(value.dtype, value.lanes)} {name} = {self.code(value)};"
+            )
+        return names
+
+    def pass_on(
+        self, held: Sequence[str], present: Sequence[Expr], coming: Sequence[Expr], goes_on: Expr
+    ) -> None:
+        """In a loop: takes this turn's values from those variables, and puts in the next."""
+        for name, value in zip(held, present, strict=True):
+            kind, self._names[value] = spelling.type_name(value.dtype, value.lanes), self.fresh("t")
+            self.line(f"const {kind} {self._names[value]} = {name};")
+        with self.only_if(goes_on):
+            for name, value in zip(held, coming, strict=True):
+                self.line(f"{name} = {self.code(value)};")
 
     def code(self, value: Expr) -> str:
         """A name or a short C expression for `value`, after any statements that it needs."""

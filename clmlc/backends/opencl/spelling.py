@@ -81,6 +81,9 @@ bool overflows_half(float4 x) {
   const float4 size = fabs(x * 0.0f + x);
   return fmax(fmax(size.x, size.y), fmax(size.z, size.w)) >= 65520.0f;
 }""",
+    # NVIDIA does an AND and an OR in one instruction only if it holds one of the two constants.
+    "in_a_register": """\
+#define in_a_register(number) ((number) + (get_work_dim() == 0))""",
     "round_to_half": """\
 float round_to_half(float x) {
   if (!(fabs(x) < 65520.0f)) return x * INFINITY;

@@ -3,7 +3,6 @@
 Bit operations are scalar: Adreno's compilers E031.38 and E031.41 get those on vectors wrong.
 """
 
-import os
 from collections.abc import Callable
 
 from clmlc import expr
@@ -47,6 +46,10 @@ def steps_at(packed: PackedWeight, index: Index, load: Load) -> Expr:
     return code - (zero if lift == own_lift else zero + (lift - own_lift))
 
 
+def word_at(packed: PackedWeight, words: Node, index: Index, load: Load) -> Expr:
+    return load(words, replace_at(index, [packed.axis], (index[packed.axis] // packed.per_word,)))
+
+
 def _block(packed: PackedWeight, index: Index) -> Index:
     return tuple(i // size for i, size in zip(index, packed.blocks, strict=True))
 
@@ -58,30 +61,13 @@ def _lifted_field(
 
     The field is put in a float's mantissa where it lies, with no shift and no conversion.
     """
-    position = index[packed.axis]
-    word = load(words, replace_at(index, [packed.axis], (position // packed.per_word,)))
-    shift, place = position % packed.per_word * packed.bits, 0
-    mode = os.environ.get("X_UNPACK", "")
-    if mode == "cvt":
-        word = (
-            word
-            if shift.is_const and not shift.value
-            else expr.operate("shr", word, expr.cast(shift, WORD))
-        )
-        return expr.cast(expr.operate("bit_and", word, 2**packed.bits - 1), "float32"), 0.0
-    if shift.is_const and mode != "shift":
-        place = shift.value % _HIGH_FIELDS
-        shift -= place
-    if shift.high:
-        word = expr.operate("shr", word, expr.cast(shift, WORD))
+    word = word_at(packed, words, index, load)
+    shift = index[packed.axis] % packed.per_word * packed.bits
+    place = shift.value % _HIGH_FIELDS if shift.is_const else 0
+    if shift.high > place:
+        word = expr.operate("shr", word, expr.cast(shift - place, WORD))
     field = expr.operate("bit_and", word, 2**packed.bits - 1 << place)
     power = _MANTISSA_BITS - place
     lift = expr.const(_EXPONENT_OF_ONE + power << _MANTISSA_BITS, WORD)
-    if mode == "opaque":
-        from clmlc.expr.core import make
-
-        lift = make(
-            "call", WORD, (lift, make("var", WORD, (), "(uint)get_global_offset(0)")), "max"
-        )
-    lifted = expr.operate("bit_or", field, lift)
+    lifted = expr.operate("bit_or", field, expr.call("in_a_register", lift))
     return expr.reinterpret(lifted, "float32"), 2.0**power

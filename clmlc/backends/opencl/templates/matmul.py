@@ -12,7 +12,6 @@ from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
 from clmlc.backends.opencl.templates.product import (
     Problem,
     ProductTemplate,
-    Slices,
     Tile,
     Turns,
     reading_weights,
@@ -109,8 +108,7 @@ class MatrixProduct(ProductTemplate):
             lambda k, column, _: tile.weights((*right_batch, k, column), right.type.rank - 1),
         )
 
-        for slices in tile.over_depth():
-            self.add_turn(tile, slices, lambda k: [left_slice(row, k) for row in rows], right_batch)
+        self.walk(tile, config, lambda k: [left_slice(row, k) for row in rows], right_batch)
 
         def write(number: Expr, column: Expr, value: Expr | None, valid: Expr) -> None:
             row, exists = locate(number)
@@ -119,8 +117,8 @@ class MatrixProduct(ProductTemplate):
         tile.finish(write)
         return kernel
 
-    def add_turn(self, tile: Tile, slices: Slices, lefts: Lefts, batch: Index) -> None:
-        """`batch` is the right side's."""
+    def walk(self, tile: Tile, config: Config, lefts: Lefts, batch: Index) -> None:
+        """Adds up the depth. `batch` is the right side's."""
         kernel, right = tile.kernel, tile.kernel.spec.anchor.args[1]
 
         def right_slice(k: Expr, lane: int, column: Expr) -> Expr:
@@ -134,8 +132,9 @@ class MatrixProduct(ProductTemplate):
                 return across
             return vectorize([expr.lane(vector, lane) for vector in down])
 
-        for k, lanes in slices:
-            tile.accumulate(lefts(k), lanes, functools.partial(right_slice, k))
+        for slices in tile.over_depth():
+            for k, lanes in slices:
+                tile.accumulate(lefts(k), lanes, functools.partial(right_slice, k))
 
 
 def _row_axis(matrix: Node) -> int:

@@ -5,6 +5,7 @@ weights. The sums are float32 in every precision. The words lie as the tiled pro
 """
 
 import functools
+import itertools
 import math
 
 from attrs import evolve
@@ -14,7 +15,7 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
 from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, result_axes
-from clmlc.backends.opencl.templates.product import Slices, Tile, Turns
+from clmlc.backends.opencl.templates.product import Tile, Turns
 from clmlc.backends.opencl.templates.traffic import reading, unpacking
 from clmlc.expr import Expr
 from clmlc.graph import Index
@@ -37,10 +38,18 @@ class MatrixVector(MatrixProduct):
     def knobs(self, spec: KernelSpec) -> Knobs:
         packed = _packed(spec)
         words = base.powers_to(min(packed.words.shape[packed.axis], _MOST_WORDS))
-        return {**super().knobs(spec), "words": words, "stage": [0]}
+        split = base.powers_to(min(packed.words.shape[packed.axis], spec.target.max_threads))
+        return {
+            **super().knobs(spec),
+            "split": split,
+            "stage": [0],
+            "words": words,
+            "ahead": [0, 1],
+        }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
-        return [*super().shortlist(spec), *base.each_of({"words": self.knobs(spec)["words"]})]
+        own = {name: self.knobs(spec)[name] for name in ("words", "ahead")}
+        return [*super().shortlist(spec), *base.each_of(own)]
 
     def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:
         (left, right), packed = spec.anchor.args, _packed(spec)
@@ -55,9 +64,9 @@ class MatrixVector(MatrixProduct):
         return [evolve(needs, in_half=False) for needs in super().needs(spec, config)]
 
     def without_cooperation(self, config: Config) -> Config:
-        return {**super().without_cooperation(config), "words": 1}
+        return {**super().without_cooperation(config), "words": 1, "ahead": 0}
 
-    def add_turn(self, tile: Tile, slices: Slices, lefts: Lefts, batch: Index) -> None:
+    def walk(self, tile: Tile, config: Config, lefts: Lefts, batch: Index) -> None:
         kernel, right = tile.kernel, tile.kernel.spec.anchor.args[1]
 
         def steps(k: Expr, lane: int, column: Expr) -> Expr:
@@ -66,13 +75,19 @@ class MatrixVector(MatrixProduct):
         def scales(k: Expr, column: Expr) -> Expr:
             return kernel.read_scales4(right, (*batch, k, column))
 
-        blocks: dict[Expr, list[tuple[Expr, int]]] = {}
-        for k, lanes in slices:
-            blocks.setdefault(k // _block(kernel.spec), []).append((k, lanes))
-        for own in blocks.values():
-            with tile.scaled_by(functools.partial(scales, own[0][0])):
-                for k, lanes in own:
-                    tile.accumulate(lefts(k), lanes, functools.partial(steps, k))
+        def words(first: Expr) -> list[Expr]:
+            starts = (first + n * _packed(kernel.spec).per_word for n in range(config["words"]))
+            return [
+                kernel.read_words4(right, (*batch, k, c)) for k in starts for c in tile.channels
+            ]
+
+        block = _block(kernel.spec)
+        for slices in tile.over_depth(words if config["ahead"] else None):
+            for _, same in itertools.groupby(slices, lambda own: own[0] // block):
+                sharing = list(same)
+                with tile.scaled_by(functools.partial(scales, sharing[0][0])):
+                    for k, lanes in sharing:
+                        tile.accumulate(lefts(k), lanes, functools.partial(steps, k))
 
 
 def _packed(spec: KernelSpec) -> PackedWeight:

@@ -8,7 +8,6 @@ too few tiles to fill the device, several items split the depth and add their pa
 import functools
 import itertools
 import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -35,7 +34,7 @@ Slices = Sequence[tuple[Expr, int]]
 """Of the depth: the first input channel of each, and how many it has."""
 
 _DEEPEST_SPLIT = 64
-"""NVIDIA allows no more along the third axis of a work-group."""
+"""NVIDIA allows no more along the third axis of a work-group. One tile of rows needs only two."""
 _MOST_SUMS = 32
 """Vectors of sums in one item. More spill on every GPU."""
 _MOST_SUMS_BY_DEFAULT = 20
@@ -156,6 +155,8 @@ class ProductTemplate(Template):
         chunk, rest = divmod(sums, config["rounds"])
         can_add_parts = (rest == 0) & (items * chunk * 16 <= spec.target.local_bytes)
         fits = (sums <= _MOST_SUMS) & (items <= spec.target.max_threads)
+        is_one_tile = (problem.row_tiles == 1) & (config["group_rows"] == 1)
+        fits = fits & ((config["split"] <= _DEEPEST_SPLIT) | is_one_tile)
         if config.get("stage"):
             across, sets = config["group_columns"], problem.batches * problem.groups
             is_even = (sets == 1) | (problem.column_tiles(config) / sets % across == 0)
@@ -284,7 +285,11 @@ class Tile:
         self._staged = config.get("stage", 0)
         self._reads_steps = False
         cooperative = self._split > 1 or self._staged > 0
-        row, column, self._part = kernel.grid(extents, self._group, cooperative)
+        if self._split > _DEEPEST_SPLIT:
+            row = expr.const(extents.pop("row") - 1)
+            column, self._part = kernel.grid(extents, self._group[1:], cooperative)
+        else:
+            row, column, self._part = kernel.grid(extents, self._group, cooperative)
         self._down, self._across = row % self._group[0], column % self._group[1]
         if self._staged:
             self._down, self._across = in_squares(self._down, self._across, self._group[0])
@@ -337,7 +342,7 @@ class Tile:
         first = self._part * sum(stage.cells for stage in stages)
         lefts = StagedOperand("left", stages[0], first, *sides)
         is_packed = kernel.spec.anchor.args[1] in kernel.spec.packed_weights
-        kind = StagedWords if is_packed and not os.environ.get("X_PLAIN") else StagedOperand
+        kind = StagedWords if is_packed else StagedOperand
         rights = kind("right", stages[1], first + stages[0].cells, *sides[::-1])
         shape = (ceil_div(whole, depth * self._split), problem.taps)
         with kernel.loop("block", math.prod(shape) + 1, unroll=1) as block:
@@ -366,12 +371,21 @@ class Tile:
         row = self.row + number * self._problem.row_tiles
         return expr.clamp(row, rows), row < rows
 
-    def over_depth(self) -> Iterator[Slices]:
-        """Writes the loop. Yields the slices of a turn, and then those that are left."""
+    def over_depth(self, ahead: Callable[[Expr], list[Expr]] | None = None) -> Iterator[Slices]:
+        """Writes the loop. Yields the slices of a turn, and then those that are left.
+
+        `ahead(first input channel)` lists the reads of a turn that the one before it is to start.
+        """
         problem, unroll = self._problem, self._config["unroll"]
         length, turns = 4 * problem.slices_a_turn, problem.whole_turns
         if turns and not self._staged:
+            ahead = ahead if turns > self._split else None
+            held = self.kernel.hold(ahead(expr.clamp(self._part, turns) * length)) if ahead else []
             with self.kernel.loop("slice", turns, self._part, self._split, unroll) as turn:
+                if ahead:
+                    after = turn + self._split
+                    reads = ahead(turn * length), ahead(expr.clamp(after, turns) * length)
+                    self.kernel.pass_on(held, *reads, after < turns)
                 yield [(turn * length + first, 4) for first in range(0, length, 4)]
         done = problem.depth // 4 * 4 if self._staged else turns * length
         if rest := range(done, problem.depth, 4):
