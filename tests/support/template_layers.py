@@ -6,6 +6,7 @@ import onnx
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.knobs import with_knobs
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.packed_layers import packed
 from tests.support.targets import BUFFERS, TEXTURES
 
 
@@ -41,6 +42,9 @@ LAYERS = {
     "depthwise": lambda m, x: m.conv(x, 1, 22, group=22),
     "conv_transpose": lambda m, x: m.ConvTranspose(x, m.weight(22, 9, 3, 4), strides=[2, 2]),
     "matmul": lambda m, x: m.MatMul(m.Reshape(x, m.ints(7, 396)), m.weight(396, 21)),
+    "matvec": lambda m, x: m.MatMul(
+        m.Reshape(x, m.ints(7, 396)), packed(m, (396, 21), 0, 1, "uint4 short blocks")
+    ),
     "pool": lambda m, x: m.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4),
     "reduction": lambda m, x: m.Softmax(m.Add(x, m.ReduceMean(x, axes=[2, 3])), axis=1),
     "suppression": suppression,

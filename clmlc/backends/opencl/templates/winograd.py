@@ -2,6 +2,7 @@
 
 The transforms amplify both range and rounding errors, so in the half precisions all that lies
 between them, the transformed weights included, is still stored and summed in float32.
+Packed weights are transformed in each run, into a temporary, and so stay packed.
 """
 
 import functools
@@ -71,11 +72,15 @@ class Winograd(Template):
             return False
         op, weight = anchor.op, anchor.args[1]
         plain = op.groups == 1 and op.strides == op.dilation == (1, 1) and weight.is_constant
-        # Its weights would be floats, and its transforms round what an integer layer has exact.
-        plain = plain and not quantized_of(weight)
+        # The transforms would round the sums of whole numbers, which an integer layer has exact.
+        packed = spec.packed_weights.get(weight)
+        plain = plain and not (quantized_of(weight) and (packed is None or packed.scales is None))
         fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
         # The last kernel takes the layer's inputs, the product and the result.
-        fits = fits and len(spec.group.inputs) + 2 <= most_tensors(spec.target, spec.precision)
+        parts = len(packed.placements()) - 1 if packed else 0
+        fits = fits and len(spec.group.inputs) + 2 + parts <= most_tensors(
+            spec.target, spec.precision
+        )
         fits = fits and weight.shape[2:] == (3, 3) and bool(_sides(spec))
         return fits and (spec.is_forced or min(weight.shape[:2]) >= _FEWEST_CHANNELS)
 
@@ -98,7 +103,8 @@ class Winograd(Template):
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
         spec = super().place(spec, config)
-        weights = None if spec.is_sketch else _transformed_weights(spec, config["side"])
+        is_stored = not (spec.is_sketch or _is_packed(spec))
+        weights = _transformed_weights(spec, config["side"]) if is_stored else None
         product = _PRODUCT.place(_product_of(spec, config["side"], weights), config)
         return evolve(spec.with_tensors(*product.tensors.values()), own=product)
 
@@ -110,22 +116,31 @@ class Winograd(Template):
         after = reading(spec, product, 2, cells, by_slice) + writing(
             spec, axis, side**2, [(axis, 4)]
         )
-        launches = (
+        launches = [
             _transform_needs(spec, side, product.args[0], before),
             *_PRODUCT.needs(spec.own, config),
             _transform_needs(spec, side, product, after),
-        )
+        ]
+        if _is_packed(spec):
+            taps = reading(spec, spec.anchor.args[1], 0, 9, [(0, 4)])
+            points = storing(spec, product.args[1], 2, cells, by_slice)
+            launches.insert(0, _transform_needs(spec, side, product.args[1], taps + points))
         return [evolve(needs, winograd_side=side) for needs in launches]
 
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         side, product = config["side"], spec.own.anchor
         return [
+            *([_transform_weights(spec, side, product.args[1])] if _is_packed(spec) else []),
             _transform_input(
                 Kernel(spec, "winograd_input", writes_root=False), side, product.args[0]
             ),
             _PRODUCT.fill(Kernel(spec.own, "winograd_product"), config),
             _transform_output(Kernel(spec), side, product),
         ]
+
+
+def _is_packed(spec: KernelSpec) -> bool:
+    return spec.anchor.args[1] in spec.packed_weights
 
 
 def _sides(spec: KernelSpec) -> list[int]:
@@ -184,6 +199,7 @@ def _product_of(spec: KernelSpec, side: int, weights: Array | Lazy | None = None
         np.broadcast_to(np.float32(0), (points, inputs, outputs)) if weights is None else weights
     )
     right = evolve(constant(values), name=f"{name}_weights")
+    right = evolve(right, op=Input()) if _is_packed(spec) else right
     result = evolve(MatMul()(left, right), name=f"{name}_product")
     tensors = {node: _placed(spec, node) for node in (left, right, result)}
     return evolve(spec, group=Group((result,), (left, right)), tensors=tensors)
@@ -237,12 +253,28 @@ def _transform_input(kernel: Kernel, side: int, spectrum: Node) -> Kernel:
         return kernel.read4(data, op.join(batch, channel, source), op.channel_axis, spatial_axes)
 
     cells = [[read(y, x) for x in range(size)] for y in range(size)]
-    for y, x, values in _transformed(_transforms(side).input, cells):
-        targets = four_lanes((expr.const(y * size + x), tile, channel), 2)
+    _store_points(kernel, spectrum, (tile, channel), _transforms(side).input, cells)
+    return kernel
+
+
+def _transform_weights(spec: KernelSpec, side: int, spectrum: Node) -> Kernel:
+    kernel, weight = Kernel(spec, "winograd_weights", writes_root=False), spec.anchor.args[1]
+    shape = (spectrum.shape[1], base.ceil_div(spectrum.shape[2], 4))
+    (item,) = kernel.grid({"item": math.prod(shape)}, [base.fixed_group(spec, math.prod(shape))])
+    (channel, position), taps = expr.unravel(item, shape), list(map(expr.const, range(3)))
+    cells = [[kernel.read4(weight, (position * 4, channel, y, x), 0) for x in taps] for y in taps]
+    _store_points(kernel, spectrum, (channel, position * 4), _transforms(side).weight, cells)
+    return kernel
+
+
+def _store_points(
+    kernel: Kernel, spectrum: Node, index: Index, matrix: Array, cells: list[list[Expr]]
+) -> None:
+    for y, x, values in _transformed(matrix, cells):
+        targets = four_lanes((expr.const(y * len(matrix) + x), *index), 2)
         exists = [target[2] < spectrum.shape[2] for target in targets]
         for store in kernel.raw_stores(spectrum, targets, values, exists, ALWAYS):
             kernel.store(store)
-    return kernel
 
 
 def _transform_output(kernel: Kernel, side: int, product: Node) -> Kernel:

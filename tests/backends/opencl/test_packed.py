@@ -1,0 +1,153 @@
+"""Kernels that read packed weights, against onnxruntime."""
+
+import re
+
+import numpy as np
+import pytest
+
+import clmlc
+from clmlc.plan import Role
+from clmlc.runtime.module import artifact_of
+from tests.support.comparing import TIGHT, assert_same
+from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.packed_layers import FORMS, LAYERS, check_packed, packed, words_of
+from tests.support.runtimes import in_both_runtimes
+from tests.support.sweeps import covering, one_in
+from tests.support.targets import BUFFERS, TEXTURES
+from tests.support.template_layers import SETTINGS
+
+
+def weight_bytes(module):
+    return artifact_of(module).fixed_bytes(Role.CONSTANT)
+
+
+@covering(("name", LAYERS), ("form", FORMS), ("target, precision", SETTINGS[::-3]))
+def test_random_knobs(name, form, target, precision):
+    check_packed(name, form, target, precision, seed=form)
+
+
+@one_in(3, "form", FORMS)
+def test_a_staged_product(form):
+    knobs = {"stage": 4, "group_rows": 4, "group_columns": 4, "tile_c": 1, "split": 2}
+    check_packed("matmul", form, BUFFERS, "float32", **knobs)
+
+
+@one_in(3, "split, words", [(2, 8), (8, 4), (32, 1), (128, 1), (256, 2), (1, 2)])
+def test_a_turn_that_is_read_ahead(split, words):
+    """The last parts have fewer turns, or none."""
+    knobs = {"split": split, "words": words, "ahead": 1, "tile_x": 3}
+    check_packed("matvec", "uint4 short blocks", TEXTURES, "float32", **knobs)
+
+
+@one_in(4, "form, size", [("uint8 channels", 3), ("int4 channels", 3), ("int4 channels", 7)])
+def test_a_depthwise_filter(form, size):
+    m = Model()
+    weight = packed(m, (22, 1, size, size), 1, 0, form)
+    y = m.Conv(m.input(1, 22, 9, 7), weight, m.weight(22), group=22, pads=[1] * 4)
+    assert words_of(m.check(y))
+
+
+@pytest.mark.portable
+@in_both_runtimes
+@pytest.mark.parametrize(("target", "is_image"), [(TEXTURES, True), (BUFFERS, False)])
+def test_words_are_saved_and_loaded(target, is_image, device, tmp_path):
+    m = Model()
+    model = m.proto(m.MatMul(m.input(1, 1024), packed(m, (1024, 1024), 0, 1, "int4 blocks")))
+    clmlc.compile(model, target).save(tmp_path / "m.clmlc")
+    module = clmlc.load(tmp_path / "m.clmlc", device)
+    assert_same(module.run(m.feeds), onnxruntime_outputs(model, m.feeds), TIGHT["float32"])
+    assert [step.template for step in module.steps] == ["matvec"]
+    assert [(t.storage, t.is_image) for t in words_of(module)] == [("uint32", is_image)]
+    assert weight_bytes(module) == 1024 * 1024 * 4.5 / 8
+    assert (tmp_path / "m.clmlc").stat().st_size < 0.17 * 4 * 1024 * 1024
+
+
+@pytest.mark.parametrize("target", [TEXTURES, BUFFERS])
+def test_one_row_many_rows_and_a_tied_table_share_one_copy(target):
+    m = Model()
+    table = packed(m, (300, 256), 1, 0, "int4 blocks")
+    model = m.proto(m.MatMul(m.Gather(table, m.input(value=[7])), m.Transpose(table)))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "tokens"
+    module = clmlc.compile(model, target, shapes=[{"x0": (1,)}, {"x0": (70,)}])
+    for tokens in (1, 70):
+        feeds = {"x0": m.rng.integers(300, size=tokens)}
+        assert_same(module.run(feeds), onnxruntime_outputs(model, feeds), TIGHT["float32"])
+    templates = {step.template for name in module.entries for step in module.entry(name).steps}
+    assert {"matvec", "matmul"} <= templates
+    assert weight_bytes(module) == 300 * 256 * 4.5 / 8
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_no_scale_is_a_half_denormal(rows, precision):
+    m = Model()
+    weight = packed(m, (96, 10), 0, 1, "int4 blocks", size=2e-5)
+    module = m.check(m.MatMul(m.input(rows, 96), weight), precision=precision)
+    (scales,) = (tensor for tensor in module.tensors if tensor.name.endswith("/scales"))
+    stored = np.frombuffer(scales.data.read(), scales.storage)
+    assert scales.storage == "float16"
+    assert np.count_nonzero(np.abs(stored) >= 2**-14) == 30
+
+
+@pytest.mark.parametrize("name", ["matvec", "matmul", "conv_1x1", "generic"])
+def test_no_bit_operation_is_on_a_vector(name):
+    m = Model()
+    module = clmlc.compile(m.proto(LAYERS[name](m, "uint4 short blocks")))
+    lines = [line for step in module.steps for line in step.source.splitlines()]
+    assert any(" & 15U" in line for line in lines)
+    vectors = [line for line in lines if re.match(r"\s*(const )?uint4 ", line)]
+    assert vectors
+    assert all(re.search(r"= (read_imageui\(.*\)|\w+);$", line) for line in vectors)
+
+
+@one_in(2, "shape", [(200, 300), (3000, 8), (64, 1100)])
+def test_a_weight_beyond_an_allocation_or_an_image_stays_packed(shape):
+    m = Model()
+    table = packed(m, shape[::-1], 1, 0, "int4 blocks")
+    y = m.MatMul(m.Gather(table, m.input(value=[shape[1] - 1, 0, 5])), m.Transpose(table))
+    module = m.check(y, target=f"{TEXTURES} -max_allocation=5000 -texture_spatial_limit=64")
+    constants = [tensor for tensor in module.tensors if tensor.role is Role.CONSTANT]
+    assert max(tensor.nbytes for tensor in constants) <= 5000
+    assert weight_bytes(module) <= 0.17 * 4 * shape[0] * shape[1]
+
+
+def test_only_like_weights_are_put_side_by_side():
+    m = Model()
+    x, forms = m.input(9, 64), ("int4 blocks", "uint8 channels", "int4 blocks")
+    weights = [*(packed(m, (64, 64), 0, 1, form) for form in forms), m.weight(64, 64)]
+    parts = [m.Softmax(m.MatMul(x, weight)) for weight in weights]
+    module = m.check(m.Sum(*parts))
+    assert sum("matmul" in step.ops for step in module.steps) == 3
+    assert weight_bytes(module) == 64 * 64 * (2 * 4.5 / 8 + 1 + 4) + 64 * 8
+
+
+def test_a_shuffle_of_channels_leaves_its_reader_packed():
+    m = Model()
+    x = m.Reshape(m.conv(m.input(1, 5, 6, 6), 5, 74, 1), m.ints(1, 2, 37, 6, 6))
+    x = m.Reshape(m.Transpose(x, perm=[0, 2, 1, 3, 4]), m.ints(1, 74, 6, 6))
+    assert words_of(m.check(m.Conv(x, packed(m, (9, 74, 1, 1), 1, 0, "int4 blocks"))))
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_nan_stays_in_its_row(rows):
+    m = Model()
+    x = m.rng.uniform(-1, 1, (rows, 45)).astype(np.float32)
+    x[1, 0] = np.nan
+    m.check(m.MatMul(m.input(value=x), packed(m, (45, 7), 0, 1, "uint4 short blocks")))
+
+
+def test_a_weight_on_the_left_and_a_batch_of_weights():
+    m = Model()
+    left = m.MatMul(packed(m, (9, 70), 1, 0, "int4 blocks"), m.input(70, 5))
+    batched = m.MatMul(m.input(3, 2, 70), packed(m, (3, 70, 9), 1, 2, "int8 blocks"))
+    assert len(words_of(m.check(left, batched))) == 3
+
+
+def test_a_profile_counts_the_packed_bytes_that_are_read():
+    m = Model()
+    table = packed(m, (1000, 64), 1, 0, "int4 blocks")
+    y = m.MatMul(m.Gather(table, m.input(value=[3])), m.Transpose(table))
+    plan = artifact_of(clmlc.compile(m.proto(y))).first
+    moved = {work["op"]: work["bytes"] for work in plan.notes["work"]}
+    assert moved["take"] == 8 + 36 + 4 * 64
+    assert moved["matmul"] == 4 * 64 + 36 * 1000 + 4 * 1000
