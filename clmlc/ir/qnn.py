@@ -12,6 +12,7 @@ from clmlc.ir.arguments import DType, Ints, OwnType, known_value
 from clmlc.ir.expression import builder, builder_named
 from clmlc.ops import movement, quantization, reduction
 from clmlc.ops.cast_and_select import cast
+from clmlc.ops.integer_products import Factor, exact_product
 from clmlc.ops.normalization import along_axis
 
 __all__ = [
@@ -206,8 +207,13 @@ def concatenate(
     return movement.concatenate(parts, axis)
 
 
-def _centred(x: Node, zero_point: Node, axis: int) -> Node:
-    return cast(x, "int32") - cast(_zero_point(zero_point, x, axis, x.dtype), "int32")
+def _factor(x: Node, zero_point: Node, axis: int, *summed: int) -> Factor:
+    """`axis` is that of the zero points."""
+    return Factor(x, _zero_point(zero_point, x, axis, x.dtype), summed)
+
+
+def _image(data: Node, zero_point: Node, layout: str) -> Factor:
+    return _factor(data, zero_point, layout.find("C"), layout.find("C"))
 
 
 @builder
@@ -230,10 +236,14 @@ def conv2d(
     out_dtype: DType = "int32",
 ) -> Node:
     """The result's scale is the product of the two scales, and its zero point is 0."""
-    x = _centred(data, input_zero_point, data_layout.find("C"))
-    filters = _centred(layouts.transform(kernel, kernel_layout, "OIHW"), kernel_zero_point, 0)
+    ordered = layouts.transform(kernel, kernel_layout, "OIHW")
     window = (strides, padding, dilation, groups, channels, kernel_size)
-    result = convolutions.conv2d(x, filters, *window, data_layout, "OIHW", out_layout)
+    result = exact_product(
+        lambda x, w: convolutions.conv2d(x, w, *window, data_layout, "OIHW", out_layout),
+        _image(data, input_zero_point, data_layout),
+        _factor(ordered, kernel_zero_point, 0, 1, 2, 3),
+        groups,
+    )
     return cast(result, out_dtype or "int32")
 
 
@@ -257,11 +267,16 @@ def conv2d_transpose(
     output_padding: Ints = 0,
     out_dtype: DType = "int32",
 ) -> Node:
-    x = _centred(data, input_zero_point, data_layout.find("C"))
-    filters = _centred(layouts.transform(weight, kernel_layout, "IOHW"), kernel_zero_point, 1)
+    ordered = layouts.transform(weight, kernel_layout, "IOHW")
     window = (strides, padding, dilation, groups, channels, kernel_size)
     rest = (data_layout, "IOHW", out_layout, output_padding)
-    return cast(convolutions.conv2d_transpose(x, filters, *window, *rest), out_dtype or "int32")
+    result = exact_product(
+        lambda x, w: convolutions.conv2d_transpose(x, w, *window, *rest),
+        _image(data, input_zero_point, data_layout),
+        _factor(ordered, kernel_zero_point, 1, 0, 2, 3),
+        groups,
+    )
+    return cast(result, out_dtype or "int32")
 
 
 @builder
@@ -275,8 +290,9 @@ def dense(
     units: int | None,
     out_dtype: DType = "int32",
 ) -> Node:
-    x, filters = _centred(data, input_zero_point, -1), _centred(weight, kernel_zero_point, 0)
-    return cast(convolutions.dense(x, filters, units), out_dtype or "int32")
+    x, filters = _factor(data, input_zero_point, -1, -1), _factor(weight, kernel_zero_point, 0, -1)
+    result = exact_product(lambda a, w: convolutions.dense(a, w, units), x, filters)
+    return cast(result, out_dtype or "int32")
 
 
 @builder
@@ -289,5 +305,5 @@ def batch_matmul(
     y_scale: OwnType,
     out_dtype: DType = "int32",
 ) -> Node:
-    left, right = _centred(x, x_zero_point, -2), _centred(y, y_zero_point, -2)
-    return cast(convolutions.batch_matmul(left, right), out_dtype or "int32")
+    left, right = _factor(x, x_zero_point, -2, -1), _factor(y, y_zero_point, -2, -1)
+    return cast(exact_product(convolutions.batch_matmul, left, right), out_dtype or "int32")

@@ -38,7 +38,6 @@ class Context:
         """Of a model whose weights are still in its files."""
         statics = Statics()
         self.evaluate, self.is_static = statics.evaluate, statics.is_static
-        self.evaluate_once = statics.evaluate_once
         # One node for each, so that the turns of a loop share their weights.
         self.cast = functools.cache(cast)
         self.small_doubles: dict[Node, bool] = {}

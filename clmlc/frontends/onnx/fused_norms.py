@@ -31,7 +31,7 @@ def _skip_layer_norm(node: OnnxNode) -> list[Node]:
 
 
 @converts("com.microsoft.EmbedLayerNormalization")
-def _embed_layer_norm(node: OnnxNode) -> list[Node]:
+def embed_layer_norm(node: OnnxNode) -> list[Node]:
     def embedded(table: Node, ids: Node, what: str) -> Node:
         node.guards.between(ids, 0, table.shape[0] - 1, what)
         return take(table, ids, 0)

@@ -65,7 +65,6 @@ MODELS = {
     "int4": narrow(ml_dtypes.int4),
     "uint4": narrow(ml_dtypes.uint4),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:The model is quantised")
 
 
 def saved(build, folder, is_external=True):

@@ -241,7 +241,6 @@ SOMETIMES_FAIL = {
 }  # fmt: skip
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 @pytest.mark.parametrize("name", ALWAYS_RUN)
 def test_the_importer_gives_ops_the_true_rows(name):
     m = Detector()
@@ -253,14 +252,12 @@ def test_the_importer_gives_ops_the_true_rows(name):
         assert_same(ir.interpret(function, feeds), expected, TIGHT["float32"])
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 @mostly_slow("name", ALWAYS_RUN, quick=range(0, len(ALWAYS_RUN), 3))
 def test_ops_see_the_true_rows(name):
     m = Detector()
     assert m.check_all(*ALWAYS_RUN[name](m)) == len(THRESHOLDS)
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 def test_onnxruntimes_quantised_ops_see_the_true_rows():
     m, own = Detector(), {"domain": "com.microsoft"}
     scale = m.const(0.5, "float32"), m.const(3, "uint8")
@@ -274,7 +271,6 @@ def test_onnxruntimes_quantised_ops_see_the_true_rows():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 @pytest.mark.parametrize("name", ALWAYS_RUN)
 @pytest.mark.parametrize(
     "options", [{"precision": "float16_acc32"}, {"target": BUFFERS, "opt_level": 0}], ids=str

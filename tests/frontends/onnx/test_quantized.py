@@ -89,7 +89,6 @@ def test_four_bit_weights_in_blocks(rng):
         m.check(m.MatMul(m.input(3, 7), weights))
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 @pytest.mark.parametrize("types", [(np.uint8, np.int8), (np.int8, np.uint8)])
 def test_verify_has_an_exact_reference_for_products_of_mixed_signs(tmp_path, rng, types):
     """Left as they are, onnxruntime saturates these on CPUs without VNNI, or refuses them."""

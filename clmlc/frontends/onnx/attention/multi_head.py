@@ -14,7 +14,7 @@ from clmlc.ops.gather import iota
 from clmlc.ops.matmul import matmul
 from clmlc.ops.reduction import reduce
 
-_ATTRIBUTES = ("mask_filter_value", "num_heads", "scale", "unidirectional")
+ATTRIBUTES = ("mask_filter_value", "num_heads", "scale", "unidirectional")
 _USUAL_FILTER = -10000.0
 """What a mask adds to a score. From here down, a masked key has no weight beside a seen one."""
 _LOWEST = float(np.finfo(np.float32).min)
@@ -24,7 +24,12 @@ _LOWEST = float(np.finfo(np.float32).min)
 @converts("com.microsoft.Attention", remark="Not `do_rotary`, or a mask of four axes")
 def _attention(node: OnnxNode) -> list[Node]:
     own = ("do_rotary", "past_present_share_buffer", "qkv_hidden_sizes", "rotary_embedding_dim")
-    node.allow_only(7, *_ATTRIBUTES, *own)
+    node.allow_only(7, *ATTRIBUTES, *own)
+    return projected_attention(node)
+
+
+def projected_attention(node: OnnxNode) -> list[Node]:
+    """Of a node with the inputs of `com.microsoft.Attention`."""
     if node.attribute("do_rotary", 0):
         raise ModelError("It has do_rotary. Export it as RotaryEmbedding and MultiHeadAttention.")
     projected, bias, mask, past = matmul(node[0], node[1]), *map(node.optional, (2, 3, 4))
@@ -46,7 +51,7 @@ def _attention(node: OnnxNode) -> list[Node]:
 
 @converts("com.microsoft.MultiHeadAttention", remark="Not `cache_indirection`")
 def _multi_head_attention(node: OnnxNode) -> list[Node]:
-    node.allow_only(10, *_ATTRIBUTES)
+    node.allow_only(10, *ATTRIBUTES)
     if node.optional(9) is not None:
         raise ModelError("It has cache_indirection. Export the model without beam search.")
     query, *new = _biased_heads(node)

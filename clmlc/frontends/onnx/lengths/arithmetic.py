@@ -38,7 +38,7 @@ def _neutral(node: OnnxNode, x: Padded, axes: Sequence[int]) -> Node:
 @respects_lengths(
     *arithmetic.BROADCASTING, *fused.BROADCASTING, "BitCast", "BitShift", "Cast", "Gelu", "IsInf",
     "Mish", "Mod", "Pow", "Reciprocal", "Selu", "Softsign", "Swish", "Where",
-    *(f"com.microsoft.QLinear{name}" for name in ("Add", "LeakyRelu", "Mul", "Sigmoid")),
+    *(f"com.microsoft.QLinear{name}" for name in ("Add", "LeakyRelu", "Mul", "Sigmoid", "Where")),
 )  # fmt: skip
 def _broadcasting(node: OnnxNode) -> Padded:
     operands = [None if x is None else as_padded(x) for x in node.inputs]

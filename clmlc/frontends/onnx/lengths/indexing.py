@@ -12,6 +12,7 @@ from clmlc.frontends.onnx.lengths.registry import (
     respects_lengths,
     scalars,
 )
+from clmlc.frontends.onnx.quantized.blocks import gather_axis
 from clmlc.frontends.onnx.registry import OnnxNode
 from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
@@ -59,6 +60,15 @@ def _gather(node: OnnxNode) -> Padded:
         with node.guards.only_if(indices.is_real()):
             (result,) = convert(node, x.data, indices.data)
     return Padded(result, (*x.extents[:axis], *indices.extents, *x.extents[axis + 1 :]))
+
+
+@respects_lengths("com.microsoft.GatherBlockQuantized")
+def _gather_quantized(node: OnnxNode) -> Padded:
+    indices, axis = padded(node, 1), gather_axis(node)
+    with node.guards.only_if(indices.is_real()):
+        (result,) = convert(node, node[0], indices.data)
+    extents, end = Padded.of(result).extents, axis + indices.rank
+    return Padded(result, (*extents[:axis], *indices.extents, *extents[end:]))
 
 
 @respects_lengths("GatherElements")

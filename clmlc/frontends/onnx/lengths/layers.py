@@ -36,10 +36,22 @@ def _norm(node: OnnxNode) -> list[Padded]:
     return [like(x, result) for result in convert(node, x.data)]
 
 
-@respects_lengths("MatMulInteger", "QLinearMatMul")
+@respects_lengths(
+    "MatMulInteger", "QLinearMatMul", "com.microsoft.DynamicQuantizeMatMul",
+    "com.microsoft.MatMulIntegerToFloat",
+)  # fmt: skip
 def _quantized_dense(node: OnnxNode) -> Padded:
-    x, weights = padded(node, 0), node[1 if node.op_type == "MatMulInteger" else 3]
+    x, weights = padded(node, 0), node[3 if node.op_type == "QLinearMatMul" else 1]
     require_static(x, [-1] if weights.type.rank == 2 else range(x.rank))
+    # The range that it finds always includes 0.
+    rows = x.masked(0) if node.op_type == "DynamicQuantizeMatMul" else x.data
+    return like(x, convert(node, rows)[0])
+
+
+@respects_lengths("com.microsoft.MatMulBnb4", "com.microsoft.MatMulNBits")
+def _packed_dense(node: OnnxNode) -> Padded:
+    x = padded(node, 0)
+    require_static(x, [-1])
     return like(x, convert(node, x.data)[0])
 
 

@@ -5,7 +5,6 @@ import math
 from attrs import evolve
 
 from clmlc.errors import ModelError
-from clmlc.frontends.onnx import quantized
 from clmlc.frontends.onnx.lengths.registry import (
     convert,
     like,
@@ -13,6 +12,7 @@ from clmlc.frontends.onnx.lengths.registry import (
     respects_lengths,
     scalars,
 )
+from clmlc.frontends.onnx.quantized import grids, linear
 from clmlc.frontends.onnx.registry import OnnxNode, as_padded
 from clmlc.graph import Node, constant, elementwise
 from clmlc.graph.type_rules import normalize_axis
@@ -179,10 +179,10 @@ def _concat(node: OnnxNode) -> Padded:
 def _quantized_concat(node: OnnxNode) -> Padded:
     plain = evolve(node, inputs=[x.data if isinstance(x, Padded) else x for x in node.inputs])
     positions = range(2, len(node.inputs), 3)
-    parts = [Padded(quantized.real(plain, n), padded(node, n).extents) for n in positions]
+    parts = [Padded(linear.real(plain, n), padded(node, n).extents) for n in positions]
     axis = normalize_axis(node.attribute("axis"), parts[0].rank)
     joined = lengths.concatenate(parts, axis, node.guards)
-    return Padded(quantized.requantized(plain, joined.data, 0, plain[2].dtype), joined.extents)
+    return Padded(grids.requantized(plain, joined.data, 0, plain[2].dtype), joined.extents)
 
 
 @respects_lengths("Split")
