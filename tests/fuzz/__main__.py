@@ -19,8 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _FORMATS = ("onnx", "tflite")
-_LAYERS = ("onnx-layers", "tflite-layers")
-"""The graphs of `layer_moves`."""
+_SPECIAL = ("onnx-layers", "tflite-layers", "onnx-packed")
+"""The graphs of `layer_moves`, and those with many of `packed_moves`."""
 _SECONDS_A_CASE = 120
 _MOST_KEPT_FAILURES = 200
 
@@ -141,7 +141,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument(
-        "--formats", nargs="+", choices=_FORMATS + _LAYERS, default=_FORMATS * 3 + _LAYERS
+        "--formats", nargs="+", choices=_FORMATS + _SPECIAL, default=_FORMATS * 3 + _SPECIAL
     )
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start none later")

@@ -46,6 +46,16 @@ class Builder:
     def weight(self, *shape, low=-1, high=1):
         return self._tensor("w", shape=shape, range=[low, high], dtype="float32", input=False)
 
+    def codes(self, *shape, low=0, high=255, dtype="uint8"):
+        """Whole numbers, with both ends."""
+        return self._tensor("q", shape=shape, codes=[low, high], dtype=dtype, input=False)
+
+    def scales(self, *shape, low, high, are_halves):
+        fields = {"range": [low, high], "dtype": "float32", "input": False}
+        return self._tensor(
+            "s", shape=shape, scales="float16" if are_halves else "float32", **fields
+        )
+
     def const(self, value, dtype="float32"):
         name = self._tensor("c", value=value, dtype=dtype, input=False)
         self.exact.add(name)

@@ -9,6 +9,9 @@ from onnx import helper, numpy_helper
 from tests.fuzz import litert
 
 OPSET = 17
+_PACKED_OPSET = 21
+"""The first with blocks and 4 bits."""
+_PACKED = ("DequantizeLinear", "GatherBlockQuantized", "MatMulNBits")
 _MASKED = -5000
 # Their results are in half's grid if their operands are, so no precision rounds them.
 MOVES = {
@@ -27,7 +30,11 @@ MOVES = {
 def array_of(tensor):
     if "value" in tensor:
         return np.asarray(tensor["value"], tensor["dtype"])
-    drawn = np.random.default_rng(tensor["seed"]).uniform(*tensor["range"], tensor["shape"])
+    rng = np.random.default_rng(tensor["seed"])
+    if "codes" in tensor:
+        codes = rng.integers(*tensor["codes"], tensor["shape"], endpoint=True)
+        return np.asarray(codes, tensor["dtype"])
+    drawn = np.asarray(rng.uniform(*tensor["range"], tensor["shape"]), tensor.get("scales"))
     if tensor["input"]:
         drawn = np.round(drawn * 64) / 64
     if tensor["input"] and tensor["dtype"] == "float32":
@@ -76,7 +83,9 @@ def run_node(node, values):
     if is_tflite(node):
         return litert.run_node(node, values)
     feeds = {name: values[name] for name in node["inputs"] if name}
-    session = _session(_proto([node], feeds, {}, node["outputs"]).SerializeToString())
+    # onnxruntime cannot be fed arrays of 4 bits.
+    narrow = {name: feeds.pop(name) for name in list(feeds) if feeds[name].dtype.kind == "V"}
+    session = _session(_proto([node], feeds, narrow, node["outputs"]).SerializeToString())
     return dict(zip(node["outputs"], session.run(None, feeds), strict=True))
 
 
@@ -91,6 +100,8 @@ def evaluate(case, noise=0.0, seed=0, given=None):
     """
     rng = np.random.default_rng(seed)
     exact = {name for name, t in case["tensors"].items() if t["input"] or "value" in t}
+    # Scales are never rounded, and noise that suits other values would swamp them.
+    exact.update(name for name, t in case["tensors"].items() if "scales" in t)
 
     def disturbed(name, array, noise=noise, masks=False):
         if not noise or name in exact or array.dtype.kind != "f" or not array.size:
@@ -127,6 +138,8 @@ def describe(case):
 
 
 def _proto(nodes, feeds, constants, outputs):
+    if is_packed := any(node["op"] in _PACKED for node in nodes):
+        nodes = [_with_axes_as_input(node, constants) for node in nodes]
     graph = helper.make_graph(
         [
             helper.make_node(n["op"], n["inputs"], n["outputs"], n["outputs"][0], **n["attributes"])
@@ -140,7 +153,18 @@ def _proto(nodes, feeds, constants, outputs):
         [helper.make_empty_tensor_value_info(name) for name in outputs],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+    opsets = [helper.make_opsetid("", _PACKED_OPSET if is_packed else OPSET)]
+    opsets += [helper.make_opsetid("com.microsoft", 1)] if is_packed else []
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def _with_axes_as_input(node, constants):
+    """As reductions have them since opset 18."""
+    attributes = dict(node["attributes"])
+    if not (node["op"].startswith("Reduce") and "axes" in attributes):
+        return node
+    constants[name := f"{node['outputs'][0]}/axes"] = np.int64(attributes.pop("axes"))
+    return {**node, "inputs": [*node["inputs"], name], "attributes": attributes}
 
 
 @functools.lru_cache(256)

@@ -4,12 +4,13 @@ import contextlib
 
 from hypothesis import strategies
 
-from tests.fuzz import channel_moves, layer_moves, moves, rare_moves, tflite_moves
+from tests.fuzz import channel_moves, layer_moves, moves, packed_moves, rare_moves, tflite_moves
 from tests.fuzz.builder import Builder, UnsuitableError
 from tests.fuzz.cases import pruned
 from tests.fuzz.tflite_builder import TfliteBuilder
 
 _COMPUTING = {"Add", "Conv", "ConvTranspose", "MatMul", "Mul", "Relu", "Sigmoid", "Softmax"}
+_FAMILIES = (*[moves] * 15, *[rare_moves] * 3, *[channel_moves] * 2)
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14)
 _LARGE_INPUTS = (
     *((0, 255), (198, 202), (-1000, 1000), (2990, 3010), (0, 30_000), (-60_000, 60_000)),
@@ -30,6 +31,8 @@ def cases():
 
 
 def draw_case(random, format="onnx"):
+    if format == "onnx-packed":
+        return _onnx_case(random, [moves, *[packed_moves] * 3])
     return {"onnx": _onnx_case, "tflite": _tflite_case}[format](random)
 
 
@@ -51,14 +54,14 @@ def layer_case(random, format):
     return case
 
 
-def _onnx_case(random):
+def _onnx_case(random, families=_FAMILIES):
     g = Builder(random)
     on_images = not g.chance(0.3)
     sizes = _draw_sizes(g)
     g.results.append(_image(g, sizes) if on_images else _tensor(g, sizes))
     for _ in range(g.between(1, 5)):
         image = g.earlier(lambda name: 3 <= len(g.shape(name)) <= 5)
-        family = g.pick(*[moves] * 15, *[rare_moves] * 3, *[channel_moves] * 2)
+        family = g.pick(*families)
         with contextlib.suppress(UnsuitableError):
             if image and g.chance(0.65 if on_images else 0.1):
                 g.pick(*family.ON_IMAGES)(g, image)

@@ -42,7 +42,12 @@ def test_random_layers(number):
     check(layer_case(random.Random(f"0/{number}"), ["onnx", "tflite"][number % 2]))
 
 
-@pytest.mark.parametrize("format", ["onnx", "tflite"])
+@mostly_slow("number", range(60), quick=range(4))
+def test_random_graphs_with_packed_weights(number):
+    check(draw_case(random.Random(f"0/{number}"), "onnx-packed"))
+
+
+@pytest.mark.parametrize("format", ["onnx", "tflite", "onnx-packed"])
 def test_the_comparison_notices_one_wrong_element(format):
     for number in range(20):
         case = draw_case(random.Random(number), format)

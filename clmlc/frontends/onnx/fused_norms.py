@@ -31,7 +31,13 @@ def _skip_layer_norm(node: OnnxNode) -> list[Node]:
 
 
 @converts("com.microsoft.EmbedLayerNormalization")
-def embed_layer_norm(node: OnnxNode) -> list[Node]:
+def _embed_layer_norm(node: OnnxNode) -> list[Node]:
+    return embedded_and_normed(node)
+
+
+def embedded_and_normed(node: OnnxNode) -> list[Node]:
+    """Of a node with the inputs of `EmbedLayerNormalization`."""
+
     def embedded(table: Node, ids: Node, what: str) -> Node:
         node.guards.between(ids, 0, table.shape[0] - 1, what)
         return take(table, ids, 0)

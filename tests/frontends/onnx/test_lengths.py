@@ -258,6 +258,25 @@ def test_ops_see_the_true_rows(name):
     assert m.check_all(*ALWAYS_RUN[name](m)) == len(THRESHOLDS)
 
 
+def test_packed_and_dynamic_products_see_the_true_rows():
+    m, own = Detector(), {"domain": "com.microsoft"}
+
+    def codes(*shape):
+        return m.const(m.rng.integers(256, size=shape), "uint8")
+
+    x, scale, zero = m.DynamicQuantizeLinear(m.boxes, outputs=3)
+    sizes, rows = {"K": 4, "N": 3, "block_size": 16}, m.Sub(m.kept, m.const(5))
+    model = m.proto(
+        m.MatMulNBits(m.boxes, codes(3, 1, 8), m.weight(3, 1), **sizes, **own),
+        m.DynamicQuantizeMatMul(m.boxes, codes(4, 3), m.weight(3), **own),
+        m.MatMulIntegerToFloat(x, codes(4, 3), scale, m.weight(3), zero, **own),
+        m.GatherBlockQuantized(codes(BOXES, 8), rows, m.weight(BOXES, 1), block_size=16, **own),
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    feeds = {**m.feeds, "x2": np.float32([0.75])}
+    assert_same(clmlc.compile(model).run(feeds), onnxruntime_outputs(model, feeds), 1e-5)
+
+
 def test_onnxruntimes_quantised_ops_see_the_true_rows():
     m, own = Detector(), {"domain": "com.microsoft"}
     scale = m.const(0.5, "float32"), m.const(3, "uint8")

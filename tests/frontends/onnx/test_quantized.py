@@ -6,6 +6,8 @@ import pytest
 from onnxruntime import quantization
 
 import clmlc
+from tests.frontends.onnx.quantized_builder import QuantizedModel, bits_of_weights
+from tests.support.comparing import assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.sweeps import one_in
 
@@ -41,8 +43,8 @@ def test_static_quantisation_is_within_a_step(tmp_path, form, weights):
     quantised += [n.output[0] for n in model.graph.node if n.op_type.startswith("Q")]
     made = {n.output[0] for n in model.graph.node}
     model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in sorted(made & set(quantised)))
-    with pytest.warns(clmlc.ClmlcWarning, match="computes in float"):
-        module = clmlc.compile(model)
+    assert bits_of_weights(model) == [8] * 4
+    module = clmlc.compile(model)
     actual, expected = module.run(m.feeds), onnxruntime_outputs(model, m.feeds)
     assert len(expected) > 10
     for name, wanted in expected.items():
@@ -70,8 +72,7 @@ def test_integer_products_are_exact_at_every_precision(rng, precision):
         m.ConvInteger(image, m.const(bytes_(6, 5, 1, 1)), zero),
         precision=precision,
     )
-    templates = [step.template for step in module.steps if "matmul" in step.ops]
-    assert templates == ["matmul", "matmul", "generic"]
+    assert {step.template for step in module.steps if "matmul" in step.ops} <= {"matmul", "matvec"}
 
 
 def test_dynamic_quantisation_of_zeros_and_of_one_sign():
@@ -80,13 +81,28 @@ def test_dynamic_quantisation_of_zeros_and_of_one_sign():
     m.check(*(y for x in inputs for y in m.DynamicQuantizeLinear(x, outputs=3)))
 
 
-def test_four_bit_weights_in_blocks(rng):
+def test_a_choice_between_two_grids():
+    m = QuantizedModel()
+    sides = [(m.input(value=m.draw("uint8", 3, 5)), m.scales(), m.codes("uint8")) for _ in "ab"]
+    condition, grid = m.input(value=m.rng.random((3, 1)) < 0.5), (m.scales(), m.codes("uint8"))
+    m.check_import(m.own("QLinearWhere", condition, *sides[0], *sides[1], *grid))
+
+
+@pytest.mark.parametrize(("form", "symmetric"), [("QOperator", False), ("QDQ", True)])
+def test_files_from_the_quantiser_of_blocks(form, symmetric):
+    tool = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer")
     m = Model(opset=21)
-    nibbles = rng.integers(-8, 8, (7, 6)).ravel().tolist()
-    m.initializers.append(onnx.helper.make_tensor("w", onnx.TensorProto.INT4, (7, 6), nibbles))
-    weights = m.DequantizeLinear("w", m.weight(2, 6), axis=0, block_size=4)
-    with pytest.warns(clmlc.ClmlcWarning, match="computes in float"):
-        m.check(m.MatMul(m.input(3, 7), weights))
+    x = m.Gather(m.weight(19, 80), m.input(value=np.int64([[3, 18, 0]])))
+    y = m.MatMul(m.Relu(m.Add(m.MatMul(x, m.weight(80, 45)), m.weight(45))), m.weight(45, 7))
+    ops = ("MatMul", "Gather") if form == "QOperator" else ("MatMul",)
+    settings = tool.DefaultWeightOnlyQuantConfig(
+        32, symmetric, quant_format=quantization.QuantFormat[form], op_types_to_quantize=ops
+    )
+    quantiser = tool.MatMulNBitsQuantizer(m.proto(y), algo_config=settings)
+    quantiser.process()
+    model = quantiser.model.model
+    assert bits_of_weights(model) == [4, 4, 4 if "Gather" in ops else None]
+    assert_same(clmlc.compile(model).run(m.feeds), onnxruntime_outputs(model, m.feeds), 1e-5)
 
 
 @pytest.mark.parametrize("types", [(np.uint8, np.int8), (np.int8, np.uint8)])

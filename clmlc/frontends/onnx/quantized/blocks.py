@@ -141,6 +141,8 @@ def _nbits_factors(node: OnnxNode, x: Node, shape: tuple[int, int]) -> tuple[Nod
 def _matmul_bnb4(node: OnnxNode) -> Node:
     node.allow_only(3, "K", "N", "block_size", "quant_type", "training_mode", "transB")
     shape, kind = _matrix_shape(node), node.attribute("quant_type")
+    if not node.attribute("transB", 1):
+        raise ModelError("Its transB is 0, as in a backward pass. Export the model for inference.")
     if kind not in _CODEBOOKS:
         raise ModelError(f"Its quant_type must be 0 for FP4 or 1 for NF4, not {kind}.")
     count = math.prod(shape)
@@ -153,8 +155,7 @@ def _matmul_bnb4(node: OnnxNode) -> Node:
     flat = Grid(scales, constant(0, "float32"), blocks).real(
         movement.slice_axes(levels, {0: slice(count)})
     )
-    weights = movement.reshape(flat, shape)
-    weights = movement.transpose(weights) if node.attribute("transB", 1) else weights
+    weights = movement.transpose(movement.reshape(flat, shape))
     return matmul(node[0], _named(weights, node[1], node[0].dtype))
 
 

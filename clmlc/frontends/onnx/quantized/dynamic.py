@@ -107,7 +107,7 @@ def _embed_layer_norm(node: OnnxNode) -> list[Node]:
     node.allow_only(18, "epsilon")
     tables = (node.optional(n) and real(node, n, n + 6, n + 11) for n in range(2, 7))
     inputs = [node[0], node.optional(1), *tables, node.optional(7)]
-    return fused_norms.embed_layer_norm(evolve(node, inputs=inputs))[:2]
+    return fused_norms.embedded_and_normed(evolve(node, inputs=inputs))[:2]
 
 
 @converts("com.microsoft.DynamicQuantizeLSTM", remark="[Unrolled](onnx.md#control-flow)")

@@ -15,6 +15,7 @@ from clmlc.ops import movement
 from clmlc.ops.cast_and_select import cast
 from clmlc.ops.integer_products import folded
 from clmlc.ops.quantization import dequantize, dequantize_blocks, quantize
+from clmlc.ops.statics import Statics
 
 _AGAIN = "Quantise the model again."
 
@@ -29,13 +30,17 @@ class Grid:
 
     def real(self, x: Node) -> Node:
         """In float32."""
-        if in_table := self._before_look_up(x):
-            # So the table is a packed weight, and not a tensor of bytes.
-            return x.op(in_table.real(x.args[0]), x.args[1])
-        scale = cast(self.scale, "float32")
+        scale, zero = cast(self.scale, "float32"), self.zero
+        if _is_look_up(x):
+            # As floats the table is a packed weight. As integers it would take a byte for each.
+            table, indices = x.args
+            if self.blocks is None and all(p.is_literal for p in (self.scale, zero)):
+                return x.op(evolve(self.real(table), name=table.name), indices)
+            codes = dequantize(table, constant(1, "float32"), constant(0, x.dtype))
+            x, zero = x.op(evolve(codes, name=table.name), indices), cast(zero, "float32")
         if self.blocks is None:
-            return dequantize(x, scale, self.zero)
-        return dequantize_blocks(x, scale, self.zero, self.blocks)
+            return dequantize(x, scale, zero)
+        return dequantize_blocks(x, scale, zero, self.blocks)
 
     def steps(self, x: Node) -> Node:
         """In the zero point's dtype."""
@@ -53,50 +58,19 @@ class Grid:
         extent, block = x.shape[axis], blocks[axis]
         whole = movement.pad_axis(x, axis, (0, -extent % block))
         apart = movement.reshape(whole, (*x.shape[:axis], -1, block, *x.shape[axis + 1 :]))
-        pair = (movement.unsqueeze(p, [axis + 1]) if p.shape else p for p in self._pair)
-        steps = movement.reshape(Grid(next(pair), next(pair)).steps(apart), whole.shape)
+        scale, zero = (
+            movement.unsqueeze(p, [axis + 1]) if p.shape else p for p in (self.scale, self.zero)
+        )
+        steps = movement.reshape(Grid(scale, zero).steps(apart), whole.shape)
         return movement.slice_axes(steps, {axis: slice(extent)})
 
-    @property
-    def _pair(self) -> tuple[Node, Node]:
-        return self.scale, self.zero
 
-    def _before_look_up(self, x: Node) -> "Grid | None":
-        """The grid of the constant table whose rows `x` is, if the table has one."""
-        if not (isinstance(x.op, movement.Take) and x.args[0].is_constant):
-            return None
-        (table, indices), first = x.args, x.op.axis
-        end = first + indices.type.rank
-
-        def of_table(values: Node) -> Node | None:
-            if not values.shape:
-                return values
-            shape = (1,) * (x.type.rank - values.type.rank) + values.shape
-            while isinstance(values.op, movement.Reshape):
-                (values,) = values.args
-            if isinstance(values.op, movement.Take) and values.args[1] is indices:
-                whole = values.args[0]
-                same = values.op == x.op and whole.shape[first] == table.shape[first]
-                if not (same and shape[: values.type.rank] == values.shape):
-                    return None
-                return movement.reshape(whole, (*shape[:first], whole.shape[first], *shape[end:]))
-            if max(shape[first:end], default=1) > 1:
-                return None
-            return movement.reshape(values, (*shape[:first], 1, *shape[end:]))
-
-        scale, zero = map(of_table, self._pair)
-        if scale is None or zero is None or not all(map(_is_stored, (scale, zero))):
-            return None
-        if self.blocks is None:
-            return Grid(scale, zero)
-        blocks = (*self.blocks[:first], 1, *self.blocks[end:])
-        fits = {scale.shape, zero.shape} <= {(), grid_of(table.shape, blocks)}
-        is_by_row = max(self.blocks[first:end], default=1) == 1
-        return evolve(self, scale=scale, zero=zero, blocks=blocks) if fits and is_by_row else None
-
-
-def _is_stored(values: Node) -> bool:
-    return values.is_constant or (values.op.is_view and _is_stored(values.args[0]))
+def _is_look_up(x: Node) -> bool:
+    """Whether it is rows that the data picks from a constant table of codes."""
+    if not isinstance(x.op, movement.Take) or stand_in(x.dtype) not in ("int8", "uint8"):
+        return False
+    table, indices = x.args
+    return table.is_constant and table.type.rank > 1 and not Statics().is_static(indices)
 
 
 def scale_at(node: OnnxNode, position: int, divides: bool = False) -> Node:

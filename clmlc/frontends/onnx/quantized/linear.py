@@ -45,11 +45,8 @@ def _dequantize(node: OnnxNode) -> Node:
 @converts("QLinearMatMul", remark=_IN_FLOAT)
 def _qlinear_matmul(node: OnnxNode) -> Node:
     product = matmul(real_matrices(node, 0, 1, 2, -2), real_matrices(node, 3, 4, 5, -1))
-    scale, zero = scale_at(node, 6, divides=True), node[7]
-    rows = (
-        grids.of_matrices(p, product, -2, n) for p, n in ((scale, "scale"), (zero, "zero point"))
-    )
-    return Grid(next(rows), next(rows)).steps(product)
+    scale = grids.of_matrices(scale_at(node, 6, divides=True), product, -2, "scale")
+    return Grid(scale, grids.of_matrices(node[7], product, -2, "zero point")).steps(product)
 
 
 def _real_bias(node: OnnxNode, position: int) -> Node | None:
