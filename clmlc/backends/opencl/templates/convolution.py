@@ -97,9 +97,7 @@ class Convolution(ProductTemplate):
         steps = (across, group_step, (op.channel_axis, a_turn))
         inputs = reading(spec, data, op.channel_axis, slices * window.reads, steps, window.fresh)
         count = slices * min(weight.shape[1], 4) * math.prod(taps) * config["tile_c"]
-        weights = reading_weights(
-            spec, config, count, 0, (None, (0, 4 * config["tile_c"]), (1, a_turn))
-        )
+        weights = reading_weights(spec, count, 0, (None, (0, 4 * config["tile_c"]), (1, a_turn)))
         is_last = config["weights"].endswith("-last")
         weights = weights.of_weights(config["tile_c"] if is_last else 4 * math.prod(taps))
         waits = slices * window.turns

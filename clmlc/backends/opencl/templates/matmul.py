@@ -64,7 +64,7 @@ class MatrixProduct(ProductTemplate):
             slices * 4 * config["tile_c"],
             (None, (column, 4 * config["tile_c"]), (depth, 4 * a_turn)),
         )
-        rights = reading_weights(spec, config, count, depth if is_transposed else column, apart)
+        rights = reading_weights(spec, count, depth if is_transposed else column, apart)
         rights = rights.of_weights(config["tile_c"]) if right.is_constant else rights
         return Turns(lefts, rights, slices, config["tile_x"])
 

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 
+import numpy as np
 from attrs import evolve
 
 from clmlc.backends.cost.needs import Count, Needs
@@ -22,6 +23,9 @@ from clmlc.graph import Index
 from clmlc.storage.words import PackedWeight
 
 _MOST_ROWS, _MOST_WORDS = 8, 8
+_WAITS_FOR_MEMORY = 4
+"""The rate of a wait is for what a cache has, and each word is read only once."""
+_INPUTS_OF_A_READ = 8
 
 
 class MatrixVector(MatrixProduct):
@@ -55,13 +59,22 @@ class MatrixVector(MatrixProduct):
         (left, right), packed = spec.anchor.args, _packed(spec)
         rows, width, length = config["tile_x"], config["tile_c"], config["words"] * packed.per_word
         depth = left.type.rank - 1
-        lefts = reading(spec, left, depth, slices * rows, ((depth - 1, 1), None, (depth, length)))
+        lefts = reading(
+            spec, left, depth, slices * rows, ((depth - 1, 1), None, (depth, length))
+        )
         apart = (None, (packed.lane_axis, 4 * width), (packed.axis, length))
-        rights = unpacking(spec, right, slices * 4 * width, apart, length, False).of_weights(width)
-        return Turns(lefts, rights, slices, rows * length / 4 + 2 * config["words"] * width)
+        rights = unpacking(spec, right, slices * 4 * width, apart, _INPUTS_OF_A_READ, False)
+        # Reading ahead hides half of each wait, but not the first.
+        waited = np.where(config["ahead"], slices / 2 + length / 4, slices)
+        held = 2 * config["ahead"] * config["words"] * width
+        return Turns(
+            lefts, rights.of_weights(width), _WAITS_FOR_MEMORY * waited, rows * length / 16 + held
+        )
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
-        return [evolve(needs, in_half=False) for needs in super().needs(spec, config)]
+        """No compiler was seen to overlap the turns that it unrolls."""
+        launches = super().needs(spec, {**config, "unroll": 1})
+        return [evolve(needs, in_half=False) for needs in launches]
 
     def without_cooperation(self, config: Config) -> Config:
         return {**super().without_cooperation(config), "words": 1, "ahead": 0}

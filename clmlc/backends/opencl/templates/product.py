@@ -44,6 +44,9 @@ _DEEP = 256
 """After sums of so many terms, a loop over the tile costs next to nothing."""
 _HIDDEN_WAITS = 2
 """A staged block is read while the one before it is multiplied, which hides about half the wait."""
+_VECTORS_OF_A_READ = 2
+"""Of packed weights, as priced. A word has more, but the rates were fitted to tiles that read each
+vector, and so a read's rate holds some of the arithmetic that follows it."""
 _OPERATIONS_OF_A_TURN, _OPERATIONS_OF_A_SHARED_WRITE = 4, 24
 
 
@@ -229,15 +232,12 @@ def scales_the_sums(spec: KernelSpec) -> bool:
     return packed.scales.type.size == weight.shape[packed.lane_axis]
 
 
-def reading_weights(
-    spec: KernelSpec, config: Config, count: Count, axis: int, steps: Sequence[Step]
-) -> Traffic:
+def reading_weights(spec: KernelSpec, count: Count, axis: int, steps: Sequence[Step]) -> Traffic:
     """`count` times `Tile.weights`, which are four along `axis`."""
     weight = spec.anchor.args[1]
-    if not (packed := spec.packed_weights.get(weight)):
+    if weight not in spec.packed_weights:
         return reading(spec, weight, axis, count, steps)
-    run = 2 if config.get("stage") else packed.per_word
-    return unpacking(spec, weight, count, steps, run, not scales_the_sums(spec))
+    return unpacking(spec, weight, count, steps, _VECTORS_OF_A_READ, not scales_the_sums(spec))
 
 
 def _stages(problem: Problem, config: Config) -> tuple[Stage, Stage]:
@@ -362,8 +362,10 @@ class Tile:
                 rows = [lefts.read(kernel, row, step) for row in range(problem.rows_per_item)]
                 self._add(rows, 4, lambda lane, column: rights.read(kernel, step, lane, column))
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
-            lefts.publish(kernel, fetched[0])
-            rights.publish(kernel, fetched[1])
+            # Without a condition, NVIDIA widens or unpacks before it multiplies, and so waits.
+            with kernel.only_if(block < math.prod(shape)):
+                lefts.publish(kernel, fetched[0])
+                rights.publish(kernel, fetched[1])
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
 
     def interleaved_row(self, number: Expr, rows: int) -> tuple[Expr, Expr]:
