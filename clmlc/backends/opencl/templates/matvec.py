@@ -17,7 +17,7 @@ from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
 from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, result_axes
 from clmlc.backends.opencl.templates.product import Tile, Turns
-from clmlc.backends.opencl.templates.traffic import reading, unpacking
+from clmlc.backends.opencl.templates.traffic import Traffic, reading, unpacking
 from clmlc.expr import Expr
 from clmlc.graph import Index
 from clmlc.storage.words import PackedWeight
@@ -25,7 +25,9 @@ from clmlc.storage.words import PackedWeight
 _MOST_ROWS, _MOST_WORDS = 8, 8
 _WAITS_FOR_MEMORY = 4
 """The rate of a wait is for what a cache has, and each word is read only once."""
-_INPUTS_OF_A_READ = 8
+_INPUTS_OF_A_READ, _OPERATIONS_OF_A_SCALE = 8, 8
+_SUMS_OF_A_TURN = 8
+"""Vectors of sums times slices, where nothing is unrolled. Mesa spills on more, or on reading ahead."""
 
 
 class MatrixVector(MatrixProduct):
@@ -52,23 +54,32 @@ class MatrixVector(MatrixProduct):
         }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
-        own = {name: self.knobs(spec)[name] for name in ("words", "ahead")}
-        return [*super().shortlist(spec), *base.each_of(own)]
+        knobs, unrolled = self.knobs(spec), spec.target.profile.hardware.unrolled_sums
+        names, turns = ("tile_x", "tile_c", "words", "ahead"), []
+        for rows, width, words, ahead in itertools.product(*(knobs[n] for n in names)):
+            sums = rows * width * words * _packed(spec).per_word // 4
+            if sums <= max(unrolled, _SUMS_OF_A_TURN) and width <= 2 and (unrolled or not ahead):
+                unroll = min(base.power_below(unrolled / sums), 4)
+                turns.append((rows, width, words, ahead, 1, unroll))
+        return [((*names, "rounds", "unroll"), tuple(turns)), *super().shortlist(spec)[1:]]
 
     def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:
         (left, right), packed = spec.anchor.args, _packed(spec)
         rows, width, length = config["tile_x"], config["tile_c"], config["words"] * packed.per_word
         depth = left.type.rank - 1
-        lefts = reading(
-            spec, left, depth, slices * rows, ((depth - 1, 1), None, (depth, length))
-        )
+        lefts = reading(spec, left, depth, slices * rows, ((depth - 1, 1), None, (depth, length)))
         apart = (None, (packed.lane_axis, 4 * width), (packed.axis, length))
         rights = unpacking(spec, right, slices * 4 * width, apart, _INPUTS_OF_A_READ, False)
+        scales = 16 * width * slices / np.minimum(length, _block(spec))
+        scaling = Traffic((), scales * _OPERATIONS_OF_A_SCALE)
         # Reading ahead hides half of each wait, but not the first.
         waited = np.where(config["ahead"], slices / 2 + length / 4, slices)
         held = 2 * config["ahead"] * config["words"] * width
         return Turns(
-            lefts, rights.of_weights(width), _WAITS_FOR_MEMORY * waited, rows * length / 16 + held
+            lefts,
+            rights.of_weights(width) + scaling,
+            _WAITS_FOR_MEMORY * waited,
+            rows * length / 16 + held,
         )
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
