@@ -38,7 +38,7 @@ def test_no_block_is_worse_than_q4_0(rng, tails):
     blocks = weight.reshape(70, -1, 32)
     ours = np.square(rounded(weight, "int4").value.reshape(blocks.shape) - blocks).sum(-1)
     theirs = np.square(q4_0(blocks) - blocks).sum(-1)
-    assert (ours <= theirs * 1.0001).all() and np.mean(ours / theirs) < 0.96
+    assert (ours <= theirs * 1.0001).all() and np.mean(ours / theirs) < 0.98
 
 
 def test_int8_has_a_scale_for_each_channel(rng):

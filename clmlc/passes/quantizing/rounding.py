@@ -22,9 +22,9 @@ _PEAK_CODES = (-8, -8.4, -8.8, -7.6, -7, 7)
 """Where the search tries to put a block's largest value. The first is llama.cpp's Q4_0."""
 _BLOCKS_AT_ONCE = 4096
 """They stay in the cache for the whole search."""
-_LARGEST_CREST = 16
-"""Of a channel's peak over its mean size. Beyond, one scale costs a usual weight over 3.6%."""
-_LEAST_GAIN = 2
+_LARGEST_CREST = 8
+"""Of a channel's peak over its mean size. A normal distribution stays below it at any length."""
+_LEAST_GAIN = 1.5
 """By which blocks must then divide the error."""
 _SMALLEST_HALF, _LARGEST_HALF, _SHIFT = 2.0**-14, 65504.0, 2.0**10
 _NEGLIGIBLE_SCALE = 2.0**-8
