@@ -96,12 +96,14 @@ def test_a_large_model_shares_runs_among_its_layers(monkeypatch):
 
 def test_a_wrong_kernel_fails_at_any_tolerance(monkeypatch):
     m = Model()
-    model = m.proto(m.conv(m.Relu(m.conv(m.input(1, 16, 5, 5), 16, 12, name="layer")), 12, 3, 1))
+    padded = m.Pad(m.input(1, 16, 5, 5), m.ints(0, 0, 1, 0, 0, 0, 0, 1))
+    model = m.proto(m.conv(m.Relu(m.conv(padded, 16, 12, name="layer")), 12, 3, 1))
     options = {"weights": "int4", "forced_templates": ["conv"], "tolerance": 10}
-    assert clmlc.verify(model, m.feeds, **options)
+    right = clmlc.verify(model, m.feeds, **options)
+    assert right and [layer.name for layer in right.weights.layers] == ["layer"]
     miscompile(monkeypatch, "conv")
     result = clmlc.verify(model, m.feeds, **options)
-    assert (result.ok, result.cause, result.first_wrong.nodes[0]) == (False, "step", "layer")
+    assert (result.ok, result.cause) == (False, "step") and "layer" in result.first_wrong.nodes
     assert result.weights.kernel_error > 0.1 and not result.weights.pins
 
 
@@ -143,6 +145,7 @@ def test_a_model_with_nothing_to_quantise_says_so():
     m = Model()
     result = clmlc.verify(m.proto(dense(m, m.input(2, 5), 5, 3, "tiny")), weights="int8")
     assert result and "No weight is quantised" in str(result) and "1 too small" in str(result)
+    assert result.weights.is_made_up and not result.weights.pins
 
 
 @pytest.mark.parametrize(

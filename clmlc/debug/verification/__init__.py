@@ -158,7 +158,7 @@ def _verify_entry(
         is_right = result.ok or (
             result.cause == "rounding" and tolerance is not None and whole.passes
         )
-        costs = twin.costs(trial, whole, result.ok, tell)
+        costs = twin.costs(trial, whole, {NOISE, *optional}, tell)
         result = _with_costs(result, _findings(whole, case, reference, names), is_right, costs)
     if reference.not_verified:
         cause = result.cause or "reference"

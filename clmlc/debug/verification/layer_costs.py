@@ -33,18 +33,14 @@ class LayerCost:
     """The effect is the layer's share of that of several, which were run together."""
 
 
-def pin_for(choice: Choice) -> str:
-    first = choice.layers[0]
-    return next(iter((*first.origins, *choice.weight.origins)), first.name)
-
-
 def layer_costs(
     function: Function,
-    choices: Sequence[Choice],
+    pins: Mapping[Choice, str],
     inputs: Arrays,
     worst_error: Callable[[Arrays, Arrays], float],
 ) -> list[LayerCost]:
-    """`choices` are the quantised ones of `function`, which has float weights."""
+    """`pins` names the quantised choices of `function`, which has float weights."""
+    choices = list(pins)
     known = {param: inputs[param.name] for param in function.params}
     groups = {group[0].layers[0]: group for group in _groups(function, choices)}
     rounded = dict(pair for choice in choices for pair in choice.rebuilt_layers())
@@ -61,7 +57,7 @@ def layer_costs(
         total = math.hypot(*own)
         for choice, error in zip(group, own, strict=True):
             share = error / total if 0 < total < math.inf else 1
-            names = pin_for(choice), choice.layers[0].op.name, choice.weight.name
+            names = pins[choice], choice.layers[0].op.name, choice.weight.name
             effect = effects[first] * share if share else 0
             costs.append(LayerCost(*names, choice.weight.shape, error, effect, len(group) > 1))
     return costs

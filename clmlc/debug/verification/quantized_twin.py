@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from attrs import evolve
@@ -13,10 +13,14 @@ from clmlc.compiler.kernels import before_quantizing
 from clmlc.compiler.options import Options
 from clmlc.compiler.trial import Case, Trial
 from clmlc.debug.inspection.weights import weight_bytes
-from clmlc.debug.verification.layer_costs import LayerCost, layer_costs, pin_for
+from clmlc.debug.verification.layer_costs import LayerCost, layer_costs
 from clmlc.debug.verification.weight_report import WeightCosts
 from clmlc.graph import Array, Function
+from clmlc.graph.rewriting import merged_origins
 from clmlc.ir import interpret
+from clmlc.ops.convolution import Filter
+from clmlc.ops.matmul import MatMul
+from clmlc.ops.movement import Take
 from clmlc.passes.quantizing import Choice, choose, with_choices
 
 _MARGIN = 0.9
@@ -31,11 +35,18 @@ class QuantizedTwin:
         assert options.weights
         self._storage, self._pins = options.weights, options.keep_float32
         self._floats = before_quantizing(source, options)
+        layers = (node for node in source.nodes() if isinstance(node.op, Filter | MatMul | Take))
+        self._layer_names = set(merged_origins(*layers))
         self._choices = functools.lru_cache(2)(self._choose)
         self._float_outputs = functools.cache(lambda case: interpret(self._floats, case.inputs))
 
     def _choose(self, pins: tuple[str, ...]) -> list[Choice]:
         return choose(self._floats, self._storage, pins)
+
+    def _pin_for(self, choice: Choice) -> str:
+        """Not the name of a pad, say, that has been folded into the layer."""
+        names = merged_origins(*choice.layers, choice.weight) or (choice.weight.name,)
+        return max(names, key=self._layer_names.__contains__)
 
     def expected(self, case: Case, pins: tuple[str, ...]) -> Arrays:
         """The reference's outputs, moved by as much as quantising moves NumPy's."""
@@ -54,11 +65,11 @@ class QuantizedTwin:
         return trial.against(task)
 
     def costs(
-        self, kernels: Trial, whole: Trial, advises: bool, tell: Callable[[str], None]
+        self, kernels: Trial, whole: Trial, made_up: Collection[str], tell: Callable[[str], None]
     ) -> WeightCosts:
-        """`whole` is `kernels` against floats."""
+        """`whole` is `kernels` against floats. No pins are sought while the kernels are wrong."""
         choices = self._choices(self._pins)
-        rounded = [choice for choice in choices if choice.quantized]
+        rounded = {choice: self._pin_for(choice) for choice in choices if choice.quantized}
 
         @functools.cache
         def layers_on(case: Case) -> list[LayerCost]:
@@ -76,11 +87,12 @@ class QuantizedTwin:
             _error_of(kernels),
             kernels.task.tolerance,
             worst.name,
+            worst.name in made_up,
             tuple(layers_on(worst)),
-            {pin_for(choice): choice.reason for choice in choices if choice.reason},
+            {self._pin_for(choice): choice.reason for choice in choices if choice.reason},
             weight_bytes(whole.plan),
         )
-        if not (advises and (pinned := _pinned(whole, layers_on, tell))):
+        if not (kernels.passes and (pinned := _pinned(whole, layers_on, tell))):
             return found
         return evolve(
             found,

@@ -19,6 +19,7 @@ class WeightCosts:
     kernel_tolerance: float
     input: str
     """That worst input, on which the layers were measured."""
+    is_made_up: bool
     layers: tuple[LayerCost, ...]
     """The quantised ones, in the model's order."""
     left_alone: dict[str, str]
@@ -51,6 +52,7 @@ class WeightCosts:
             text_table([("layer", "weight", "its error", "outputs"), *rows], "<<>>"),
             *["~ is a layer's share of what it and its neighbours cost together."] * is_estimate,
             *left_alone,
+            *["That input is made up. Real ones may cost more or less."] * self.is_made_up,
         ]
 
     def about_kernels(self) -> str:
