@@ -241,7 +241,6 @@ SOMETIMES_FAIL = {
 }  # fmt: skip
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 @pytest.mark.parametrize("name", ALWAYS_RUN)
 def test_the_importer_gives_ops_the_true_rows(name):
     m = Detector()
@@ -253,14 +252,31 @@ def test_the_importer_gives_ops_the_true_rows(name):
         assert_same(ir.interpret(function, feeds), expected, TIGHT["float32"])
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 @mostly_slow("name", ALWAYS_RUN, quick=range(0, len(ALWAYS_RUN), 3))
 def test_ops_see_the_true_rows(name):
     m = Detector()
     assert m.check_all(*ALWAYS_RUN[name](m)) == len(THRESHOLDS)
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
+def test_packed_and_dynamic_products_see_the_true_rows():
+    m, own = Detector(), {"domain": "com.microsoft"}
+
+    def codes(*shape):
+        return m.const(m.rng.integers(256, size=shape), "uint8")
+
+    x, scale, zero = m.DynamicQuantizeLinear(m.boxes, outputs=3)
+    sizes, rows = {"K": 4, "N": 3, "block_size": 16}, m.Sub(m.kept, m.const(5))
+    model = m.proto(
+        m.MatMulNBits(m.boxes, codes(3, 1, 8), m.weight(3, 1), **sizes, **own),
+        m.DynamicQuantizeMatMul(m.boxes, codes(4, 3), m.weight(3), **own),
+        m.MatMulIntegerToFloat(x, codes(4, 3), scale, m.weight(3), zero, **own),
+        m.GatherBlockQuantized(codes(BOXES, 8), rows, m.weight(BOXES, 1), block_size=16, **own),
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    feeds = {**m.feeds, "x2": np.float32([0.75])}
+    assert_same(clmlc.compile(model).run(feeds), onnxruntime_outputs(model, feeds), 1e-5)
+
+
 def test_onnxruntimes_quantised_ops_see_the_true_rows():
     m, own = Detector(), {"domain": "com.microsoft"}
     scale = m.const(0.5, "float32"), m.const(3, "uint8")
@@ -274,7 +290,6 @@ def test_onnxruntimes_quantised_ops_see_the_true_rows():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 @pytest.mark.parametrize("name", ALWAYS_RUN)
 @pytest.mark.parametrize(
     "options", [{"precision": "float16_acc32"}, {"target": BUFFERS, "opt_level": 0}], ids=str
