@@ -29,7 +29,7 @@ def is_formula(weight: Node, summed: int, channel: int) -> bool:
     lines = (np.moveaxis(sample, axis, 0).reshape(sample.shape[axis], -1) for axis in (0, 1))
     # Real and imaginary parts may alternate.
     has_waves = any(_are_waves(own) or _are_waves(own[::2]) for own in lines)
-    return sums.is_formula or is_stencil or is_counted or has_waves
+    return bool(sums.is_formula or is_stencil or is_counted or has_waves)
 
 
 def _sample(weight: Node, summed: int, channel: int) -> Array:

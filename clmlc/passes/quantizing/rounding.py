@@ -39,7 +39,7 @@ def quantized(weight: Node, summed: int, channel: int, storage: str) -> Node | N
     if storage == "int4":
         scales = _stored_as_halves(found[0])
     else:
-        scales, blocks = _int8_scales(*found, weight.shape, blocks, channel)
+        scales, blocks = _int8_scales(found[0], found[1], weight.shape, blocks, channel)
     codes = _Codes(weight, scales, blocks, CODE_RANGES[storage])
     parts = constant(codes if weight.lazy else codes.whole()), constant(scales), constant(0, "int8")
     return derived(cast(dequantize_blocks(*parts, blocks), weight.dtype))
