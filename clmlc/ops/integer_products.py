@@ -90,8 +90,8 @@ def _parts(x: Factor, weights: Factor, most: int) -> list[tuple[Factor, Factor]]
         count = max(count + 1, math.ceil(count * heaviest / _HEAVIEST))
         if count > min(most, x.depth):
             return None
-        step = x.depth // count
-        step -= step % _ALIGNMENT if step > _ALIGNMENT else 0
+        step = -(-x.depth // count)
+        step += -step % _ALIGNMENT if step > _ALIGNMENT else 0
         edges = itertools.pairwise([*range(0, x.depth, step), x.depth])
         parts = [(x.part(*ends), weights.part(*ends)) for ends in edges]
         heaviest = max(_heaviest(part, x.has_zeros_along_depth) for _, part in parts)
