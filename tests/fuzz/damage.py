@@ -51,7 +51,7 @@ def with_changed_numbers(case, chooser):
     case = copy.deepcopy(case)
     node = chooser.choice(case["nodes"])
     tensors = [case["tensors"].get(name, {}) for name in node["inputs"]]
-    holders = [(node["attributes"], name) for name in node["attributes"]]
+    holders = [(node["attributes"], name) for name in node["attributes"] if name != "domain"]
     holders += [
         (tensor, "value")
         for tensor in tensors
@@ -99,7 +99,7 @@ def main(first, last):
         path = Path(folder, "model.onnx")
         for seed in range(first, last):
             chooser = random.Random(seed)
-            case = draw_case(chooser)
+            case = draw_case(chooser, "onnx-packed" if seed % 4 == 3 else "onnx")
             for number in range(_MUTANTS):
                 damage = with_changed_bytes if number % 2 else with_changed_numbers
                 path.write_bytes(damage(case, chooser))
