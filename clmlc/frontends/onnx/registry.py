@@ -87,10 +87,6 @@ class OnnxNode(OpView):
             raise self._not_static(what, [value])
         return known
 
-    def note(self, text: str) -> None:
-        """Tells the user, once for all the nodes with this text."""
-        self.context.note(text, self.name)
-
     def numbers(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
         """A list that was an attribute in older opsets, and is an input in newer ones."""
         if self.optional(position) is None:
