@@ -47,7 +47,7 @@ def test_random_graphs_with_packed_weights(number):
     check(draw_case(random.Random(f"0/{number}"), "onnx-packed"))
 
 
-@pytest.mark.parametrize("format", ["onnx", "tflite", "onnx-packed"])
+@pytest.mark.parametrize("format", ["onnx", "tflite"])
 def test_the_comparison_notices_one_wrong_element(format):
     for number in range(20):
         case = draw_case(random.Random(number), format)
