@@ -60,6 +60,8 @@ class Target:
     device_name: str = ""
     driver: str = ""
     """With `device_name`, the device at hand; both are empty for a named Adreno."""
+    unpacks: bool = True
+    """Whether kernels may read packed weights."""
     calibrated: DeviceProfile | None = None
 
     @property

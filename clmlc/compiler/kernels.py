@@ -4,6 +4,7 @@ from attrs import evolve
 
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.packings import knowing
+from clmlc.backends.opencl.templates import UNPACKING
 from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
 from clmlc.compiler.options import Options
@@ -64,8 +65,9 @@ def partition_into_kernels(
     function: Function, options: Options, stages: Stages | None = None
 ) -> tuple[Function, list[KernelSpec]]:
     """The passes that work on the graph."""
-    target, note = options.target, (stages or Stages(is_kept=False)).note
-    target = evolve(target, max_arguments=most_tensors(target, options.precision))
+    note = (stages or Stages(is_kept=False)).note
+    device = evolve(options.target, unpacks=UNPACKING not in options.unusable_templates)
+    target = evolve(device, max_arguments=most_tensors(device, options.precision))
     function, options = quantized_for_libraries(function, options)
     function = _restated(function, options)
     if options.weights:
@@ -104,5 +106,5 @@ def partition_into_kernels(
     if function.state:
         function, scoped = store_updates(function, scoped)
         note("state", function, scoped)
-    specs = KernelSpec.of_all(scoped, options.target, options.precision, options.sparse)
+    specs = KernelSpec.of_all(scoped, device, options.precision, options.sparse)
     return function, knowing(specs, options.packings)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES, TEMPLATES
+from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES, TEMPLATES, UNPACKING
 from clmlc.compiler.options import Options
 from clmlc.errors import OptionError, unknown
 from clmlc.plan import Plan
@@ -10,7 +10,7 @@ from clmlc.plan import Plan
 
 def check_templates(options: Options) -> None:
     names = [template.name for template in TEMPLATES]
-    optional = [name for name in names if name not in ESSENTIAL_TEMPLATES]
+    optional = [name for name in (*names, UNPACKING) if name not in ESSENTIAL_TEMPLATES]
     for name in options.disabled_templates:
         if name in ESSENTIAL_TEMPLATES:
             raise OptionError(

@@ -1,4 +1,4 @@
-"""Runs every kernel template, and integer arithmetic, on a device, and compares with NumPy."""
+"""Runs every template, unpacking and integer arithmetic on a device, and compares with NumPy."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,13 +10,13 @@ from clmlc import ir
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.pricing import Schedule, ranked
 from clmlc.backends.opencl.scheduling import choose_schedules
-from clmlc.backends.opencl.templates import TEMPLATES, Template
+from clmlc.backends.opencl.templates import TEMPLATES, UNPACKING, Template
 from clmlc.backends.stages import Stages
 from clmlc.compiler.kernels import partition_into_kernels
 from clmlc.compiler.options import DEFAULT_TARGET
 from clmlc.compiler.pipeline import generate
 from clmlc.compiler.preparation import prepare
-from clmlc.compiler.step_checks import check_steps
+from clmlc.compiler.step_checks import StepCheck, check_steps
 from clmlc.debug.clml_check import TOLERANCES
 from clmlc.debug.integer_check import ARITHMETIC, share_wrong
 from clmlc.errors import DeviceError, UnreachableError
@@ -78,6 +78,15 @@ def _overwritten(x: Node) -> Node:
     return update_slice(ir.var("cache", x.shape), rows, {2: start})
 
 
+def _unpacked(x: Node) -> Node:
+    """Each way to read words: by tiles, for one row and in a look-up; with 4 and with 8 bits."""
+    y = ir.reshape(nn.conv2d(x, _packed(8, (38, 22, 1, 1), (1, 22, 1, 1))) * 16, (-1, 76))
+    y = nn.dense(y, _packed(4, (21, 76), (1, 32))) * 256
+    y = nn.dense(ir.reshape(y, (1, -1)), _packed(8, (45, 1323), (1, 16))) * 4
+    rows = ir.const([3, 0, 8], "int32") + ir.var("position", (), "int32") * 0
+    return nn.softmax(y + ir.take(_packed(4, (9, 45), (1, 32)), rows, 0) * 256, 0)
+
+
 _DEMANDING = {"tile_x": 2, "tile_c": 2, "split": 2, "team": 4, "side": 4}
 """So small a layer might get none of these by default, and a real one would."""
 # At the usual shape, Intel's CPU runtime takes half a minute to build the input transform.
@@ -128,12 +137,13 @@ def layer_for(template: Template) -> ir.Function:
 
 
 def check_templates(device: DeviceRequest, has_images: bool) -> Iterator[Check]:
-    for template in TEMPLATES:
+    measures = {template.name: partial(_error_of, template) for template in TEMPLATES}
+    for name, error_of in (measures | _OF_MANY_TEMPLATES).items():
         for scope in ("texture", "buffer")[not has_images :]:
             for precision, tolerance in TOLERANCES.items():
-                measure = partial(_error_of, template, scope == "texture", precision, device)
+                measure = partial(error_of, scope == "texture", precision, device)
                 verdict = _judged(measure, tolerance, "The answer is wrong.")
-                yield Check(template.name, "opencl", scope, precision, *verdict)
+                yield Check(name, "opencl", scope, precision, *verdict)
     for dtype in ARITHMETIC:
         problem = f"Its {dtype} arithmetic is wrong, so a model that uses that type may be too."
         verdict = _judged(partial(share_wrong, dtype, device), 0, problem)
@@ -160,15 +170,34 @@ def _demanding(spec: KernelSpec, template: Template) -> Schedule:
 
 def _error_of(template: Template, textures: bool, precision: str, device: DeviceRequest) -> float:
     """Of this template's steps alone, so that one bad template does not condemn the others."""
+    steps = _checked(layer_for(template), template, textures, precision, device)
+    return max(step.error for step in steps if step.template == template.name)
+
+
+def _unpacking_error(textures: bool, precision: str, device: DeviceRequest) -> float:
+    result = _unpacked(ir.var("x", (2, 22, 9, 7)))
+    function = ir.Function(ir.free_vars(result), result)
+    return max(step.error for step in _checked(function, None, textures, precision, device))
+
+
+_OF_MANY_TEMPLATES = {UNPACKING: _unpacking_error}
+
+
+def _checked(
+    layer: ir.Function,
+    template: Template | None,
+    textures: bool,
+    precision: str,
+    device: DeviceRequest,
+) -> list[StepCheck]:
     target = f"{DEFAULT_TARGET} -textures={textures:d}"
-    source, options = prepare(layer_for(template), target, precision=precision)
+    source, options = prepare(layer, target, precision=precision)
     function, specs = partition_into_kernels(source, options)
     kernels = [
-        (spec, _demanding(spec, template) if template.accepts(spec) else default)
+        (spec, _demanding(spec, template) if template and template.accepts(spec) else default)
         for spec, default in choose_schedules(specs, None)
     ]
     stages = Stages()
     plan = generate(function, kernels, options, stages)
     inputs = seeded_inputs([*(plan.tensors[index] for index in plan.inputs), *plan.state.values()])
-    steps = check_steps(plan, *stages.lowered[-1], inputs, device)
-    return max(step.error for step in steps if step.template == template.name)
+    return check_steps(plan, *stages.lowered[-1], inputs, device)

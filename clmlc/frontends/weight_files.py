@@ -175,8 +175,9 @@ def unpack_bits(packed: Array, dtype: str) -> Array:
     """Along the last axis. Each field goes to the top of a byte, and comes down with its sign."""
     in_a_byte, is_signed = IN_A_BYTE[dtype], dtype.startswith("int")
     rest = 8 - 8 // in_a_byte
-    tops = packed[..., None] << np.linspace(rest, 0, in_a_byte, dtype=np.uint8)
-    values: Array = tops.view("int8" if is_signed else "uint8") >> rest
+    values = np.empty((*packed.shape, in_a_byte), "int8" if is_signed else "uint8")
+    for place in range(in_a_byte):
+        values[..., place] = (packed << (rest - place * 8 // in_a_byte)).view(values.dtype) >> rest
     return values.reshape(*packed.shape[:-1], packed.shape[-1] * in_a_byte)
 
 

@@ -34,8 +34,3 @@ class Statics:
         kept = [root, *(node for node in pending if node.type.size <= _LARGEST_KEPT)]
         self._evaluated.update(zip(kept, evaluate(kept, self._evaluated), strict=True))
         return self._evaluated[root]
-
-    def evaluate_once(self, root: Node) -> Array:
-        """For a static weight, whose value is too large to keep."""
-        check_affordable(post_order([root], self._evaluated.__contains__), self._evaluated)
-        return evaluate([root], self._evaluated)[0]

@@ -14,6 +14,7 @@ from clmlc.ops.cast_and_select import Copy
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.sparse import SparseDense
+from clmlc.ops.window import WindowOp
 
 Layouts = dict[Node, int | None]
 """The blocked axis of each node; None for a flat one."""
@@ -81,6 +82,9 @@ def writes_slices(group: Group, blocked: Layouts) -> bool:
     source = group.source
     if isinstance(source.op, _BY_COLUMNS):
         axes.add(source.type.rank - 1)
+    elif isinstance(source.op, WindowOp):
+        # Its templates make four channels at a time, even in 3D, where its result stays flat.
+        axes.add(source.op.channel_axis)
     elif (own := _wanted_axis(source)) is not None:
         axes.add(own)
     return None not in axes and len(axes) <= 1

@@ -8,6 +8,7 @@ from attrs import evolve
 
 from clmlc.graph import Function, Kind, Node, post_order
 from clmlc.graph.patterns import per_channel, split_constant
+from clmlc.graph.quantized import quantized_of
 from clmlc.graph.rewriting import UseCount, merged_origins, rewrite
 from clmlc.ops import movement
 from clmlc.ops.convolution import Conv, Filter
@@ -152,7 +153,10 @@ def fold_scale(node: Node, uses: UseCount) -> Node | None:
         return None
     if isinstance(product.op, Filter):
         factors = factors.reshape(-1, *(1,) * (weight.type.rank - 1))
-    folded = product.with_args(data, _folded(weight * factors, weight, scale))
+    scaled_weight = _folded(weight * factors, weight, scale)
+    if quantized_of(weight) and not quantized_of(scaled_weight):
+        return None
+    folded = product.with_args(data, scaled_weight)
     if bias is None:
         return evolve(folded, name=node.name, origins=merged_origins(product, node))
     shifted = folded + _folded(bias * scale, bias, scale)

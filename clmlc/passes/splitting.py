@@ -90,7 +90,7 @@ def _cuts(user: Node, target: Target, dtypes: Mapping[Node, str]) -> tuple[Node,
     for position, weight in enumerate(user.args):
         if not weight.is_constant or weight.is_literal:
             continue
-        if packed := packed_operand(user, position):
+        if packed := packed_operand(user, position, target):
             if cut := _of_packed(user, position, packed, target):
                 return weight, *cut
             continue

@@ -4,6 +4,7 @@ Each is a constant with the weight's axes, in slices of four outputs. So one rea
 each of four outputs, and a word holds the codes of four or eight neighbouring inputs.
 """
 
+import math
 import weakref
 
 import numpy as np
@@ -18,6 +19,7 @@ from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Take
 from clmlc.ops.quantized_folding import form_of
 from clmlc.storage.placement import Placement
+from clmlc.target import Target
 
 WORD = "uint32"
 _SMALLEST_HALF = 2.0**-14
@@ -32,6 +34,8 @@ class PackedWeight:
     """Along which a word holds its codes, the first in its lowest bits."""
     lane_axis: int
     blocks: Shape
+    grid: Shape
+    """How many blocks lie along each axis."""
     words: Node
     scales: Node | None
     """None if all are 1."""
@@ -43,6 +47,11 @@ class PackedWeight:
     @property
     def per_word(self) -> int:
         return 32 // self.bits
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether an output has more than one scale."""
+        return math.prod(self.grid) > self.grid[self.lane_axis]
 
     @property
     def form(self) -> tuple[object, ...]:
@@ -69,10 +78,10 @@ _PACKED: weakref.WeakKeyDictionary[Node, dict[tuple[int, int], PackedWeight | No
 _PACKED = weakref.WeakKeyDictionary()
 
 
-def packed_operand(user: Node, position: int) -> PackedWeight | None:
+def packed_operand(user: Node, position: int, target: Target) -> PackedWeight | None:
     """None unless it is a quantised weight or table that then takes no more than halves would."""
     weight = user.args[position]
-    if not (quantized_of(weight) and (axes := _axes(user, position))):
+    if not (target.unpacks and quantized_of(weight) and (axes := _axes(user, position))):
         return None
     known = _PACKED.setdefault(weight, {})
     if axes not in known:
@@ -105,7 +114,8 @@ def _smallest_enough(weight: Node, lane_axis: int, depth_axis: int) -> PackedWei
 def _packed(weight: Node, lane_axis: int, axis: int) -> PackedWeight:
     content, form = quantized_of(weight), form_of(weight)
     assert isinstance(content, Quantized) and form
-    (bits, least), form = content.field, form.refined(lane_axis, 1)
+    bits, least = content.field
+    form = form.refined(lane_axis, 1) if content.varies_along(lane_axis) else form
     scales, zeros = derived(form.scales), derived(form.zeros)
 
     def named(part: Node, suffix: str = "") -> Node:
@@ -124,7 +134,7 @@ def _packed(weight: Node, lane_axis: int, axis: int) -> PackedWeight:
         stored_zeros = named(derived(zeros - least), "/zeros")
     words = named(constant(_Words(content.codes, axis, bits, least)))
     return PackedWeight(
-        bits, axis, lane_axis, form.blocks, words, stored_scales, unit, stored_zeros
+        bits, axis, lane_axis, form.blocks, scales.shape, words, stored_scales, unit, stored_zeros
     )
 
 

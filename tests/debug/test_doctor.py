@@ -4,13 +4,14 @@ import json
 
 import onnx
 import pytest
-from attrs import evolve
 
 import clmlc
-from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES, TEMPLATES
+from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES, TEMPLATES, UNPACKING
 from clmlc.compiler import pipeline
 from clmlc.debug import clml_check, integer_check, self_test
-from tests.support.miscompiling import miscompile
+from tests.support.miscompiling import miscompile, replacing_in_kernels
+from tests.support.onnx_builder import Model
+from tests.support.packed_layers import packed, words_of
 from tests.support.processes import run_cli
 from tests.support.small_models import residual_block
 from tests.support.sweeps import one_in
@@ -19,6 +20,8 @@ from tests.support.sweeps import one_in
 def only(monkeypatch, *names, dtypes=()):
     monkeypatch.setattr(self_test, "ARITHMETIC", dtypes)
     monkeypatch.setattr(self_test, "TEMPLATES", [t for t in TEMPLATES if t.name in names])
+    if UNPACKING not in names:
+        monkeypatch.setattr(self_test, "_OF_MANY_TEMPLATES", {})
     monkeypatch.setattr(self_test, "TOLERANCES", {"float32": 1e-5})
 
 
@@ -60,6 +63,32 @@ def test_self_test_blames_only_the_miscompiled_template(monkeypatch):
     assert not result and "--disable-template pool" in str(result)
 
 
+@one_in(
+    3,
+    "right, wrong",
+    [
+        ("lifted_code(words.w,", "lifted_code(words.z,"),
+        ("", ""),
+        ("0.0009765625f", "0.0f"),
+        (", 65280U,", ", 32512U,"),
+        (", 61440U,", ", 28672U,"),
+    ],
+)
+def test_self_test_checks_unpacking(monkeypatch, right, wrong):
+    only(monkeypatch, UNPACKING)
+    monkeypatch.setattr(self_test, "generate", replacing_in_kernels(right, wrong))
+    result = clmlc.doctor(self_test=True)
+    assert [bool(check.problem) for check in result.checks] == [right != wrong] * 2
+    assert ("--disable-template unpacking" in str(result)) == (right != wrong)
+
+
+def test_without_unpacking_the_weights_are_floats():
+    m = Model()
+    y = m.MatMul(m.input(1, 70), packed(m, (70, 9), 0, 1, "int4 blocks"))
+    assert words_of(m.check(y))
+    assert not words_of(m.check(y, disabled_templates=["unpacking"]))
+
+
 @pytest.mark.portable
 def test_self_test_finds_integers_exact(monkeypatch):
     only(monkeypatch, dtypes=integer_check.ARITHMETIC)
@@ -83,20 +112,8 @@ def test_self_test_finds_integers_exact(monkeypatch):
     ],
 )
 def test_self_test_reports_wrong_integers(monkeypatch, dtype, op, right, wrong):
-    generate = pipeline.generate
-
-    def spoil(step):
-        if step.backend != "opencl" or op not in ("", *step.ops):
-            return step
-        launches = (evolve(x, source=x.source.replace(right, wrong)) for x in step.launches)
-        return evolve(step, launches=tuple(launches))
-
-    def spoilt(*arguments):
-        plan = generate(*arguments)
-        return evolve(plan, steps=tuple(map(spoil, plan.steps)))
-
     only(monkeypatch, dtypes=[dtype])
-    monkeypatch.setattr(pipeline, "generate", spoilt)
+    monkeypatch.setattr(pipeline, "generate", replacing_in_kernels(right, wrong, op))
     result = clmlc.doctor(self_test=True)
     assert not result and result.checks[0].error > 0
     (problem,) = result.problems
@@ -133,4 +150,4 @@ def test_an_unknown_template_is_an_error(tmp_path):
 def test_whole_self_test():
     result = clmlc.doctor(self_test=True)
     assert result.ok, str(result)
-    assert len(result.checks) == 3 * (2 * len(TEMPLATES) + len(clml_check.FORMS)) + 3
+    assert len(result.checks) == 3 * (2 * (len(TEMPLATES) + 1) + len(clml_check.FORMS)) + 3

@@ -73,6 +73,7 @@ NOT_BUILT_BY_USERS = {
     "Attention": "`simplify` finds it in the spelling of `scaled_dot_product_attention`",
     "GroupNormalize": "`simplify` finds it in the spelling of `group_norm`",
     "Roll": "`simplify` finds it in the spelling of `roll`",
+    "DequantizeBlocks": "a form of weights in files, and of `weights=`",
     "Diagonals": "a way to store a constant mask",
     "PickChannels": "reorders channels, which `take` says",
     "Copy": "moves a tensor between placements",

@@ -89,7 +89,6 @@ def test_ordinary_activations_stay_half():
 
 
 @pytest.mark.parametrize(("scale", "stays_half"), [(2e-4, True), (1e-7, False), (900, False)])
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 def test_dequantised_values_are_judged_by_their_scale(scale, stays_half):
     m = Model()
     steps = m.input(value=m.rng.integers(-128, 128, (3, 7)).astype(np.int8))
@@ -99,7 +98,6 @@ def test_dequantised_values_are_judged_by_their_scale(scale, stays_half):
 
 
 @pytest.mark.parametrize("precision", ["float16_acc32", "float16"])
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 def test_tensors_of_16_bits_keep_their_steps(precision):
     m = Model(21)
     grid = number(m, 2e-4), m.const(3, np.int16)
@@ -112,7 +110,6 @@ def test_tensors_of_16_bits_keep_their_steps(precision):
     assert np.mean(steps != expected) < 0.1
 
 
-@pytest.mark.filterwarnings("ignore:The model is quantised")
 def test_a_network_of_8_bits_stays_half():
     m = Model()
     grid = number(m, 0.02), m.const(3, np.int8)

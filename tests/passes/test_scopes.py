@@ -151,3 +151,17 @@ def test_no_scope_depends_on_the_order_of_building_or_visiting(recipe, seed):
         )
 
     assert described(clmlc.compile(m.proto(*outputs[::-1]))) == described(original)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda m, x: m.Conv(x, m.weight(1, 5, 1, 2, 3)),
+        lambda m, x: m.Conv(x, m.weight(6, 5, 1, 2, 3)),
+        lambda m, x: m.MaxPool(x, kernel_shape=[1, 2, 3]),
+        lambda m, x: m.ConvTranspose(x, m.weight(5, 6, 1, 2, 1), pads=[0, 0, 1, 0, 0, 1]),
+    ],
+)
+def test_a_product_reads_the_result_of_a_window_in_three_dimensions(layer):
+    m = Model()
+    m.check(m.MatMul(layer(m, m.input(1, 5, 2, 3, 12)), m.weight(10, 3)))

@@ -24,3 +24,20 @@ def miscompile(monkeypatch, template):
         return evolve(plan, steps=tuple(steps))
 
     monkeypatch.setattr(pipeline, "generate", spoilt)
+
+
+def replacing_in_kernels(right, wrong, op=""):
+    """A `generate` with other text in the kernels of that op, or in all."""
+    generate = pipeline.generate
+
+    def spoil(step):
+        if step.backend != "opencl" or op not in ("", *step.ops):
+            return step
+        launches = (evolve(x, source=x.source.replace(right, wrong)) for x in step.launches)
+        return evolve(step, launches=tuple(launches))
+
+    def spoilt(*arguments):
+        plan = generate(*arguments)
+        return evolve(plan, steps=tuple(map(spoil, plan.steps)))
+
+    return spoilt

@@ -53,7 +53,7 @@ class Emitter(Statements):
 
     def use(self, name: str) -> None:
         """Puts the definition of a name before the kernel, unless OpenCL has the name built in."""
-        self.definitions.add(name)
+        self.definitions.update((name, *spelling.BUILT_ON.get(name, ())))
 
     @contextmanager
     def only_if(self, condition: Expr) -> Iterator[None]:

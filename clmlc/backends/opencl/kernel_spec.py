@@ -78,7 +78,7 @@ class KernelSpec:
         room = most_tensors(self.target, self.precision) - len(group.inputs) - len(group.results)
         for user in group.nodes:
             for position, weight in enumerate(user.args):
-                packed = None if weight in found else packed_operand(user, position)
+                packed = None if weight in found else packed_operand(user, position, self.target)
                 if packed and (more := len(packed.placements()) - 1) <= room:
                     found[weight], room = packed, room - more
         return found

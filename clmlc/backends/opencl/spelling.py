@@ -81,9 +81,13 @@ bool overflows_half(float4 x) {
   const float4 size = fabs(x * 0.0f + x);
   return fmax(fmax(size.x, size.y), fmax(size.z, size.w)) >= 65520.0f;
 }""",
-    # NVIDIA does an AND and an OR in one instruction only if it holds one of the two constants.
-    "in_a_register": """\
-#define in_a_register(number) ((number) + (get_work_dim() == 0))""",
+    # NVIDIA does the AND and the OR in one instruction only if it cannot see both constants.
+    "lifted_code": """\
+#define lifted_code(word, shift, mask, lift) \\
+  as_float(((word) >> (shift) & (mask)) | ((lift) + (get_work_dim() == 0)))""",
+    "lifted_codes": """\
+#define lifted_codes(words, s, m, l) (float4)(lifted_code(words.x, s, m, l), \\
+  lifted_code(words.y, s, m, l), lifted_code(words.z, s, m, l), lifted_code(words.w, s, m, l))""",
     "round_to_half": """\
 float round_to_half(float x) {
   if (!(fabs(x) < 65520.0f)) return x * INFINITY;
@@ -92,6 +96,7 @@ float round_to_half(float x) {
 }""",
 }
 """Text that a kernel gets in front of it when it uses the name."""
+BUILT_ON = {"lifted_codes": ("lifted_code",)}
 
 
 def type_name(dtype: str, lanes: int = 1) -> str:

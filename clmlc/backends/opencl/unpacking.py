@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from clmlc import expr
 from clmlc.expr import Expr
+from clmlc.expr.core import make
 from clmlc.graph import Index, Node
 from clmlc.graph.types import replace_at
 from clmlc.storage.words import WORD, PackedWeight
@@ -51,7 +52,8 @@ def word_at(packed: PackedWeight, words: Node, index: Index, load: Load) -> Expr
 
 
 def _block(packed: PackedWeight, index: Index) -> Index:
-    return tuple(i // size for i, size in zip(index, packed.blocks, strict=True))
+    sides = zip(index, packed.blocks, packed.grid, strict=True)
+    return tuple(i // size if count > 1 else expr.const(0) for i, size, count in sides)
 
 
 def _lifted_field(
@@ -64,10 +66,10 @@ def _lifted_field(
     word = word_at(packed, words, index, load)
     shift = index[packed.axis] % packed.per_word * packed.bits
     place = shift.value % _HIGH_FIELDS if shift.is_const else 0
-    if shift.high > place:
-        word = expr.operate("shr", word, expr.cast(shift - place, WORD))
-    field = expr.operate("bit_and", word, 2**packed.bits - 1 << place)
     power = _MANTISSA_BITS - place
-    lift = expr.const(_EXPONENT_OF_ONE + power << _MANTISSA_BITS, WORD)
-    lifted = expr.operate("bit_or", field, expr.call("in_a_register", lift))
-    return expr.reinterpret(lifted, "float32"), 2.0**power
+    mask, lift = 2**packed.bits - 1 << place, _EXPONENT_OF_ONE + power << _MANTISSA_BITS
+    numbers = shift - place, expr.const(mask, WORD), expr.const(lift, WORD)
+    if word.op != "lane" or not word.args[1].is_const:
+        return expr.call("lifted_code", word, *numbers, dtype="float32"), 2.0**power
+    four = make("call", "float32", (word.args[0], *numbers), "lifted_codes", lanes=4)
+    return expr.lane(four, word.args[1]), 2.0**power

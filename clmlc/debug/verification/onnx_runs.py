@@ -14,7 +14,13 @@ from onnx.reference import ReferenceEvaluator
 from clmlc.compiler.inputs import Arrays
 from clmlc.debug.verification.plain_types import with_plain_types
 from clmlc.debug.verification.signedness import with_like_signs
-from clmlc.frontends.onnx.external import extent_of, external_tensors, load_tensor, location_of
+from clmlc.frontends.onnx.external import (
+    extent_of,
+    external_tensors,
+    load_tensor,
+    location_of,
+    parts_of,
+)
 from clmlc.frontends.onnx.reading import input_dtype, read_structure
 from clmlc.frontends.weight_files import weight_file
 from clmlc.graph import Array
@@ -31,6 +37,7 @@ def in_onnxruntime(model: Any, also: Sequence[str] = ()) -> Callable[[Arrays], A
     # Its optimiser changes what a quantised model computes.
     settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     proto, files = _with_files(model)
+    _multiply_in_float(proto)
     if files:
         sizes = [content.size for content in files.values()]
         settings.add_external_initializers_from_files_in_memory([*files], [*files.values()], sizes)
@@ -52,6 +59,13 @@ def in_reference(model: Any) -> Callable[[Arrays], Arrays]:
             load_tensor(tensor, extent_of(tensor, Path(model)))
     plain = with_plain_types(proto)
     return _by_own_names(ReferenceEvaluator(plain), proto.graph, plain.graph)
+
+
+def _multiply_in_float(model: onnx.ModelProto) -> None:
+    """At a higher accuracy_level, onnxruntime may round the activations of a MatMulNBits."""
+    for part in parts_of(model):
+        if isinstance(part, onnx.AttributeProto) and part.name == "accuracy_level":
+            part.i = 0
 
 
 def _with_files(model: Any) -> tuple[onnx.ModelProto, dict[str, Array]]:

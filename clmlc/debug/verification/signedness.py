@@ -14,8 +14,12 @@ from clmlc.frontends.onnx.structure import subgraphs
 
 # Where the activations, their zero point, the weights and theirs stand among a node's inputs.
 _OPERANDS = {
-    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (0, 2, 1, 3)),
-    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), (0, 2, 3, 5)),
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), ((0, 2, 1, 3),)),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), ((0, 2, 3, 5),)),
+    "MatMulIntegerToFloat": ((0, 4, 1, 5),),
+    "QAttention": ((0, 6, 1, 7),),
+    "DynamicQuantizeMatMul": ((0, 0, 1, 3),),
+    "DynamicQuantizeLSTM": ((0, 0, 1, 9), (0, 0, 2, 11)),
 }
 
 
@@ -31,8 +35,8 @@ def with_like_signs(model: ModelProto) -> ModelProto:
         return model
     typed = onnx.shape_inference.infer_shapes(model)
     for graph, position, types in typed_nodes(typed.graph, {}):
-        if (node := graph.node[position]).op_type in _OPERANDS:
-            for added in reversed(_shift_weights(node, types)):
+        for places in _OPERANDS.get((node := graph.node[position]).op_type, ()):
+            for added in reversed(_shift_weights(node, places, types)):
                 graph.node.insert(position, added)
     return typed
 
@@ -56,15 +60,18 @@ def typed_nodes(
         yield graph, position, types
 
 
-def _shift_weights(node: NodeProto, types: Mapping[str, int]) -> list[NodeProto]:
+def _shift_weights(
+    node: NodeProto, places: tuple[int, ...], types: Mapping[str, int]
+) -> list[NodeProto]:
     """Points `node` at shifted weights, and returns the nodes that make them."""
-    places = _OPERANDS[node.op_type]
     x, x_zero, w, w_zero = (node.input[p] if p < len(node.input) else "" for p in places)
     # Shape inference cannot type the results of onnxruntime's own ops, but zero points tell.
     wanted, present = types.get(x) or types.get(x_zero), types.get(w) or types.get(w_zero)
+    if node.op_type.startswith("DynamicQuantize"):
+        wanted = TensorProto.UINT8
     if {wanted, present} != {TensorProto.UINT8, TensorProto.INT8}:
         return []
-    offset = f"{node.output[0]}/clmlc_offset"
+    offset = f"{node.output[0]}/clmlc_offset{places[2]}"
     amount = np.array(128 if wanted == TensorProto.UINT8 else -128, np.int32)
     added = [helper.make_node("Constant", [], [offset], value=numpy_helper.from_array(amount))]
     node.input.extend([""] * (places[-1] + 1 - len(node.input)))

@@ -39,7 +39,7 @@ def test_a_turn_that_is_read_ahead(split, words):
     check_packed("matvec", "uint4 short blocks", TEXTURES, "float32", **knobs)
 
 
-@one_in(4, "form, size", [("uint8 channels", 3), ("int4 channels", 3), ("int4 channels", 7)])
+@one_in(4, "form, size", [("uint8 channels", 5), ("int4 channels", 3), ("int4 channels", 7)])
 def test_a_depthwise_filter(form, size):
     m = Model()
     weight = packed(m, (22, 1, size, size), 1, 0, form)
@@ -93,11 +93,12 @@ def test_no_scale_is_a_half_denormal(rows, precision):
 def test_no_bit_operation_is_on_a_vector(name):
     m = Model()
     module = clmlc.compile(m.proto(LAYERS[name](m, "uint4 short blocks")))
-    lines = [line for step in module.steps for line in step.source.splitlines()]
-    assert any(" & 15U" in line for line in lines)
-    vectors = [line for line in lines if re.match(r"\s*(const )?uint4 ", line)]
+    (step,) = (step for step in module.steps if "read_imageui" in step.source)
+    lines = step.source.splitlines()
+    vectors = {found[1] for line in lines if (found := re.search(r"uint4 (\w+) =", line))}
     assert vectors
-    assert all(re.search(r"= (read_imageui\(.*\)|\w+);$", line) for line in vectors)
+    whole = rf"(?<!uint4 )(?<!lifted_codes\()\b({'|'.join(vectors)})\b(?!\.[xyzw]\b)"
+    assert [line for line in lines if re.search(whole, line)] == []
 
 
 @one_in(2, "shape", [(200, 300), (3000, 8), (64, 1100)])
@@ -141,6 +142,23 @@ def test_a_weight_on_the_left_and_a_batch_of_weights():
     left = m.MatMul(packed(m, (9, 70), 1, 0, "int4 blocks"), m.input(70, 5))
     batched = m.MatMul(m.input(3, 2, 70), packed(m, (3, 70, 9), 1, 2, "int8 blocks"))
     assert len(words_of(m.check(left, batched))) == 3
+
+
+def test_scales_along_the_inputs_and_one_for_all():
+    m = Model()
+    table = packed(m, (64, 33), 0, 1, "uint8 channels")
+    across = m.MatMul(
+        m.Gather(table, m.input(value=[63, 2])), packed(m, (33, 50), 1, 0, "int4 channels")
+    )
+    alone = m.DequantizeLinear(
+        m.const(m.rng.integers(256, size=(50, 7)), "uint8"),
+        m.const(0.01, "f"),
+        m.const(99, "uint8"),
+    )
+    module = m.check(m.MatMul(m.Mul(across, m.weight(50)), alone))
+    assert {"dequantizelinear0_0", "dequantizelinear2_0", alone} <= {
+        t.name for t in words_of(module)
+    }
 
 
 def test_a_profile_counts_the_packed_bytes_that_are_read():

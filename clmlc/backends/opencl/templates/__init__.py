@@ -35,5 +35,7 @@ TEMPLATES: tuple[Template, ...] = (
 )
 ESSENTIAL_TEMPLATES = ("generic", "suppression", "overwrite")
 """No other template computes what these do."""
+UNPACKING = "unpacking"
+"""Many templates do it. It is checked and disabled as one of them is."""
 
-__all__ = ["ESSENTIAL_TEMPLATES", "TEMPLATES", "Config", "Template"]
+__all__ = ["ESSENTIAL_TEMPLATES", "TEMPLATES", "UNPACKING", "Config", "Template"]

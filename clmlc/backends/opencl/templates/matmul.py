@@ -36,17 +36,19 @@ class MatrixProduct(ProductTemplate):
         anchor = spec.group.anchor
         return anchor is not None and isinstance(anchor.op, MatMul) and anchor.type.is_float
 
+    def competes(self, spec: KernelSpec) -> bool:
+        """For so few rows, `matvec` has each of these tiles."""
+        return not has_few_packed_rows(spec, 4)
+
     def tile_knobs(self, spec: KernelSpec) -> Knobs:
-        return {"tile_x": list(range(1, min(math.prod(result_axes(spec)[1]), 16) + 1))}
+        return {"tile_x": list(range(1, min(math.prod(_axes(spec)[1]), 16) + 1))}
 
     def weight_choices(self, spec: KernelSpec) -> list[str]:
         return ["buffer", "texture"] if spec.target.textures else ["buffer"]
 
     def default_weights(self, spec: KernelSpec) -> list[str]:
         """For one row they are read once, and TVM and LiteRT keep floats in a buffer then."""
-        is_reread = (
-            math.prod(result_axes(spec)[1]) > 1 or spec.anchor.args[1] in spec.packed_weights
-        )
+        is_reread = math.prod(_axes(spec)[1]) > 1 or spec.anchor.args[1] in spec.packed_weights
         return ["texture" if spec.target.textures and is_reread else "buffer"]
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
@@ -74,7 +76,7 @@ class MatrixProduct(ProductTemplate):
         return writing(spec, column, count, steps)
 
     def problem(self, spec: KernelSpec, config: Config) -> Problem:
-        batches, rows = map(math.prod, result_axes(spec))
+        batches, rows = map(math.prod, _axes(spec))
         depth, columns = spec.anchor.args[1].shape[-2:]
         height = config["tile_x"]
         sizes = ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches
@@ -87,7 +89,7 @@ class MatrixProduct(ProductTemplate):
     def fill(self, kernel: Kernel, config: Config) -> Kernel:
         spec = kernel.spec
         left, right = spec.anchor.args
-        batch_shape, row_shape = result_axes(spec)
+        batch_shape, row_shape = _axes(spec)
         tile = Tile(kernel, self.problem(spec, config), config, self.may_be_half)
         batch = expr.unravel(tile.batch, batch_shape)
 
@@ -137,12 +139,21 @@ class MatrixProduct(ProductTemplate):
                 tile.accumulate(lefts(k), lanes, functools.partial(right_slice, k))
 
 
+def has_few_packed_rows(spec: KernelSpec, most: int) -> bool:
+    """With a right side whose words lie along the depth, and whose blocks are whole slices."""
+    right = spec.anchor.args[1]
+    packed, depth = spec.packed_weights.get(right), right.type.rank - 2
+    if packed is None or packed.axis != depth or math.prod(_axes(spec)[1]) > most:
+        return False
+    return packed.grid[depth] == 1 or packed.blocks[depth] % 4 == 0
+
+
 def _row_axis(matrix: Node) -> int:
     """The one along which neighbouring rows lie."""
     return max((a for a, extent in enumerate(matrix.shape[:-1]) if extent > 1), default=0)
 
 
-def result_axes(spec: KernelSpec) -> tuple[Shape, Shape]:
+def _axes(spec: KernelSpec) -> tuple[Shape, Shape]:
     """The result's axes but for the last: those along which the right side varies, and the rest."""
     shape, right = spec.anchor.shape, spec.anchor.args[1]
     batched = len(shape) - 2 if math.prod(right.shape[:-2]) > 1 else 0

@@ -6,7 +6,6 @@ weights. The sums are float32 in every precision. The words lie as the tiled pro
 
 import functools
 import itertools
-import math
 
 import numpy as np
 from attrs import evolve
@@ -15,7 +14,7 @@ from clmlc.backends.cost.needs import Count, Needs
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
-from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, result_axes
+from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, has_few_packed_rows
 from clmlc.backends.opencl.templates.product import Tile, Turns
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, unpacking
 from clmlc.expr import Expr
@@ -27,7 +26,7 @@ _WAITS_FOR_MEMORY = 4
 """The rate of a wait is for what a cache has, and each word is read only once."""
 _INPUTS_OF_A_READ, _OPERATIONS_OF_A_SCALE = 8, 8
 _SUMS_OF_A_TURN = 8
-"""Vectors of sums times slices, where nothing is unrolled. Mesa spills on more, or on reading ahead."""
+"""Vectors of sums times slices. Mesa spills on more, and copies what is read ahead."""
 
 
 class MatrixVector(MatrixProduct):
@@ -35,11 +34,10 @@ class MatrixVector(MatrixProduct):
     may_be_half = False
 
     def accepts(self, spec: KernelSpec) -> bool:
-        if not super().accepts(spec) or (right := spec.anchor.args[1]) not in spec.packed_weights:
-            return False
-        packed = spec.packed_weights[right]
-        has_sliced_blocks = _block(spec) % 4 == 0 and packed.axis == right.type.rank - 2
-        return has_sliced_blocks and math.prod(result_axes(spec)[1]) <= _MOST_ROWS
+        return super().accepts(spec) and has_few_packed_rows(spec, _MOST_ROWS)
+
+    def competes(self, spec: KernelSpec) -> bool:
+        return True
 
     def knobs(self, spec: KernelSpec) -> Knobs:
         packed = _packed(spec)

@@ -225,11 +225,8 @@ def scales_the_sums(spec: KernelSpec) -> bool:
 
     Half sums of codes would overflow.
     """
-    weight = spec.anchor.args[1]
-    packed = spec.packed_weights.get(weight)
-    if not (packed and packed.scales) or spec.computes_in_half:
-        return False
-    return packed.scales.type.size == weight.shape[packed.lane_axis]
+    packed = spec.packed_weights.get(spec.anchor.args[1])
+    return bool(packed and packed.scales and not (packed.has_blocks or spec.computes_in_half))
 
 
 def reading_weights(spec: KernelSpec, count: Count, axis: int, steps: Sequence[Step]) -> Traffic:

@@ -80,7 +80,7 @@ def unpacking(
         sizes = [1] * part.type.rank if part is packed.words else list(packed.blocks)
         sizes[packed.axis] *= packed.per_word if placement.bits else 1
         own = [step and (step[0], step[1] / sizes[step[0]]) for step in steps]
-        is_steady = part.type.size == part.shape[packed.lane_axis]
+        is_steady = part is not packed.words and not packed.has_blocks
         reads = np.minimum(count, 1) if is_steady else count / np.minimum(run, sizes[packed.axis])
         pitches = _pitches(spec, part, part)
         accesses.append(_access(spec, part, pitches, part, packed.lane_axis, reads, own, 1))
