@@ -68,10 +68,11 @@ def _is_whole_vector(columns: list[Lanes]) -> bool:
 
 
 def _vector_load(first: Expr, columns: list[Lanes]) -> Expr | None:
-    if first.dtype != "float32" or first.value.elements % 4 or not all(map(_all_same, columns[1:])):
+    if first.dtype != "float32" or not all(map(_all_same, columns[1:])):
         return None
     position = aligned_vector(columns[0])
-    if position is None:
+    whole, rest = divmod(first.value.elements, 4)
+    if position is None or (rest and position.high >= whole):
         return None
     return make("load", "float32", (position, *first.args[1:]), first.value, lanes=4)
 

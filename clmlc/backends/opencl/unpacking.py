@@ -65,7 +65,7 @@ def _lifted_field(
     """
     word = word_at(packed, words, index, load)
     shift = index[packed.axis] % packed.per_word * packed.bits
-    place = shift.value % _HIGH_FIELDS if shift.is_const else 0
+    place = (shift % _HIGH_FIELDS).value if (shift % _HIGH_FIELDS).is_const else 0
     power = _MANTISSA_BITS - place
     mask, lift = 2**packed.bits - 1 << place, _EXPONENT_OF_ONE + power << _MANTISSA_BITS
     numbers = shift - place, expr.const(mask, WORD), expr.const(lift, WORD)

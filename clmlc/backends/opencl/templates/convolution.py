@@ -14,7 +14,6 @@ from clmlc.backends.opencl.templates.product import (
     Tile,
     Turns,
     reading_weights,
-    slices_a_word,
 )
 from clmlc.backends.opencl.templates.taps import (
     WindowReads,
@@ -93,11 +92,10 @@ class Convolution(ProductTemplate):
         window = self.window(spec, config)
         across = (op.split(range(data.type.rank))[2][-1], window.step)
         group_step = (op.channel_axis, weight.shape[1]) if op.groups > 1 else None
-        a_turn = 4 * slices_a_word(spec, 1)
-        steps = (across, group_step, (op.channel_axis, a_turn))
+        steps = (across, group_step, (op.channel_axis, 4))
         inputs = reading(spec, data, op.channel_axis, slices * window.reads, steps, window.fresh)
         count = slices * min(weight.shape[1], 4) * math.prod(taps) * config["tile_c"]
-        weights = reading_weights(spec, count, 0, (None, (0, 4 * config["tile_c"]), (1, a_turn)))
+        weights = reading_weights(spec, count, 0, (None, (0, 4 * config["tile_c"]), (1, 4)))
         is_last = config["weights"].endswith("-last")
         weights = weights.of_weights(config["tile_c"] if is_last else 4 * math.prod(taps))
         waits = slices * window.turns
@@ -123,8 +121,9 @@ class Convolution(ProductTemplate):
         weight = spec.anchor.args[1]
         row_tiles, rows_per_item = self.rows(spec, config)
         slices, taps = ceil_div(weight.shape[0], 4), math.prod(self.taps(spec))
-        sizes = row_tiles, rows_per_item, slices, weight.shape[1], 1, taps
-        return Problem(*sizes, filter_of(spec).groups, slices_a_word(spec, 1))
+        return Problem(
+            row_tiles, rows_per_item, slices, weight.shape[1], 1, taps, filter_of(spec).groups
+        )
 
     def rows(self, spec: KernelSpec, config: Config) -> tuple[int, int]:
         """How many tiles of pixels there are, and how many pixels each has."""
@@ -183,10 +182,9 @@ class Convolution(ProductTemplate):
             ),
             lambda k, out, tap: tile.weights((out, k, *expr.unravel(tap, taps)), 0),
         )
-        for slices in tile.over_depth():
+        for channel, lanes in tile.over_depth():
             for turn in walk_taps(kernel, taps, sides, config.get("unroll_taps", 1)):
-                for channel, lanes in slices:
-                    accumulate(channel, lanes, turn)
+                accumulate(channel, lanes, turn)
 
         def write(number: Expr, channel: Expr, value: Expr | None, valid: Expr) -> None:
             (batch, *position), exists = self.pixel(spec, config, tile, number)

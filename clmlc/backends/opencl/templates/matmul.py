@@ -15,7 +15,6 @@ from clmlc.backends.opencl.templates.product import (
     Tile,
     Turns,
     reading_weights,
-    slices_a_word,
 )
 from clmlc.backends.opencl.templates.traffic import Traffic, has_lanes_along, reading, writing
 from clmlc.expr import Expr
@@ -58,13 +57,12 @@ class MatrixProduct(ProductTemplate):
     def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:
         left, right = spec.anchor.args
         depth, column = right.type.rank - 2, right.type.rank - 1
-        a_turn = self.problem(spec, config).slices_a_turn
-        steps = ((_row_axis(left), 1), None, (left.type.rank - 1, 4 * a_turn))
+        steps = ((_row_axis(left), 1), None, (left.type.rank - 1, 4))
         lefts = reading(spec, left, left.type.rank - 1, slices * config["tile_x"], steps)
         is_transposed = has_lanes_along(spec, right, depth) > has_lanes_along(spec, right, column)
         count, apart = (
             slices * 4 * config["tile_c"],
-            (None, (column, 4 * config["tile_c"]), (depth, 4 * a_turn)),
+            (None, (column, 4 * config["tile_c"]), (depth, 4)),
         )
         rights = reading_weights(spec, count, depth if is_transposed else column, apart)
         rights = rights.of_weights(config["tile_c"]) if right.is_constant else rights
@@ -79,9 +77,7 @@ class MatrixProduct(ProductTemplate):
         batches, rows = map(math.prod, _axes(spec))
         depth, columns = spec.anchor.args[1].shape[-2:]
         height = config["tile_x"]
-        sizes = ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches
-        a_word = slices_a_word(spec, spec.anchor.args[1].type.rank - 2)
-        return Problem(*sizes, slices_a_turn=a_word * config.get("words", 1))
+        return Problem(ceil_div(rows, height), height, ceil_div(columns, 4), depth, batches)
 
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
         return [self.fill(Kernel(spec), config)]
@@ -134,9 +130,8 @@ class MatrixProduct(ProductTemplate):
                 return across
             return vectorize([expr.lane(vector, lane) for vector in down])
 
-        for slices in tile.over_depth():
-            for k, lanes in slices:
-                tile.accumulate(lefts(k), lanes, functools.partial(right_slice, k))
+        for k, lanes in tile.over_depth():
+            tile.accumulate(lefts(k), lanes, functools.partial(right_slice, k))
 
 
 def has_few_packed_rows(spec: KernelSpec, most: int) -> bool:

@@ -15,7 +15,7 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
 from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, has_few_packed_rows
-from clmlc.backends.opencl.templates.product import Tile, Turns
+from clmlc.backends.opencl.templates.product import Problem, Tile, Turns
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, unpacking
 from clmlc.expr import Expr
 from clmlc.graph import Index
@@ -61,6 +61,10 @@ class MatrixVector(MatrixProduct):
                 turns.append((rows, width, words, ahead, 1, unroll))
         return [((*names, "rounds", "unroll"), tuple(turns)), *super().shortlist(spec)[1:]]
 
+    def problem(self, spec: KernelSpec, config: Config) -> Problem:
+        slices = config.get("words", 1) * _packed(spec).per_word // 4
+        return evolve(super().problem(spec, config), slices_a_turn=slices)
+
     def turns(self, spec: KernelSpec, config: Config, slices: Count) -> Turns:
         (left, right), packed = spec.anchor.args, _packed(spec)
         rows, width, length = config["tile_x"], config["tile_c"], config["words"] * packed.per_word
@@ -104,7 +108,7 @@ class MatrixVector(MatrixProduct):
             ]
 
         block = _block(kernel.spec)
-        for slices in tile.over_depth(words if config["ahead"] else None):
+        for slices in tile.over_turns(words if config["ahead"] else None):
             for _, same in itertools.groupby(slices, lambda own: own[0] // block):
                 sharing = list(same)
                 with tile.scaled_by(functools.partial(scales, sharing[0][0])):

@@ -66,7 +66,7 @@ class Problem:
     groups: int = 1
     """Sets of columns with left-hand sides of their own."""
     slices_a_turn: int = 1
-    """Of the depth. A turn takes whole words of a packed weight."""
+    """Of the depth."""
 
     @property
     def whole_turns(self) -> int:
@@ -212,12 +212,6 @@ class ProductTemplate(Template):
     def without_cooperation(self, config: Config) -> Config:
         """With a small tile, for want of registers is what makes a driver refuse the group."""
         return {**base.with_small_tile(config), "tile_c": 1, "split": 1, "stage": 0}
-
-
-def slices_a_word(spec: KernelSpec, depth_axis: int) -> int:
-    """Of the anchor's weight; 1 unless it is packed along that axis."""
-    packed = spec.packed_weights.get(spec.anchor.args[1])
-    return packed.per_word // 4 if packed and packed.axis == depth_axis else 1
 
 
 def scales_the_sums(spec: KernelSpec) -> bool:
@@ -370,7 +364,10 @@ class Tile:
         row = self.row + number * self._problem.row_tiles
         return expr.clamp(row, rows), row < rows
 
-    def over_depth(self, ahead: Callable[[Expr], list[Expr]] | None = None) -> Iterator[Slices]:
+    def over_depth(self) -> Iterator[tuple[Expr, int]]:
+        return itertools.chain.from_iterable(self.over_turns())
+
+    def over_turns(self, ahead: Callable[[Expr], list[Expr]] | None = None) -> Iterator[Slices]:
         """Writes the loop. Yields the slices of a turn, and then those that are left.
 
         `ahead(first input channel)` lists the reads of a turn that the one before it is to start.
