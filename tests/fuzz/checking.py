@@ -42,7 +42,6 @@ def check(case):
     with mock.patch.dict(os.environ, environment, CLMLC_POISON="1"), warnings.catch_warnings():
         # Falling back from CLML is a warning, and would hide what is being tested.
         warnings.filterwarnings("error", ".*CLML", clmlc.ClmlcWarning)
-        warnings.filterwarnings("ignore", ".*computed in float")
         with mock.patch.object(precision, "_beyond_half", _analysis_for(settings)):
             module = build(case)
         try:

@@ -46,10 +46,11 @@ def _write(m, nodes, arrays, outputs):
             fields = {"name": name, "dtype": type["dtype"], "grid": type["grid"]}
             if not type["constant"]:
                 numbers[name] = m.input(value=arrays[name], **fields)
-            elif type["dtype"] == "int4":
-                halves = np.append(arrays[name], 0).astype(np.uint8) & 15
-                packed = halves[:-1:2] | halves[1::2] << 4
-                numbers[name] = m.stored(packed, arrays[name].shape, **fields)
+            elif blocks := type.get("blocks"):
+                parameters = (part and np.array(*part) for part in blocks[1:])
+                numbers[name] = m.in_blocks(
+                    arrays[name], type["dtype"], blocks[0], *parameters, name=name
+                )
             else:
                 numbers[name] = m.const(arrays[name], **fields)
         for name in node["outputs"]:

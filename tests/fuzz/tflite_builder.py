@@ -4,7 +4,9 @@ import numpy as np
 
 from tests.fuzz.builder import Builder, UnsuitableError
 from tests.fuzz.cases import MOVES
+from tests.support.tflite_builder import NARROW_BITS, codes_between
 
+WEIGHT_TYPES = ("int8", "int8", "uint8", "int4", "int4", "int4", "uint4", "int2")
 _BIAS_POSITIONS = {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "FULLY_CONNECTED": 2, "TRANSPOSE_CONV": 3}
 _ONE_GRID = MOVES | {"AVERAGE_POOL_2D", "RESIZE_BILINEAR"}
 # The width of the range that LiteRT prescribes, and the int8 that stands for zero.
@@ -28,6 +30,9 @@ class TfliteBuilder(Builder):
 
     def ints(self, values):
         return self.const(list(values), "int32")
+
+    def divisor(self, number):
+        return self.pick(*(n for n in range(min(number, 2), number + 1) if number % n == 0))
 
     def grid(self, name):
         return self.types.get(name, {}).get("grid")
@@ -55,21 +60,56 @@ class TfliteBuilder(Builder):
         scales = np.reshape(
             grid[0], (-1, *[1] * (real.ndim - axis - 1)) if np.ndim(grid[0]) else ()
         )
-        held = "int8" if dtype == "int4" else dtype
-        most = 7 if dtype == "int4" else np.iinfo(held).max
-        steps = np.clip(np.rint(real / scales) + grid[1], max(-most, np.iinfo(held).min), most)
-        is_input = self.tensors[name]["input"]
+        steps = real / scales + np.reshape(grid[1], scales.shape if np.ndim(grid[1]) else ())
+        return self._integers(steps, dtype, self.tensors[name]["input"], grid=grid)
+
+    def _integers(self, steps, dtype, is_input=False, **type):
+        least, most = codes_between(dtype)
+        steps = np.clip(np.rint(steps), least if dtype == "int2" else max(-most, least), most)
+        held = dtype[:-1] + "8" if dtype in NARROW_BITS else dtype
         stored = self._tensor("q", value=steps.astype(int).tolist(), dtype=held, input=is_input)
-        self.types[stored] = {"dtype": dtype, "grid": grid, "constant": not is_input}
+        self.types[stored] = {"dtype": dtype, "grid": None, "constant": not is_input, **type}
         self.exact.add(stored)
         return stored
 
     def symmetric(self, name, dtype, axis):
         """Weights, with a scale for each index of `axis`, if there is one."""
-        real, most = np.abs(self.values[name]), 7 if dtype == "int4" else 127
+        real, most = np.abs(self.values[name]), codes_between(dtype)[1]
         others = tuple(a for a in range(real.ndim) if a != axis)
         scales = np.asarray((real.max(others) + 0.01) / most, np.float32).tolist()
         return self.quantised(name, dtype, [scales, 0, axis or 0])
+
+    def asymmetric(self, name, dtype, axis):
+        """The same, with zero points anywhere in the middle half of the range."""
+        least, most = codes_between(dtype)
+        count = 1 if axis is None else self.shape(name)[axis]
+        scales = self._scales(name, dtype, [count], "float32").tolist()
+        margin = (most - least + 1) // 4
+        zeros = [self.between(least + margin, most - margin) for _ in scales]
+        return self.quantised(name, dtype, [scales, zeros, axis or 0])
+
+    def in_blocks(self, name, dtype, blocks):
+        """`blocks` is a shape, or a size. That older form has half scales and no zero points."""
+        real, is_shape, (least, most) = self.values[name], np.ndim(blocks), codes_between(dtype)
+        sizes = blocks if is_shape else [1, blocks]
+        cells = np.ix_(*(np.arange(n) // size for n, size in zip(real.shape, sizes, strict=True)))
+        grid = [cell.max() + 1 for cell in cells]
+        scales = self._scales(name, dtype, grid, self.pick("float16", f"float{16 << is_shape}"))
+        zeros = None
+        if is_shape and (least == 0 or self.chance(0.5)):
+            drawn = self._numpy_random().uniform(0.25, 0.75, grid) * (most - least) + least
+            zeros = drawn.astype(self.pick("int32", "int32", "int16", "float32"))
+        steps = real / scales[cells] + (0 if zeros is None else zeros[cells])
+        parameters = (None if x is None else [x.tolist(), x.dtype.name] for x in (scales, zeros))
+        return self._integers(steps, dtype, blocks=[blocks, *parameters])
+
+    def _scales(self, name, dtype, shape, scale_dtype):
+        least, most = codes_between(dtype)
+        step = 2 * (np.abs(self.values[name]).max() + 0.01) / (most - least)
+        return (self._numpy_random().uniform(0.7, 1.5, shape) * step).astype(scale_dtype)
+
+    def _numpy_random(self):
+        return np.random.default_rng(self.between(0, 2**16))
 
     def __getattr__(self, op):
         def add(*inputs, outputs=1, options=None, dtype=None, grid=None, noise=0, **attributes):
@@ -130,9 +170,14 @@ class TfliteBuilder(Builder):
             if not name or self.values[name].dtype != np.float32:
                 operands.append(name)
             elif position == _BIAS_POSITIONS.get(op):
-                scales = np.multiply(self.grid(data)[0], self.grid(operands[1])[0]).tolist()
+                # Beside weights in blocks, a bias may have any scale.
+                steps = self.grid(operands[1]) or [0.01]
+                scales = np.multiply(self.grid(data)[0], steps[0]).tolist()
                 wide = "int64" if dtype == "int16" else "int32"
                 operands.append(self.quantised(name, wide, [scales, 0]))
+            elif (op, dtype) == ("FULLY_CONNECTED", "int8") and self.chance(0.25):
+                blocks = [1, self.divisor(self.shape(name)[1])]
+                operands.append(self.in_blocks(name, self.pick(*WEIGHT_TYPES), blocks))
             elif op in _BIAS_POSITIONS and dtype != "uint8":
                 axis = self.pick(None, 3 if op == "DEPTHWISE_CONV_2D" else 0)
                 # LiteRT's int16 depthwise kernel reads int4 as int8.

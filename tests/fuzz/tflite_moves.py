@@ -4,6 +4,7 @@ import math
 
 from tests.fuzz.builder import UnsuitableError
 from tests.fuzz.moves import CHANNELS, axis_of, operand_like
+from tests.fuzz.tflite_builder import WEIGHT_TYPES
 
 _UNARY = (
     *("ABS", "COS", "ELU", "EXP", "HARD_SWISH", "LOGISTIC", "NEG", "RELU", "RELU6"),
@@ -99,15 +100,40 @@ def select(g, x):
     return choose(getattr(g, op)(*pair, dtype="bool"), x, g.weight(*g.shape(x)))
 
 
+def dequantised(g, weight):
+    """Any form that DEQUANTIZE reads. LiteRT then computes in float, so the check is tight."""
+    shape, dtype = g.shape(weight), g.pick(*WEIGHT_TYPES)
+    if g.chance(0.5):
+        stored = g.asymmetric(weight, dtype, g.pick(None, 0, axis_of(g, weight)))
+    else:
+        blocks = [g.pick(1, 1, 1, n, g.between(1, n)) for n in shape[:-1]]
+        stored = g.in_blocks(weight, dtype, [*blocks, g.pick(4, 8, 16, 32, 32, g.between(2, 70))])
+    weight = g.DEQUANTIZE(stored, dtype="float32")
+    g.results.remove(weight)
+    return weight
+
+
+def in_whole_blocks(g, matrix):
+    """What FULLY_CONNECTED and EMBEDDING_LOOKUP read themselves."""
+    if (depth := g.shape(matrix)[1]) % 32 == 0 and g.chance(0.5):
+        return g.in_blocks(matrix, "int4", 32 * g.divisor(depth // 32))
+    return g.in_blocks(matrix, g.pick(*WEIGHT_TYPES), [1, g.divisor(depth)])
+
+
 def filtered(g, op, x, shape, outputs, fan_in, *before, **attributes):
     """A layer whose weights are floats, halves, or quantised whatever its data is."""
     bound = (3 / fan_in) ** 0.5
     weight = g.weight(*shape, low=-bound, high=bound)
     bias = "" if op == "FULLY_CONNECTED" and g.chance(0.2) else g.weight(outputs)
-    if not g.grid(x) and g.chance(0.3):
+    if not g.grid(x) and g.chance(0.25):
+        weight = dequantised(g, weight)
+    elif not g.grid(x) and op == "FULLY_CONNECTED" and g.chance(0.25):
+        weight = in_whole_blocks(g, weight)
+        attributes |= {"dtype": "float32", "noise": _HYBRID_NOISE}
+    elif not g.grid(x) and g.chance(0.3):
         # LiteRT's depthwise kernel reads a scale for each channel, however many there are.
         axis = 3 if op == "DEPTHWISE_CONV_2D" else g.pick(None, 0)
-        weight = g.symmetric(weight, g.pick("int8", "int8", "int4"), axis)
+        weight = g.symmetric(weight, g.pick("int8", "int8", "int4", "int4", "int2"), axis)
         if axis is None and g.types[weight]["dtype"] == "int8" and g.chance(0.5):
             g.types[weight]["dtype"] = "uint8"
         attributes |= {"dtype": "float32", "noise": _HYBRID_NOISE}
@@ -200,6 +226,25 @@ def dense(g, x):
     return filtered(g, "FULLY_CONNECTED", x, (outputs, width), outputs, width, **attributes)
 
 
+def deep_dense(g, x):
+    """From one row to many, and deep enough for several words and blocks of packed weights."""
+    depth = g.pick(32, 64, 96, 128, 256, g.between(17, 300))
+    x = g.input(g.pick(1, 1, 1, 2, 3, 4, 5, 9, 33, 70), depth)
+    x = g.quantised(x, "int8") if g.chance(0.15) else x
+    outputs = g.pick(*CHANNELS, 64, 67, 130)
+    attributes = {"options": "FullyConnected"}
+    return filtered(g, "FULLY_CONNECTED", x, (outputs, depth), outputs, depth, **attributes)
+
+
+def look_up(g, x):
+    table = g.weight(g.pick(*CHANNELS), g.pick(32, 64, g.between(2, 70)))
+    ids = g.input(g.between(1, 5), low=0, high=g.shape(table)[0] - 0.5, dtype="int32")
+    if g.chance(0.5):
+        return g.EMBEDDING_LOOKUP(ids, in_whole_blocks(g, table), dtype="float32")
+    axis = g.pick(0, 0, 1) if g.shape(table)[1] >= g.shape(table)[0] else 0
+    return g.GATHER(dequantised(g, table), ids, options="Gather", axis=axis)
+
+
 def matmul(g, x):
     if len(shape := g.shape(x)) < 2:
         raise UnsuitableError
@@ -207,6 +252,8 @@ def matmul(g, x):
     sides = [shape[-2 if left else -1], g.pick(*CHANNELS)][:: -1 if right else 1]
     batch = [g.pick(1, n) for n in shape[g.between(0, len(shape) - 2) : -2]]
     other = g.pick(g.weight, g.input)(*batch, *sides)
+    if not (g.grid(x) or g.tensors[other]["input"]) and g.chance(0.5):
+        other = dequantised(g, other)
     return g.BATCH_MATMUL(x, other, options="BatchMatMul", adjX=left, adjY=right)
 
 
@@ -379,5 +426,8 @@ ON_ANYTHING = (
         rank_order,
         update,
         made,
+        deep_dense,
+        deep_dense,
+        look_up,
     ),
 )

@@ -12,6 +12,13 @@ from tests.support.comparing import TIGHT, assert_same
 
 SAME, VALID = 0, 1
 RELU, RELU_N1_TO_1, RELU6 = 1, 2, 3
+NARROW_BITS = {"int2": 2, "int4": 4, "uint4": 4}
+
+
+def codes_between(dtype):
+    """The least and the greatest value of an integer type."""
+    count = 2 ** (NARROW_BITS.get(dtype) or np.iinfo(dtype).bits)
+    return (0, count - 1) if dtype.startswith("u") else (-count // 2, count // 2 - 1)
 
 
 def options(kind, **fields):
@@ -79,7 +86,21 @@ class Model:
         return self.tensor(shape, dtype, buffer=len(self.file.buffers) - 1, **fields)
 
     def const(self, value, dtype="int32", **fields):
-        return self.stored(np.asarray(value).astype(dtype), np.shape(value), dtype, **fields)
+        if dtype not in NARROW_BITS:
+            return self.stored(np.asarray(value).astype(dtype), np.shape(value), dtype, **fields)
+        bits = np.ravel(value).astype(np.int8)[:, None] >> np.arange(NARROW_BITS[dtype]) & 1
+        return self.stored(np.packbits(bits, bitorder="little"), np.shape(value), dtype, **fields)
+
+    def in_blocks(self, codes, dtype, blocks, scales, zeros=None, **fields):
+        """`blocks` is a size along the last axis, or a shape. The arrays keep their dtypes."""
+        scales, zeros = (-1 if a is None else self.const(a, a.dtype.name) for a in (scales, zeros))
+        size, shape = (0, list(blocks)) if np.ndim(blocks) else (blocks, None)
+        index = self.const(codes, dtype, **fields)
+        self.graph.tensors[index].quantization = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+            details=schema.BlockwiseQuantizationT(scales, zeros, size, shape),
+        )
+        return index
 
     def weight(self, *shape, low=-1, high=1, dtype="float32", **fields):
         return self.const(self.rng.uniform(low, high, shape), dtype, **fields)
@@ -149,9 +170,10 @@ def run_signature(interpreter, feeds, key):
     return {e["name"]: results[alias] for alias, e in runner.get_output_details().items()}
 
 
-def litert_outputs(path, feeds, xnnpack=False):
-    """Only LiteRT's XNNPACK delegate knows MediaPipe's own ops."""
-    resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_REF
+def litert_outputs(path, feeds, xnnpack=False, optimised=False):
+    """From its reference kernels, by default. Only XNNPACK knows MediaPipe's own ops."""
+    own = "BUILTIN_WITHOUT_DEFAULT_DELEGATES" if optimised else "BUILTIN_REF"
+    resolver = OpResolverType["AUTO" if xnnpack else own]
     interpreter = Interpreter(
         model_content=path.read_bytes(), experimental_op_resolver_type=resolver
     )

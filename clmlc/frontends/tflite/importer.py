@@ -1,15 +1,13 @@
 """Walks a TFLite graph, and collects every blocker before it gives up."""
 
 import functools
-import warnings
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from attrs import evolve, frozen
 from numpy.typing import ArrayLike
 
-from clmlc.errors import ClmlcWarning, ModelError
+from clmlc.errors import ModelError
 from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
 from clmlc.frontends.shapes import UNNAMED, Declared, Shapes
 from clmlc.frontends.tflite.arithmetic import fused_activation
@@ -24,10 +22,12 @@ from clmlc.frontends.tflite.model import (
     Tensor,
 )
 from clmlc.frontends.tflite.quantization import (
+    from_blocks,
     gives_ties,
     snap,
     to_real,
     to_stored,
+    to_weight,
     working_dtype,
 )
 from clmlc.frontends.tflite.registry import CONVERTERS, REFUSALS, Converter, TfliteNode
@@ -37,6 +37,7 @@ from clmlc.frontends.tflite.variables import Variables
 from clmlc.frontends.tracking import Tracker, input_shapes
 from clmlc.graph import Function, Node, TensorType, constant
 from clmlc.ops.quantization import to_bfloat16
+from clmlc.ops.statics import Statics
 from clmlc.plan.names import by_own_names
 
 _MOST_INLINED_OPS = 20_000
@@ -74,10 +75,7 @@ class Signatures:
 
 
 def signatures_of(path: Path) -> Signatures:
-    """If there are several, this gives the warning that holds for them all."""
     model = _read(path)
-    if len(model.signatures) > 1:
-        _warn_of_floats(path, model)
     inputs = {
         name: {*signature.inputs, *(tensor.name for tensor in signature.subgraph.inputs)}
         for name, signature in model.signatures.items()
@@ -113,7 +111,7 @@ def from_tflite(
             continue
         stored = tracker.input(tensor.name, TensorType(sizes[tensor.name], tensor.dtype), params)
         inputs += [] if stored.is_constant else [stored]
-        values[tensor] = tracker.define(to_real(stored, tensor.quantization), f"{tensor.name}/real")
+        values[tensor] = tracker.define(importer.real(stored, tensor), f"{tensor.name}/real")
     importer.convert(main, values)
     for tensor in main.outputs:
         with importer.blockers.recording("Output", tensor.name):
@@ -122,8 +120,6 @@ def from_tflite(
             stored = to_stored(importer.value(tensor, values), tensor.quantization)
             outputs[tensor.name] = tracker.define(stored, tensor.name, (tensor.name,))
     importer.blockers.raise_any("Convert the model again without these ops, or export it to ONNX.")
-    if signature is None or len(model.signatures) == 1:
-        _warn_of_floats(path, model)
     state, current, updates = importer.variables.declared()
     function = Function([*inputs, *current], outputs | updates)
     function.aliases, function.state = chosen.aliases, state
@@ -134,26 +130,6 @@ def _declared(tensor: Tensor, is_given: bool) -> Declared:
     """Keras leaves every batch open, so that one axis defaults to the size in the file."""
     open_axes = [axis for axis in tensor.open_axes if is_given or tensor.open_axes != (0,)]
     return ["?" if axis in open_axes else extent for axis, extent in enumerate(tensor.shape)]
-
-
-def _warn_of_floats(path: Path, model: Model) -> None:
-    counts = Counter(
-        operator.op_type
-        for subgraph in model.subgraphs
-        for operator in needed(model, subgraph)
-        if _grids(operator)
-        and not _only_picks(operator)
-        and operator.op_type not in _CONVERTING_OPS
-    )
-    if counts:
-        listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
-        warnings.warn(
-            f"{path.name} is quantised, and these ops are computed in float: {listed}. Weights are "
-            "expanded to float, and each quantised result is rounded to its own step and range. "
-            "It runs no faster than the float model.",
-            ClmlcWarning,
-            stacklevel=3,
-        )
 
 
 class _Importer:
@@ -167,6 +143,7 @@ class _Importer:
         self._resized = resized
         self._calling: list[Subgraph] = []
         self._inlined = 0
+        self._is_weight = Statics().is_static
         self._weights: dict[Tensor, Node] = {}
 
     def initialise(self, main: Subgraph) -> None:
@@ -213,9 +190,14 @@ class _Importer:
             stored = constant(tensor.value)
             if tensor.dtype == COMPLEX:
                 stored = constant(stored.value[..., None].view("f"))
-            real = to_real(stored, tensor.quantization)
+            blocks = tensor.blocks
+            real = from_blocks(stored, blocks) if blocks else self.real(stored, tensor)
             self._weights[tensor] = self.tracker.define(real, tensor.name)
         return self._weights[tensor]
+
+    def real(self, stored: Node, tensor: Tensor) -> Node:
+        grid = tensor.quantization
+        return (to_weight if grid and self._is_weight(stored) else to_real)(stored, grid)
 
     def _move_to_variables(
         self, tensors: Sequence[Tensor], values: _Values, once: bool = False
@@ -268,13 +250,14 @@ class _Importer:
         finished = []
         for tensor, result in zip(operator.outputs, results, strict=True):
             if on_integers:
-                result = to_real(result, tensor.quantization)
+                result = self.real(result, tensor)
             if tensor.problem or result.dtype != working_dtype(tensor):
                 raise ModelError(tensor.problem or f"It cannot give {tensor.dtype} here.")
             result = fused_activation(result, activation)
             keeps_grid = on_integers or (only_picks and grids == {tensor.quantization})
             if (grid := tensor.quantization) and (activation or not keeps_grid):
-                result = snap(result, grid, ties_up and gives_ties(grids, grid))
+                has_ties = ties_up and gives_ties(grids, grid)
+                result = snap(result, grid, has_ties, self._is_weight(result))
             elif tensor.stored_type == "bfloat16" and not only_picks:
                 result = to_bfloat16(result)
             finished.append(self.tracker.define(result, tensor.name, (operator.name,)))
@@ -306,7 +289,7 @@ def _converter(operator: Operator) -> Converter:
 def _ignores_scales(operator: Operator) -> bool:
     """Whether LiteRT works on the integers as they are stored, and that can make a difference."""
     tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor]
-    quantised = {tensor.dtype for tensor in tensors if tensor.quantization}
+    quantised = {tensor.dtype for tensor in tensors if tensor.is_quantised}
     if not quantised or operator.op_type in _CONVERTING_OPS + CALLING_OPS:
         return False
     if operator.op_type in _OPS_WITHOUT_SCALES or quantised <= {"int32", "int64"}:

@@ -18,7 +18,8 @@ _UNSORTED_SEGMENTS = [f"UNSORTED_SEGMENT_{name}" for name in ("MAX", "MIN", "PRO
 @converts("EMBEDDING_LOOKUP", picks=True)
 def _embedding_lookup(node: TfliteNode) -> Node:
     table = node.weights(1)
-    return gather.take(table, node.guards.indices(node[0], table.shape[0], from_end=False), 0)
+    rows = gather.take(table, node.guards.indices(node[0], table.shape[0], from_end=False), 0)
+    return cast(rows, "float16") if node.result_dtype == "float16" else rows
 
 
 @converts("GATHER", picks=True)

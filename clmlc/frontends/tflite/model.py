@@ -35,6 +35,18 @@ class Quantization:
 
 
 @frozen(eq=False)
+class Blocks:
+    """A scale and a zero point serve so many elements along each axis, or fewer at its end.
+
+    They are constants with an element for each block, or with one along an axis that shares it.
+    """
+
+    sizes: Shape
+    scales: "Tensor"
+    zero_points: "Tensor | None"
+
+
+@frozen(eq=False)
 class Tensor:
     name: str
     shape: Shape
@@ -42,12 +54,18 @@ class Tensor:
     stored_type: str
     """The file's own type: `dtype`, or a narrower one that NumPy lacks."""
     open_axes: tuple[int, ...]
-    quantization: Quantization | None
     value: Array | Lazy | None
     problem: str | None
     """Why no op can use it."""
     is_variable: bool = False
     """Whether it keeps its value from run to run."""
+    quantization: Quantization | None = None
+    blocks: Blocks | None = None
+    """In the place of `quantization`, for a constant."""
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.quantization or self.blocks)
 
 
 @frozen(eq=False)

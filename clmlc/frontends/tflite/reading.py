@@ -7,6 +7,7 @@ from typing import Any
 
 from clmlc.errors import ModelError
 from clmlc.frontends.tflite.model import Model, Operator, Signature, Subgraph, Tensor
+from clmlc.frontends.tflite.scales import with_scales
 from clmlc.frontends.tflite.schema import (
     has_unknown_options,
     names,
@@ -66,7 +67,8 @@ def _subgraph(
             name = f"{name or 'tensor'}_{index}"
         named[index] = name
         taken.add(name)
-    tensors = [reader.read(entry, named[n]) for n, entry in enumerate(entries)]
+    plain = [reader.read(entry, named[n]) for n, entry in enumerate(entries)]
+    tensors = [with_scales(plain[n], e.Quantization(), plain) for n, e in enumerate(entries)]
     operators = tuple(
         Operator(
             pick(op_types, op.OpcodeIndex(), "operator code"),

@@ -11,7 +11,7 @@ from flatbuffers import flexbuffers
 from clmlc.errors import ModelError
 from clmlc.frontends.registry import Converters, OpView
 from clmlc.frontends.tflite.model import Operator, Quantization
-from clmlc.frontends.tflite.quantization import to_real, to_stored
+from clmlc.frontends.tflite.quantization import to_stored, to_weight
 from clmlc.frontends.tflite.sums import LONGEST, Sum, Sums
 from clmlc.frontends.tflite.variables import Variables
 from clmlc.frontends.tracking import Tracker
@@ -56,31 +56,39 @@ class TfliteNode(OpView):
     def stored(self, position: int) -> Node:
         """An input as the file has it, without its scale."""
         tensor = self.operator.inputs[position]
-        if tensor and tensor.quantization and tensor.value is not None and 0 not in tensor.shape:
+        if tensor and tensor.is_quantised and tensor.value is not None and 0 not in tensor.shape:
             return constant(tensor.value)
         return to_stored(self[position], self.grid(position))
 
     def weights(self, position: int) -> Node:
         """Where they meet float data, LiteRT reads 8-bit weights as signed and symmetric."""
-        grid = self.grid(position)
-        if grid is None or "float" not in self.result_dtype:
-            return self[position]
+        weights, grid = self[position], self.grid(position)
+        if "float" not in self.result_dtype or (weights.type.is_float and grid is None):
+            return weights
+        if grid is None:
+            raise ModelError(f"Its data is float and its weights {weights.name!r} have no scale.")
         if any(grid.zero_points):
             raise ModelError(
-                "Its data is float and its weights have a zero point, which LiteRT ignores or "
-                "refuses. Quantise the weights symmetrically."
+                f"Its data is float and its weights {weights.name!r} have a zero point, which "
+                "LiteRT ignores or refuses. Quantise the weights symmetrically."
             )
         if grid.dtype != "uint8":
-            return self[position]
-        return to_real(BitCast("int8")(self.stored(position)), evolve(grid, dtype="int8"))
+            return weights
+        signed = to_weight(BitCast("int8")(self.stored(position)), evolve(grid, dtype="int8"))
+        return self.tracker.define(signed, f"{weights.name}/signed")
 
     def with_bias(self, product: Node, position: int, data: int = 0) -> Node:
-        """An integer bias counts in the steps of data times weights, whatever scale it states."""
+        """An integer bias counts in the steps of data times weights, whatever scale it states.
+
+        Weights in blocks have no one step, so beside them it has its own scale.
+        """
         if (bias := self.optional(position)) is None:
             return product
         data_grid, weight_grid = self.grid(data), self.grid(1)
         if data_grid and weight_grid and not (stored := self.stored(position)).type.is_float:
             bias = cast(stored, "float32") * np.multiply(data_grid.scales, weight_grid.scales)
+        elif data_grid and not bias.type.is_float:
+            raise ModelError(f"Its bias {bias.name!r} has no scale.")
         return product + cast(bias, product.dtype)
 
     def keep(self, position: int, value: Node) -> None:

@@ -1,4 +1,4 @@
-"""Reads a file's tensors: their types, their scales, and their elements wherever those lie."""
+"""Reads a file's tensors: their types, and their elements wherever those lie."""
 
 import math
 from pathlib import Path
@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from clmlc.errors import ModelError
-from clmlc.frontends.tflite.model import COMPLEX, RESOURCE, Quantization, Tensor, limits_of
+from clmlc.frontends.tflite.model import COMPLEX, RESOURCE, Tensor
 from clmlc.frontends.tflite.schema import member, names, numbers, pick, schema, tables, text
 from clmlc.frontends.tflite.sparsity import Level, densify
 from clmlc.frontends.weight_files import IN_A_BYTE, Extent, find_weights, lazy_tensor, unpack_bits
@@ -17,6 +17,7 @@ from clmlc.graph.interpreter import MOST_FOLDED_ELEMENTS
 from clmlc.graph.lazy import Lazy, is_large
 from clmlc.ops.cast_and_select import cast
 from clmlc.ops.derived import derived
+from clmlc.ops.movement import reshape, slice_axes
 
 _DTYPES = {code: name.lower() for code, name in names(schema.TensorType).items()}
 _NUMERIC = {"bool", "float16", "float32", "float64", COMPLEX} | {
@@ -55,21 +56,18 @@ class Tensors:
         dtype = _WIDENED.get(stored, stored)
         open_axes = tuple(a for a, n in enumerate(numbers(table, "ShapeSignature")) if n < 0)
         if problem := _problem(table, shape, stored):
-            return Tensor(name, shape, dtype, stored, open_axes, None, None, problem)
+            return Tensor(name, shape, dtype, stored, open_axes, None, problem)
         value: Array | Lazy | None = self._lazy(table, shape, stored)
         if value is None and (elements := self._elements(table, stored)).size:
             value = _value(elements, table.Sparsity(), shape, stored, name)
         has_elements = value is not None
         if not has_elements and 0 in shape:
             value = np.zeros(shape, dtype)
-        quantization = _quantization(table.Quantization(), shape, stored, name)
         if not table.IsVariable():
-            return Tensor(name, shape, dtype, stored, open_axes, quantization, value, None)
+            return Tensor(name, shape, dtype, stored, open_axes, value, None)
         if has_elements or dtype == COMPLEX:
             problem = "A variable tensor can neither be complex nor have stored values."
-        return Tensor(
-            name, shape, dtype, stored, open_axes, quantization, None, problem, not problem
-        )
+        return Tensor(name, shape, dtype, stored, open_axes, None, problem, not problem)
 
     def external_bytes(self, number: int) -> bytes:
         return self._external_extent(number).read()
@@ -84,8 +82,16 @@ class Tensors:
             extent = Extent.of_file(self._path).part(start, buffer.size)
         else:
             return None
-        content = lazy_tensor(extent, shape, stored)
-        return content and derived(cast(constant(content), _WIDENED.get(stored, stored))).lazy
+        count, in_a_byte = math.prod(shape), IN_A_BYTE.get(stored, 1)
+        # Rows are not padded to whole bytes; only the last byte is.
+        is_ragged = bool(shape and shape[-1] % in_a_byte)
+        content = lazy_tensor(extent, (count + -count % in_a_byte,) if is_ragged else shape, stored)
+        if content is None:
+            return None
+        elements = cast(constant(content), _WIDENED.get(stored, stored))
+        if is_ragged:
+            elements = reshape(slice_axes(elements, {0: slice(count)}), shape)
+        return derived(elements).lazy
 
     def _external_extent(self, number: int) -> Extent:
         if number not in self._external:
@@ -119,8 +125,6 @@ def _buffer(buffer: Any, content: Content) -> Array:
 def _problem(table: Any, shape: Shape, stored: str) -> str | None:
     if _WIDENED.get(stored, stored) not in _NUMERIC:
         return f"Tensors of {stored} are not supported."
-    if table.Quantization() and table.Quantization().DetailsType():
-        return "Only quantisation per tensor and per channel is supported."
     if table.Sparsity() and math.prod(shape) > MOST_FOLDED_ELEMENTS:
         return f"A sparse tensor expands to over the limit of {MOST_FOLDED_ELEMENTS:,} elements."
     return None
@@ -157,18 +161,3 @@ def _level(level: Any) -> Level:
         return np.array(numbers(member(table, kind), "Values"), np.int64)
 
     return vector("ArraySegments"), vector("ArrayIndices")
-
-
-def _quantization(table: Any, shape: Shape, stored: str, name: str) -> Quantization | None:
-    dtype = _WIDENED.get(stored, stored)
-    scales = numbers(table, "Scale") if table and "int" in dtype else ()
-    if not any(scales):
-        return None
-    zero_points = numbers(table, "ZeroPoint") or (0,)
-    zero_points *= len(scales) if len(zero_points) == 1 else 1
-    # Old converters give a bias the axis of its filter.
-    axis = table.QuantizedDimension() if len(scales) > 1 and len(shape) > 1 else 0
-    fits = len(scales) == 1 or len(scales) == pick(shape, axis, f"axis of {name!r} numbered")
-    if not fits or len(zero_points) != len(scales) or not all(0 <= s < math.inf for s in scales):
-        raise ValueError(f"the scales of {name!r} do not fit it")
-    return Quantization(dtype, limits_of(stored), scales, zero_points, axis)

@@ -84,15 +84,13 @@ def test_sparse_weights(m, rng, block):
 
 def assert_within_a_step(m, *outputs, **options):
     expected = litert_outputs(m.save(*outputs), m.feeds)
-    with pytest.warns(clmlc.ClmlcWarning, match="computed in float") as caught:
-        actual = clmlc.compile(m.path, **options).run(m.feeds)
+    actual = clmlc.compile(m.path, **options).run(m.feeds)
     for name, wanted in expected.items():
         assert actual[name].dtype == wanted.dtype
         assert len(np.unique(wanted)) > 10, name
         gaps = actual[name].astype(int) - wanted
         assert np.abs(gaps).max() <= 1, name
         assert np.abs(gaps).mean() < 0.3, name
-    return str(caught[0].message)
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16_acc32"])
@@ -105,8 +103,7 @@ def test_int8_filters_with_a_scale_per_channel(m, rng, precision):
     geometry = options("DepthwiseConv2D", depthMultiplier=1, **UNIT_STRIDES)
     weight = m.weight(1, 3, 3, 6, grid=(scales, 0, 3), **whole)
     depthwise = m.DEPTHWISE_CONV_2D(x, weight, bias, options=geometry, **result)
-    statement = assert_within_a_step(m, dense, depthwise, precision=precision)
-    assert "1 CONV_2D, 1 DEPTHWISE_CONV_2D" in statement
+    assert_within_a_step(m, dense, depthwise, precision=precision)
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [("int8", 0), ("uint8", 128)])
@@ -118,7 +115,7 @@ def test_quantised_ops(m, dtype, zero):
     x, y = m.input(2, 6, 5, 8, **whole, **same), m.QUANTIZE(m.input(8), **grid(0.005, -20))
     bias = m.weight(7, low=-9000, high=9000, dtype="int32", grid=(0.03 * 0.01, 0))
     pool = options("Pool2D", filterHeight=3, filterWidth=3, **UNIT_STRIDES)
-    statement = assert_within_a_step(
+    assert_within_a_step(
         m,
         m.ADD(x, y, options=options("Add"), **grid(0.025, -3)),
         m.MUL(x, y, options=options("Mul"), **grid(0.01, 5)),
@@ -132,8 +129,6 @@ def test_quantised_ops(m, dtype, zero):
         m.LOGISTIC(x, **grid(1 / 256, -128)),
         m.QUANTIZE(x, dtype="uint8", grid=(0.07, 100)),
     )
-    assert "1 SOFTMAX" in statement
-    assert "MAX_POOL_2D" not in statement
 
 
 def test_results_inside_the_model_are_rounded_and_saturated(m):
@@ -141,7 +136,6 @@ def test_results_inside_the_model_are_rounded_and_saturated(m):
     m.check(m.SIN(m.DEQUANTIZE(coarse)))
 
 
-@pytest.mark.filterwarnings("ignore::clmlc.ClmlcWarning")
 def test_a_cast_ignores_the_scale(m):
     m.check(m.CAST(m.input(9, low=0, high=255, dtype="uint8", grid=(0.3, 40))))
 
@@ -152,8 +146,7 @@ def test_quantised_weights_with_float_data(m, rng, dtype):
     nibbles = np.append(steps, 0).astype(np.uint8) & 15
     content = nibbles[::2] | nibbles[1::2] << 4 if dtype == "int4" else steps
     y = m.FULLY_CONNECTED(m.input(2, 5), m.stored(content, (3, 5), dtype, grid=(scales, 0)), -1)
-    with pytest.warns(clmlc.ClmlcWarning, match="1 FULLY_CONNECTED"):
-        module = clmlc.compile(m.save(y))
+    module = clmlc.compile(m.save(y))
     assert_close(module(m.feeds["t0"]), m.feeds["t0"] @ (steps.T * scales), 1e-5)
 
 
@@ -233,20 +226,6 @@ def test_signatures_are_listed_with_the_default_first(m, keys, names, has_defaul
     assert found.inputs == {name: {"t0", "input_0"} if keys else {"t0"} for name in names}
     with pytest.raises(clmlc.OptionError, match=names[0]):
         from_tflite(m.path, {}, {}, "absent")
-
-
-@pytest.mark.parametrize("entry", [None, "two"])
-def test_the_warning_about_quantisation_comes_once(m, entry):
-    buffer = m.graph.tensors[m.weight(96, 5, low=-99, high=99, dtype="int8")].buffer
-
-    def layer(x):
-        return [m.FULLY_CONNECTED(x, m.tensor((96, 5), "int8", (0.01, 0), buffer=buffer), -1)]
-
-    for key in ("one", "two"):
-        m.sign(key, m.subgraph([((1, 5),)], layer))
-    with pytest.warns(clmlc.ClmlcWarning, match="2 FULLY_CONNECTED") as caught:
-        clmlc.compile(m.save(m.input(1)), entry=entry)
-    assert len(caught) == 1
 
 
 def test_signatures_that_use_one_buffer_share_its_weights(m):

@@ -6,7 +6,6 @@ import pytest
 import clmlc
 from tests.support.tflite_builder import RELU, SAME, VALID, litert_outputs, options
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*computed in float")
 UNIT_STRIDES = {"strideH": 1, "strideW": 1}
 ZERO_POINTS = {"int8": 21, "uint8": 131, "int16": 0}
 

@@ -12,8 +12,6 @@ from tests.support.large_models import count_as_large, forbid_whole_weights, wei
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.tflite_builder import VALID, litert_outputs, options
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is quantised")
-
 
 def weight(m, kind, *shape):
     if kind == "float32":

@@ -15,7 +15,6 @@ TANH, SIGN_BIT = 4, 5
 BATCH, STEPS, FEATURES, CELLS, PROJECTED = 2, 3, 5, 7, 4
 # LiteRT also rounds the data that meets int8 weights.
 HYBRID_TOLERANCE = 3e-2
-pytestmark = pytest.mark.filterwarnings("ignore:.*is quantised")
 
 
 def weight(m, *shape, hybrid=False):

@@ -18,8 +18,6 @@ from tests.operator_tables import NOT_OPS
 from tests.support.processes import run_cli, run_forked
 from tests.support.tflite_builder import Model, litert_outputs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*computed in float")
-
 
 @pytest.mark.parametrize(("dtype", "size"), [("int2", 4), ("int4", 8), ("uint4", 8)])
 def test_integers_of_a_few_bits(m, rng, dtype, size):

@@ -50,7 +50,6 @@ def test_elementwise_ops_that_litert_lacks(m):
     np.testing.assert_allclose([*found.values()], [*expected.values()], rtol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*computed in float")
 def test_scales_are_ignored_as_in_litert(m):
     fine, coarse = {"dtype": "int8", "grid": (0.1, 5)}, {"dtype": "int8", "grid": (0.5, -3)}
     x, y = m.input(4, 7, low=-9, high=9, **fine), m.input(4, 7, low=-9, high=9, **coarse)
