@@ -133,7 +133,9 @@ def filtered(g, op, x, shape, outputs, fan_in, *before, **attributes):
     elif not g.grid(x) and g.chance(0.3):
         # LiteRT's depthwise kernel reads a scale for each channel, however many there are.
         axis = 3 if op == "DEPTHWISE_CONV_2D" else g.pick(None, 0)
-        weight = g.symmetric(weight, g.pick("int8", "int8", "int4", "int4", "int2"), axis)
+        # With float data, its convolution reads int2 as int8.
+        narrowest = "int2" if op == "FULLY_CONNECTED" else "int4"
+        weight = g.symmetric(weight, g.pick("int8", "int8", "int4", narrowest), axis)
         if axis is None and g.types[weight]["dtype"] == "int8" and g.chance(0.5):
             g.types[weight]["dtype"] = "uint8"
         attributes |= {"dtype": "float32", "noise": _HYBRID_NOISE}

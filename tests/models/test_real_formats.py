@@ -1,17 +1,18 @@
 """Published TFLite and PyTorch models, against LiteRT and PyTorch. `-s` prints the errors."""
 
-import flatbuffers
 import numpy as np
 import pytest
 import skimage
-from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert._pywrap_tensorflow_lite_calibration_wrapper import CalibrationWrapper
 
 import clmlc
+from clmlc.demo import zoo
 from clmlc.testing import relative_error
+from tests.support import translations
 from tests.support.downloads import from_wheel
+from tests.support.large_models import weights_of
 from tests.support.sweeps import HEAVY
 from tests.support.tflite_builder import litert_outputs
+from tests.support.tflite_quantisers import dynamic_range, full_integer
 
 pytestmark = HEAVY
 LIMITS = {"float32": 1e-3, "float16_acc32": 2e-2, "float16": 1e-1}
@@ -47,45 +48,61 @@ def test_mediapipe(name, precision):
     assert not layout_changes
 
 
-def quantised(path, image):
-    """LiteRT's own int8 version of a model with float16 weights, calibrated on one image."""
-    file = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
-    graph, codes = file.subgraphs[0], [code.deprecatedBuiltinCode for code in file.operatorCodes]
-    widening = codes.index(schema.BuiltinOperator.DEQUANTIZE)
-    for op in graph.operators:
-        if op.opcodeIndex == widening:
-            halves = file.buffers[graph.tensors[op.inputs[0]].buffer].data.view(np.float16)
-            graph.tensors[op.outputs[0]].buffer = len(file.buffers)
-            file.buffers.append(schema.BufferT(halves.astype(np.float32).view(np.uint8)))
-    graph.operators = [op for op in graph.operators if op.opcodeIndex != widening]
-    file.operatorCodes[widening] = schema.OperatorCodeT()
-    builder = flatbuffers.Builder()
-    builder.Finish(file.Pack(builder), b"TFL3")
-    content = bytes(builder.Output())
-    calibrator = CalibrationWrapper(content, [], [])
-    calibrator.Prepare()
-    calibrator.FeedTensor([image])
-    calibrator.Calibrate()
-    real, byte, word = (np.dtype(name).num for name in ("float32", "int8", "int32"))
-    return calibrator.QuantizeModel(real, byte, False, byte, word, False, False)
+QUANTISED = [
+    ("face_detection_short_range", 128),
+    ("hand_landmark_lite", 224),
+    ("mobilenet_v2", 224),
+]
 
 
-@pytest.mark.parametrize(
-    ("name", "size"), [("face_detection_short_range", 128), ("hand_landmark_lite", 224)]
-)
+def in_float(name, folder):
+    """MobileNetV2 has seeded weights."""
+    if name == "mobilenet_v2":
+        return translations.as_tflite(zoo.build_model(name, side=224), folder / "float.tflite")
+    return from_wheel("mediapipe==0.10.14", f"{name}.tflite")
+
+
+def share_of_bytes(module, float_path):
+    """Of all its constants, with their padding, against those of the float model."""
+    ours, floats = (
+        sum(tensor.nbytes for tensor in weights_of(each))
+        for each in (module, clmlc.compile(float_path))
+    )
+    return ours / floats
+
+
+@pytest.mark.parametrize(("name", "size"), QUANTISED)
 def test_int8_is_as_close_to_litert_as_its_own_kernels_are(tmp_path, name, size):
-    path, image = tmp_path / "int8.tflite", portrait(size, size)
-    path.write_bytes(quantised(from_wheel("mediapipe==0.10.14", f"{name}.tflite"), image))
-    with pytest.warns(clmlc.ClmlcWarning, match="computed in float"):
-        module = clmlc.compile(path)
+    source, path, image = in_float(name, tmp_path), tmp_path / "int8.tflite", portrait(size, size)
+    path.write_bytes(full_integer(source, image))
+    module = clmlc.compile(path)
     feeds = {module.inputs[0].name: image}
     default = litert_outputs(path, feeds, xnnpack=True)
     ours, its_own = (
         max(np.abs(outputs[key].astype(int) - default[key]).max() for key in default)
         for outputs in (module.run(feeds), litert_outputs(path, feeds))
     )
+    share = share_of_bytes(module, source)
     print(f"\n{name} int8: {ours} steps from LiteRT, whose reference kernels are {its_own} from it")
+    print(f"{share:.3f} of the bytes")
     assert ours <= its_own
+    assert share <= 0.30
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize(("name", "size"), QUANTISED)
+def test_quantised_weights_give_literts_answer_before_it_rounds_data(tmp_path, name, size, dtype):
+    """Behind a DEQUANTIZE, LiteRT computes the same weights in float."""
+    source, path, explicit = in_float(name, tmp_path), tmp_path / "a.tflite", tmp_path / "b.tflite"
+    path.write_bytes(dynamic_range(source, dtype))
+    explicit.write_bytes(dynamic_range(source, dtype, is_explicit=True))
+    module = clmlc.compile(path)
+    feeds = {module.inputs[0].name: portrait(size, size)}
+    assert_matches(name, module, module.run(feeds), litert_outputs(explicit, feeds, optimised=True))
+    share = share_of_bytes(module, source)
+    print(f"{dtype}: {share:.3f} of the bytes")
+    # The face detector's layers are so thin that their scales and biases count.
+    assert share <= (0.30 if dtype == "int8" else 0.19 if "face" in name else 0.17)
 
 
 @pytest.mark.parametrize(

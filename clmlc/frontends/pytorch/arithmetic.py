@@ -245,6 +245,10 @@ def _linear(node: TorchNode) -> Node:
     return product if node["bias"] is None else product + node["bias"]
 
 
+def _is_integer(x: Node | float) -> bool:
+    return not x.type.is_float if isinstance(x, Node) else isinstance(x, int)
+
+
 @converts(
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
     "_fake_quantize_learnable_per_channel_affine",
@@ -268,7 +272,15 @@ def _fake_quantize(node: TorchNode) -> Node:
         steps = elementwise("round", scaled + zero)
     else:
         steps = elementwise("round", scaled) + zero
-    result = (elementwise("clip", steps, parameters=limits) - zero) * scale
+    steps = elementwise("clip", steps, parameters=limits)
+    codes = np.iinfo("int8" if limits[0] < 0 else "uint8")
+    is_whole = (
+        "axis" in node.arguments or "learnable" in node.name or _is_integer(node["zero_point"])
+    )
+    if x.is_constant and is_whole and codes.min <= limits[0] <= limits[1] <= codes.max:
+        # A weight then stays quantised.
+        steps = cast(cast(steps, codes.dtype.name), steps.dtype)
+    result = (steps - zero) * scale
     if (is_on := node.get("fake_quant_enabled")) is None:
         return result
     return where(elementwise("greater", movement.reshape(is_on, ()), 0), result, x)

@@ -1,5 +1,7 @@
 """Quantised weights stay integers and scales, in every kind of file, and give LiteRT's answer."""
 
+import itertools
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -73,10 +75,10 @@ def ids(m):
 def filters(m, x, weight, bias, **result):
     """`weight` takes a shape and the axis of its outputs, and `bias` their number."""
     fused = {"fusedActivationFunction": RELU6}
-    dense = options("Conv2D", **STRIDES, **fused)
+    flat, dense = options("FullyConnected"), options("Conv2D", **STRIDES, **fused)
     depthwise = options("DepthwiseConv2D", depthMultiplier=1, **STRIDES)
     return [
-        m.FULLY_CONNECTED(x, weight((OUTPUTS, DEPTH), 0), bias(OUTPUTS), **result),
+        m.FULLY_CONNECTED(x, weight((OUTPUTS, DEPTH), 0), bias(OUTPUTS), options=flat, **result),
         m.CONV_2D(x, weight((OUTPUTS, 3, 2, DEPTH), 0), bias(OUTPUTS), options=dense, **result),
         m.DEPTHWISE_CONV_2D(
             x, weight((1, 5, 5, DEPTH), 3), bias(DEPTH), options=depthwise, **result
@@ -153,11 +155,14 @@ def test_weights_behind_dequantize(m, dtype, target, precision):
 def test_full_integer_layers(m, data, dtype):
     least, greatest = codes_between(data)
     grid = (8 / (greatest - least), {"int8": -9, "uint8": 120, "int16": 0}[data])
+    counter = itertools.count()
     same, reach = {"dtype": data, "grid": grid}, 1 / grid[0]
     x = m.input(1, 5, 3, DEPTH, low=grid[1] - reach, high=grid[1] + reach, **same)
 
     def weight(shape, axis):
-        return by_channel(m, dtype, shape, None if data == "uint8" else axis, data == "uint8")
+        # LiteRT's transposed convolution takes no 4 bits.
+        own = "int8" if dtype == "int4" and next(counter) == 3 else dtype
+        return by_channel(m, own, shape, None if data == "uint8" else axis, data == "uint8")
 
     def bias(count):
         scales = np.multiply(m.graph.tensors[-1].quantization.scale, grid[0])
@@ -175,7 +180,7 @@ def test_full_integer_layers(m, data, dtype):
     for name, actual in module.run(m.feeds).items():
         assert len(np.unique(expected[name])) > 20, name
         assert np.abs(actual.astype(int) - expected[name]).max() <= 1, name
-    assert bits_of_weights(m.path)[:4] == [NARROW_BITS.get(dtype, 8)] * 4
+    assert bits_of_weights(m.path)[:3] == [NARROW_BITS.get(dtype, 8)] * 3
     assert None not in bits_of_weights(m.path)
     assert sum(tensor.storage == "uint32" for tensor in weights_of(module)) >= len(outputs)
 
@@ -210,7 +215,7 @@ def test_recurrent_layers(m):
     [
         ("int4", 32, "float16", None),
         ("int2", (1, 32), "float32", "float32"),
-        ("uint8", (1, 48), "float16", "uint8"),
+        ("uint8", (1, 48), "float16", "int16"),
         ("uint4", (1, 96), "float32", "int32"),
     ],
     quick=[0, 1],
@@ -273,7 +278,7 @@ def test_blocks_of_a_large_file_are_read_in_pieces(m, dtype, depth, monkeypatch)
     weight = m.DEQUANTIZE(by_block(m, dtype, (201, depth), (1, 16), zero_dtype="int8"))
     y = m.FULLY_CONNECTED(m.input(1, depth), weight, m.weight(201))
     expected = litert_outputs(m.save(y), m.feeds)
-    count_as_large(monkeypatch, piece=256)
+    count_as_large(monkeypatch)
     forbid_whole_weights(monkeypatch)
     stored = [node for node in import_model(m.path).nodes() if node.is_constant]
     assert sum(bool(node.lazy) for node in stored if node.type.size > 1000) == 3
