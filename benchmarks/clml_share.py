@@ -24,12 +24,13 @@ from tests.support import translations
 from tests.support.downloads import from_wheel
 from tests.support.onnx_builder import onnxruntime_outputs
 from tests.support.tflite_builder import litert_outputs
+from tests.support.tflite_quantisers import dynamic_range
 
 LEAST_SHARE, LARGEST_FLOAT32_ERROR, MOST_GROWTH = 0.9, 1e-4, 1.15
 PRECISIONS = ("float32", "float16_acc32", "float16")
 FORMATS = {
-    "resnet18": ("onnx", "pytorch", "tflite"),
-    "mobilenet_v2": ("onnx", "pytorch", "tflite"),
+    "resnet18": ("onnx", "pytorch", "tflite", "tflite-int8", "tflite-int4"),
+    "mobilenet_v2": ("onnx", "pytorch", "tflite", "tflite-int8", "tflite-int4"),
     "hand_landmark_lite": ("tflite",),
     "hand_landmark_full": ("tflite",),
 }
@@ -43,6 +44,7 @@ class Source:
     image: np.ndarray
     expected: list[np.ndarray]
     """From the format's own engine."""
+    is_quantised: bool = False
 
 
 @dataclass
@@ -53,11 +55,14 @@ class Row:
     error: float
     growth: float
     """The size of the saved file, over that of the plain one."""
+    is_quantised: bool
+    """Its file then holds CLML's floats beside the packed weights, so its size has no goal."""
 
     @property
     def meets_goal(self) -> bool:
         is_close = self.precision != "float32" or self.error <= LARGEST_FLOAT32_ERROR
-        return self.share >= LEAST_SHARE and is_close and self.growth <= MOST_GROWTH
+        is_small = self.is_quantised or self.growth <= MOST_GROWTH
+        return self.share >= LEAST_SHARE and is_close and is_small
 
 
 def source_of(network: str, format: str, folder: Path) -> Source:
@@ -68,9 +73,11 @@ def source_of(network: str, format: str, folder: Path) -> Source:
         path = from_wheel("mediapipe==0.10.14", f"{network}.tflite")
         return Source(path, image, [*litert_outputs(path, {"input_1": image}).values()])
     model, image = zoo.build_model(network, side=_SIDE), (image - 0.5) * 4
-    if format == "tflite":
+    if format.startswith("tflite"):
         path = translations.as_tflite(model, folder / f"{network}.tflite")
-        return Source(path, image, [*litert_outputs(path, {"t0": image}).values()])
+        if weights := format.partition("-")[2]:
+            path.write_bytes(dynamic_range(path, weights, is_explicit=True))
+        return Source(path, image, [*litert_outputs(path, {"t0": image}).values()], bool(weights))
     image = np.ascontiguousarray(image.transpose(translations.TO_FIRST))
     if format == "onnx":
         return Source(model, image, [*onnxruntime_outputs(model, {"input": image}).values()])
@@ -112,6 +119,7 @@ def rows_of(source: Source, folder: Path) -> Iterator[Row]:
             offloaded / (offloaded + multiply_adds(function)),
             max(relative_error(*pair) for pair in zip(outputs, source.expected, strict=True)),
             (folder / "clml.clmlc").stat().st_size / (folder / "plain.clmlc").stat().st_size,
+            source.is_quantised,
         )
 
 
