@@ -106,7 +106,7 @@ def _kernel_estimates(region: Region, options: Options) -> Iterator[tuple[Sequen
 
 def _expanded(node: Node, uses: UseCount) -> Node | None:
     content = quantized_of(node)
-    return content and evolve(node, op=Constant(_Floats(content)))
+    return evolve(node, op=Constant(_Floats(content))) if content else None
 
 
 class _Floats(Lazy):

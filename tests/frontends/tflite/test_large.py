@@ -51,11 +51,13 @@ def test_weights_are_read_in_pieces(m, kind, is_past, target, precision, monkeyp
     count_as_large(monkeypatch)
     forbid_whole_weights(monkeypatch)
     assert sum(bool(n.lazy and n.type.size > 1000) for n in import_model(m.path).nodes()) == 2
-    module = clmlc.compile(m.path, f"{target} -max_allocation=2000", precision=precision)
+    limit = 800 if "int" in kind else 2000
+    module = clmlc.compile(m.path, f"{target} -max_allocation={limit}", precision=precision)
     m.path.unlink()
     assert_same(module.run(m.feeds), expected, TIGHT[precision])
-    storage = {tensor.storage for tensor in weights_of(module) if "/part" in tensor.name}
-    assert storage == {"float16" if "float16" in (kind, precision) else "float32"}
+    parts = (t for t in weights_of(module) if t.name.rpartition("/")[2].startswith("part"))
+    floats = "float16" if "float16" in (kind, precision) else "float32"
+    assert {tensor.storage for tensor in parts} == {"uint32" if "int" in kind else floats}
 
 
 @pytest.mark.parametrize("is_past", [False, True])

@@ -273,10 +273,10 @@ def test_a_block_size_alone_takes_flat_scales_and_unset_zero_points(m):
     )
 
 
-@mostly_slow("dtype, depth", [("int4", 95), ("int2", 96), ("int8", 96)], quick=[0])
+@mostly_slow("dtype, depth", [("int4", 96), ("int4", 95), ("int2", 96), ("int8", 96)], quick=[0])
 def test_blocks_of_a_large_file_are_read_in_pieces(m, dtype, depth, monkeypatch):
-    weight = m.DEQUANTIZE(by_block(m, dtype, (201, depth), (1, 16), zero_dtype="int8"))
-    y = m.FULLY_CONNECTED(m.input(1, depth), weight, m.weight(201))
+    weight = m.DEQUANTIZE(by_block(m, dtype, (175, depth), (1, 16), zero_dtype="int8"))
+    y = m.FULLY_CONNECTED(m.input(1, depth), weight, m.weight(175))
     expected = litert_outputs(m.save(y), m.feeds)
     count_as_large(monkeypatch)
     forbid_whole_weights(monkeypatch)
