@@ -163,6 +163,8 @@ def conv(g, x):
     size = kernel(g, x, geometry, dilations)
     if g.chance(0.35):
         multiplier = g.pick(1, 1, 2, 3)
+        if inputs * multiplier > 2048:
+            raise UnsuitableError  # With thousands of channels, LiteRT's kernel never returns.
         geometry |= {"options": "DepthwiseConv2D", "depthMultiplier": multiplier}
         shape = (1, *size, inputs * multiplier)
         return filtered(g, "DEPTHWISE_CONV_2D", x, shape, shape[3], math.prod(size), **geometry)
