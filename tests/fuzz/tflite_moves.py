@@ -144,7 +144,9 @@ def filtered(g, op, x, shape, outputs, fan_in, *before, **attributes):
         weight = g.DEQUANTIZE(halves, dtype="float32")
         g.results.remove(weight)
     operands = (*before, weight, x) if before else (x, weight)
-    return getattr(g, op)(*operands, bias, **fused(g), **attributes)
+    # The noise goes by the result's size, so a clip would hide how coarsely large data is rounded.
+    is_coarse = "noise" in attributes and abs(g.values[x]).max() > 8
+    return getattr(g, op)(*operands, bias, **({} if is_coarse else fused(g)), **attributes)
 
 
 def window(g):
