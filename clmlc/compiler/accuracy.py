@@ -14,7 +14,7 @@ TOLERANCES = {"float32": 1e-4, "float16_acc32": 2e-2, "float16": 5e-2}
 WEIGHT_TOLERANCES = {"int8": 5e-2, "int4": 0.3}
 """What `weights=` may cost by default, against the float model."""
 # A value that lands on the other side of a rounding boundary is off by a whole step.
-_QUANTIZED_TOLERANCE = 5e-2
+QUANTIZED_TOLERANCE = 5e-2
 _PIXEL_TOLERANCE = 2e-3
 """A pipeline rounds to grey levels, and a rare pixel falls on the other side."""
 _HALF_MODEL_TOLERANCE = 5e-3
@@ -38,7 +38,7 @@ def difference(actual: Array, expected: Array, floor: float = 0) -> float:
 
     Values that are typically smaller than `floor` count as if they had that size.
     """
-    if expected.dtype.kind == "f" or expected.dtype.name in ("int8", "uint8"):
+    if expected.dtype.kind == "f" or expected.dtype.name in ("int8", "uint8", "int16"):
         with np.errstate(all="ignore"):
             error, size = relative_error(actual, expected), _typical_size(expected)
         return error * size / floor if 0 < size < floor else error
@@ -69,7 +69,7 @@ def default_tolerance(source: Function, settings: Options) -> float:
     return max(
         TOLERANCES[settings.precision],
         _PIXEL_TOLERANCE * bool(settings.preprocess),
-        _QUANTIZED_TOLERANCE * any(map(_quantizes, nodes)),
+        QUANTIZED_TOLERANCE * any(map(_quantizes, nodes)),
         _HALF_MODEL_TOLERANCE * any(n.dtype == "float16" and not n.is_constant for n in nodes),
     )
 

@@ -13,16 +13,14 @@ from clmlc.backends.cost.needs import Access, Needs
 from clmlc.backends.cuts import COPY_OPS, Side, least_cut, times_by_composite
 from clmlc.backends.libraries import backends_of
 from clmlc.backends.opencl.scheduling import choose_schedules
+from clmlc.backends.opencl.templates import UNPACKING
 from clmlc.backends.opencl.tuning_records import TuningRecord, for_device
 from clmlc.byoc import Backend
 from clmlc.compiler.kernels import partition_into_kernels
 from clmlc.compiler.options import Options
 from clmlc.errors import ClmlcWarning
-from clmlc.graph import Array, Constant, Function, Node
-from clmlc.graph.lazy import Box, Lazy
-from clmlc.graph.quantized import quantized_of
+from clmlc.graph import Function
 from clmlc.graph.regions import Region
-from clmlc.graph.rewriting import UseCount, rewrite
 from clmlc.passes.partition import Candidate
 from clmlc.target import Target
 
@@ -96,28 +94,13 @@ def _kernel_estimates(region: Region, options: Options) -> Iterator[tuple[Sequen
     A backend reads quantised weights as floats, and its speedup is over our kernels for floats.
     """
     alone = evolve(options, precision=region.precision, keep_float32=(), packings={})
-    specs = partition_into_kernels(rewrite(region.body, _expanded), alone)[1]
+    alone = evolve(alone, disabled_templates=(*options.disabled_templates, UNPACKING))
+    specs = partition_into_kernels(region.body, alone)[1]
     for spec, schedule in choose_schedules(specs, None, options.unusable_templates):
         if schedule and not COPY_OPS.issuperset(spec.group.op_names):
             placed = schedule.template.place(evolve(spec, is_sketch=True), schedule.config)
             for needs in schedule.template.needs(placed, schedule.config):
                 yield spec.group.origins, estimate(needs, spec.target)[0]
-
-
-def _expanded(node: Node, uses: UseCount) -> Node | None:
-    content = quantized_of(node)
-    return evolve(node, op=Constant(_Floats(content))) if content else None
-
-
-class _Floats(Lazy):
-    """Hides how its source makes them."""
-
-    def __init__(self, source: Lazy) -> None:
-        super().__init__(source.shape, source.dtype)
-        self._source = source
-
-    def read(self, box: Box) -> Array:
-        return self._source.read(box)
 
 
 def _copy_ms(target: Target, nbytes: int) -> float:

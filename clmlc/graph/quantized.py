@@ -55,6 +55,11 @@ class Quantized(Lazy):
         bits, least = self.field
         return any((piece != least + 2 ** (bits - 1)).any() for piece in self.zeros.pieces())
 
+    @cached_property
+    def is_unscaled(self) -> bool:
+        """As the weights of an integer layer are."""
+        return all((piece == 1).all() for piece in self.scales.pieces())
+
     def varies_along(self, axis: int) -> bool:
         """Whether it has several scales along that axis."""
         return self.scales.shape[axis] > 1

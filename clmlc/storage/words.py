@@ -123,7 +123,7 @@ def _packed(weight: Node, lane_axis: int, axis: int) -> PackedWeight:
 
     unit = _half_unit(scales) if content.varies_along(axis) else None
     stored_scales = None
-    if _only_value(scales) != 1:
+    if not content.is_unscaled:
         stored_scales = named(derived(scales / unit) if unit else scales, "/scales")
     stored_zeros: Node | float
     if (zero := _only_value(zeros)) is not None:

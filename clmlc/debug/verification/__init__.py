@@ -9,7 +9,7 @@ from typing import Any
 from attrs import evolve
 
 from clmlc.backends.opencl.templates import ESSENTIAL_TEMPLATES
-from clmlc.compiler.accuracy import default_tolerance, difference
+from clmlc.compiler.accuracy import QUANTIZED_TOLERANCE, default_tolerance, difference
 from clmlc.compiler.entries import Entry
 from clmlc.compiler.inputs import Arrays, GivenInputs, InputSource, inputs_by_entry
 from clmlc.compiler.options import Kept, check_names, kept_in
@@ -131,6 +131,9 @@ def _verify_entry(
         optional = {*optional, *names.keys() - sets.keys()}
     twin = QuantizedTwin(source, settings) if settings.weights else None
     limit = default_tolerance(source, settings)
+    if reference.name == "LiteRT" and any(n.op.name == "dequantize" for n in source.nodes()):
+        # It rounds the data that meets quantised weights, too.
+        limit = max(limit, QUANTIZED_TOLERANCE)
     if tolerance is not None:
         # Room for what the weights cost is no room for a wrong kernel.
         limit = min(limit, tolerance) if twin else tolerance

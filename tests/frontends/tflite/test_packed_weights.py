@@ -126,6 +126,7 @@ def test_dynamic_range_filters_differ_only_by_literts_rounding_of_the_data(m, dt
     ):
         largest_deviation = 0.3 / 3**0.5 * terms**0.5 / 127 / 12**0.5
         assert np.abs(actual[name] - wanted).max() < 5 * largest_deviation, name
+    assert clmlc.verify(m.path, inputs=m.feeds).ok
 
 
 @covering(
@@ -180,6 +181,7 @@ def test_full_integer_layers(m, data, dtype):
     for name, actual in module.run(m.feeds).items():
         assert len(np.unique(expected[name])) > 20, name
         assert np.abs(actual.astype(int) - expected[name]).max() <= 1, name
+    assert data != "int16" or clmlc.verify(m.path, inputs=m.feeds).ok
     assert bits_of_weights(m.path)[:3] == [NARROW_BITS.get(dtype, 8)] * 3
     assert None not in bits_of_weights(m.path)
     assert sum(tensor.storage == "uint32" for tensor in weights_of(module)) >= len(outputs)

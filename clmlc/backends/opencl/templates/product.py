@@ -44,9 +44,6 @@ _DEEP = 256
 """After sums of so many terms, a loop over the tile costs next to nothing."""
 _HIDDEN_WAITS = 2
 """A staged block is read while the one before it is multiplied, which hides about half the wait."""
-_VECTORS_OF_A_READ = 2
-"""Of packed weights, as priced. A word has more, but the rates were fitted to tiles that read each
-vector, and so a read's rate holds some of the arithmetic that follows it."""
 _OPERATIONS_OF_A_TURN, _OPERATIONS_OF_A_SHARED_WRITE = 4, 24
 
 
@@ -224,11 +221,15 @@ def scales_the_sums(spec: KernelSpec) -> bool:
 
 
 def reading_weights(spec: KernelSpec, count: Count, axis: int, steps: Sequence[Step]) -> Traffic:
-    """`count` times `Tile.weights`, which are four along `axis`."""
+    """`count` times `Tile.weights`, which are four along `axis`.
+
+    A word serves several, but each is priced with one read, of a word or of a scale. The rates were
+    fitted to tiles that read each vector, so a read's holds some of the arithmetic that follows it.
+    """
     weight = spec.anchor.args[1]
-    if weight not in spec.packed_weights:
+    if not (packed := spec.packed_weights.get(weight)):
         return reading(spec, weight, axis, count, steps)
-    return unpacking(spec, weight, count, steps, _VECTORS_OF_A_READ, not scales_the_sums(spec))
+    return unpacking(spec, weight, count, steps, 1 + packed.has_blocks, not scales_the_sums(spec))
 
 
 def _stages(problem: Problem, config: Config) -> tuple[Stage, Stage]:

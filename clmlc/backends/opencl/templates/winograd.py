@@ -73,8 +73,8 @@ class Winograd(Template):
         op, weight = anchor.op, anchor.args[1]
         plain = op.groups == 1 and op.strides == op.dilation == (1, 1) and weight.is_constant
         # The transforms would round the sums of whole numbers, which an integer layer has exact.
-        packed = spec.packed_weights.get(weight)
-        plain = plain and not (quantized_of(weight) and (packed is None or packed.scales is None))
+        content, packed = quantized_of(weight), spec.packed_weights.get(weight)
+        plain = plain and not (content and content.is_unscaled)
         fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
         # The last kernel takes the layer's inputs, the product and the result.
         parts = len(packed.placements()) - 1 if packed else 0
@@ -88,8 +88,10 @@ class Winograd(Template):
         return {"side": _sides(spec), **_PRODUCT.knobs(_product_of(spec, 4))}
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
+        # On a phone, the larger tile's temporary would undo much of what packing saves.
+        is_frugal = _is_packed(spec) and spec.uses_textures
         own: Knobs = {
-            "side": _sides(spec)[::-1],
+            "side": _sides(spec)[:1] if is_frugal else _sides(spec)[::-1],
             "weights": ["texture" if spec.uses_textures else "buffer"],
         }
         product = _PRODUCT.shortlist(_product_of(spec, 4))
