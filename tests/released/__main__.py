@@ -15,6 +15,7 @@ from clmlc.compiler.preparation import prepare
 from clmlc.plan.artifact import FORMAT_VERSION
 from tests.support.calibrations import write_calibration
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.packed_layers import packed
 from tests.support.streams import frames, onnxruntime_stream, recurrent
 from tests.support.targets import CLML, TEXTURES
 
@@ -36,10 +37,14 @@ def small_model():
 
 def write_case(folder):
     model, feeds = small_model()
+    write_expected(folder, model, feeds)
+    return model
+
+
+def write_expected(folder, model, feeds):
     onnx.save(model, folder / "model.onnx")
     np.savez(folder / "inputs.npz", **feeds)
     np.savez(folder / "outputs.npz", **onnxruntime_outputs(model, feeds))
-    return model
 
 
 def write_artifacts(folder):
@@ -48,6 +53,16 @@ def write_artifacts(folder):
     half = clmlc.compile(model, CLML, precision="float16_acc32", keep_small_regions=True)
     half.save(folder / "clml.clmlc")
     write_entries(folder, model)
+    write_packed(folder / "packed")
+
+
+def write_packed(folder):
+    m = Model()
+    rows = m.Gather(packed(m, (9, 45), 1, 0, "uint8 channels"), m.input(value=[8, 2]))
+    model = m.proto(m.MatMul(rows, packed(m, (45, 7), 0, 1, "int4 blocks")))
+    folder.mkdir()
+    clmlc.compile(model).save(folder / "float32.clmlc")
+    write_expected(folder, model, m.feeds)
 
 
 def write_entries(folder, model):

@@ -38,6 +38,14 @@ def test_an_artifact_runs(folder, runtime):
 
 
 @in_both_runtimes
+@pytest.mark.parametrize("folder", ARTIFACTS[5:])
+def test_packed_weights_in_integer_images(folder, runtime):
+    module = clmlc.load(RELEASED / folder / "packed" / "float32.clmlc", runtime)
+    check(module, f"{folder}/packed")
+    assert any(tensor.is_image and tensor.storage == "uint32" for tensor in module.tensors)
+
+
+@in_both_runtimes
 @pytest.mark.parametrize("folder", ARTIFACTS[:3])
 def test_an_artifact_from_before_entries_is_saved_again_whole(folder, runtime, tmp_path):
     old = clmlc.load(RELEASED / folder / "float32.clmlc")
