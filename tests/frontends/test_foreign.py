@@ -80,7 +80,9 @@ def test_a_folder_is_named_by_each_command(tmp_path, names, what):
         assert what in refusal(folder, lambda path, command=command: cli(command, path))
 
 
-@pytest.mark.parametrize("content", [tarred("w:gz", "a.txt"), tarred("w:gz", "mod.so")[:30]])
+@pytest.mark.parametrize(
+    "content", [tarred("w:gz", "a.txt"), tarred("w:gz", "mod.so")[:30]], ids=["whole", "cut"]
+)
 def test_another_archive_is_not_taken_for_tvms(tmp_path, content):
     (tmp_path / "model.tar").write_bytes(content)
     assert "TVM" not in refusal(tmp_path / "model.tar").replace(str(tmp_path), "")
