@@ -139,8 +139,11 @@ def against_halves(cases: list, targets: list[str]) -> Iterator[Row]:
             for job in built:
                 job.result()
         for case, target in pairs:
-            half, *packed = _times(case, [clmlc.load(paths[(case, target), s]) for s in storages])
-            int8, int4 = (time / half for time in packed)
+            # By pairs: NVIDIA's driver runs out of resources for three large modules on textures.
+            files = [paths[(case, target), weights] for weights in storages]
+            plain = clmlc.load(files[0])
+            times = [_times(case, [plain, clmlc.load(file)]) for file in files[1:]]
+            half, (int8, int4) = times[0][0], (packed / own for own, packed in times)
             text = f"half {half:.3f} ms, int8 {int8:.2f} of that, int4 {int4:.2f}"
             yield f"{target}, {TITLES.get(case, case)}: {text}", max(int8, int4) <= _MOST_TIME
 

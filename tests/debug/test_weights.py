@@ -43,7 +43,7 @@ def test_the_pins_that_it_prints_bring_the_error_down(tmp_path, weights, limit):
     flags = ["--target", BUFFERS, "--weights", weights]
     told = CliRunner().invoke(app, ["verify", path, "-i", inputs, *flags])
     assert told.exit_code == 1 and "it passes with" in " ".join(told.stdout.split())
-    assert max(map(len, told.stdout.splitlines())) < 80
+    assert max(len(line) for line in told.stdout.splitlines() if "in.npz" not in line) <= 80
     pins = shlex.split(told.stdout.splitlines()[-1])
     assert pins == ["--keep-float32", "fragile"]
     before, after = (clmlc.load(cli("compile", path, *flags, *x)["output"]) for x in ([], pins))

@@ -11,6 +11,7 @@ from clmlc.graph.quantized import quantized_of
 from clmlc.passes.quantizing import rounding
 from clmlc.passes.quantizing.rounding import quantized
 from clmlc.storage.words import packed_operand
+from clmlc.target import Target
 from tests.support.float_weights import choices_of, dense, mixed_network, trained
 from tests.support.large_models import count_as_large
 from tests.support.onnx_builder import Model
@@ -77,7 +78,7 @@ def test_scales_are_stored_as_halves_despite_a_dead_channel(size):
     weight[:, 3] *= 1e-12
     model = m.proto(m.MatMul(m.input(2, 70), m.const(weight, np.float32), name="layer"))
     ((_, layer),) = choices_of(model, "int4")["layer"].rebuilt_layers()
-    packed = packed_operand(layer, 1)
+    packed = packed_operand(layer, 1, Target(""))
     assert (packed.bits, packed.blocks, packed.zeros) == (4, (32, 1), 8) and packed.half_unit
 
 

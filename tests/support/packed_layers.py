@@ -2,6 +2,12 @@
 
 import numpy as np
 
+from clmlc.frontends import import_model
+from clmlc.graph.quantized import quantized_of
+from clmlc.ops.convolution import Filter
+from clmlc.ops.matmul import MatMul
+from clmlc.ops.movement import Take
+from clmlc.passes.simplify import simplify
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.knobs import with_knobs
 from tests.support.onnx_builder import Model, onnxruntime_outputs
@@ -83,3 +89,12 @@ def check_packed(name, form, target, precision, seed=0, **knobs):
 
 def words_of(module):
     return [tensor for tensor in module.tensors if "-bit codes" in tensor.layout]
+
+
+def bits_of_weights(model, **options):
+    """Of each layer's weight and each table after folding, with None for floats."""
+    nodes = simplify(import_model(model, **options), 3).nodes()
+    weights = [n.args[1] for n in nodes if isinstance(n.op, MatMul | Filter)]
+    weights += [n.args[0] for n in nodes if isinstance(n.op, Take)]
+    found = (quantized_of(weight) for weight in dict.fromkeys(weights) if weight.is_constant)
+    return [content and content.field[0] for content in found]

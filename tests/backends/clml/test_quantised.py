@@ -7,7 +7,6 @@ import pytest
 
 import clmlc
 from clmlc.testing import assert_close
-from tests.backends.clml.test_sources import classifier
 from tests.support import tflite_builder, translations
 from tests.support.clml import ON_SIMULATOR, regions
 from tests.support.comparing import TIGHT, assert_same
@@ -16,6 +15,7 @@ from tests.support.sweeps import mostly_slow, one_in
 from tests.support.targets import CLML
 from tests.support.tflite_builder import RELU, litert_outputs, options
 from tests.support.tflite_quantisers import dynamic_range, full_integer
+from tests.support.vision_layers import classifier
 
 pytestmark = ON_SIMULATOR
 

@@ -5,12 +5,6 @@ import math
 import ml_dtypes
 import numpy as np
 
-from clmlc.frontends import import_model
-from clmlc.graph.quantized import quantized_of
-from clmlc.ops.convolution import Filter
-from clmlc.ops.matmul import MatMul
-from clmlc.ops.movement import Take
-from clmlc.passes.simplify import simplify
 from tests.frontends.onnx.fused_builder import FusedModel
 from tests.support.large_models import weights_of
 
@@ -47,15 +41,6 @@ class QuantizedModel(FusedModel):
         )
         attributes = {"K": depth, "N": outputs, "bits": bits, "block_size": block, **rest}
         return self.own("MatMulNBits", x, *inputs, **attributes)
-
-
-def bits_of_weights(model, **options):
-    """Of each layer's weight and each table after folding, with None for floats."""
-    nodes = simplify(import_model(model, **options), 3).nodes()
-    weights = [n.args[1] for n in nodes if isinstance(n.op, MatMul | Filter)]
-    weights += [n.args[0] for n in nodes if isinstance(n.op, Take)]
-    found = (quantized_of(weight) for weight in dict.fromkeys(weights) if weight.is_constant)
-    return [content and content.field[0] for content in found]
 
 
 def weight_bytes(module):

@@ -10,9 +10,10 @@ import clmlc
 from clmlc import ir
 from clmlc.frontends import import_model
 from tests.frontends.onnx.fused_builder import with_and_without_kernels
-from tests.frontends.onnx.quantized_builder import QuantizedModel, bits_of_weights
+from tests.frontends.onnx.quantized_builder import QuantizedModel
 from tests.support.comparing import assert_identical, assert_same
 from tests.support.onnx_builder import onnxruntime_outputs
+from tests.support.packed_layers import bits_of_weights
 from tests.support.sweeps import one_in
 
 PRECISIONS = ["float32", "float16_acc32", "float16"]

@@ -14,12 +14,12 @@ from tests.frontends.onnx.fused_builder import with_and_without_kernels
 from tests.frontends.onnx.quantized_builder import (
     QuantizedModel,
     as_bytes,
-    bits_of_weights,
     weight_bytes,
 )
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.large_models import count_as_large, forbid_whole_weights, weights_of
 from tests.support.onnx_builder import onnxruntime_outputs
+from tests.support.packed_layers import bits_of_weights
 from tests.support.sweeps import covering, one_in
 from tests.support.targets import BUFFERS, TEXTURES
 

@@ -6,9 +6,10 @@ import pytest
 from onnxruntime import quantization
 
 import clmlc
-from tests.frontends.onnx.quantized_builder import QuantizedModel, bits_of_weights
+from tests.frontends.onnx.quantized_builder import QuantizedModel
 from tests.support.comparing import assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
+from tests.support.packed_layers import bits_of_weights
 from tests.support.sweeps import one_in
 
 

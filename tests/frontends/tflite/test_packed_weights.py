@@ -8,31 +8,16 @@ from ai_edge_litert import schema_py_generated as schema
 
 import clmlc
 from clmlc.frontends import import_model
-from clmlc.graph.quantized import quantized_of
-from clmlc.ops.convolution import Filter
-from clmlc.ops.matmul import MatMul
-from clmlc.ops.movement import Take
 from clmlc.passes.simplify import simplify
-from tests.frontends.tflite import test_recurrent as recurrent
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.large_models import count_as_large, forbid_whole_weights, weights_of
+from tests.support.packed_layers import bits_of_weights
 from tests.support.sweeps import covering, mostly_slow
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.tflite_builder import NARROW_BITS, RELU6, codes_between, litert_outputs, options
 
 STRIDES = {"strideH": 2, "strideW": 1}
 DEPTH, OUTPUTS = 37, 11
-
-
-def bits_of_weights(path):
-    """For each product, filter and table: the bits of its codes, or None if it has only floats."""
-    found = []
-    for node in simplify(import_model(path), 2).nodes():
-        if isinstance(node.op, Filter | MatMul | Take):
-            weight = node.args[0 if isinstance(node.op, Take) else 1]
-            if weight.is_constant:
-                found.append(content.field[0] if (content := quantized_of(weight)) else None)
-    return found
 
 
 def assert_packed(m, module, count, dtype):
@@ -201,15 +186,6 @@ def test_weights_that_the_model_quantises_or_moves_itself(m):
     x = m.input(2, DEPTH)
     outputs = (m.FULLY_CONNECTED(x, w, m.weight(OUTPUTS)) for w in (trained, m.DEQUANTIZE(turned)))
     assert_packed(m, m.check(*outputs), 2, "int8")
-
-
-def test_recurrent_layers(m):
-    lstm = recurrent.sequence_lstm(m, "hybrid peepholes projection")
-    settings = options("SequenceRNN", fusedActivationFunction=recurrent.TANH)
-    inputs = recurrent.sequence(m), *recurrent.rnn_weights(m, hybrid=True)
-    found = bits_of_weights(m.save(lstm, m.UNIDIRECTIONAL_SEQUENCE_RNN(*inputs, options=settings)))
-    assert len(found) >= 5
-    assert set(found) == {8}
 
 
 @mostly_slow(

@@ -9,6 +9,7 @@ from clmlc.frontends import import_model
 from clmlc.testing import assert_close
 from tests.frontends.tflite.streams import check, compared, in_litert
 from tests.support.comparing import TIGHT
+from tests.support.packed_layers import bits_of_weights
 from tests.support.tflite_builder import RELU, RELU6, Model, options
 
 TANH, SIGN_BIT = 4, 5
@@ -338,3 +339,12 @@ def test_what_is_not_done_is_refused_by_name(m):
     ]
     for cause, line in zip(causes, str(caught.value).splitlines()[1:-1], strict=True):
         assert cause in line
+
+
+def test_hybrid_weights_stay_quantised(m):
+    lstm = sequence_lstm(m, "hybrid peepholes projection")
+    settings = options("SequenceRNN", fusedActivationFunction=TANH)
+    inputs = sequence(m), *rnn_weights(m, hybrid=True)
+    found = bits_of_weights(m.save(lstm, m.UNIDIRECTIONAL_SEQUENCE_RNN(*inputs, options=settings)))
+    assert len(found) >= 5
+    assert set(found) == {8}

@@ -223,13 +223,14 @@ def scales_the_sums(spec: KernelSpec) -> bool:
 def reading_weights(spec: KernelSpec, count: Count, axis: int, steps: Sequence[Step]) -> Traffic:
     """`count` times `Tile.weights`, which are four along `axis`.
 
-    A word serves several, but each is priced with one read, of a word or of a scale. The rates were
-    fitted to tiles that read each vector, so a read's holds some of the arithmetic that follows it.
+    One read serves a slice. But the rates of buffers hold some of the arithmetic that follows a
+    read, so from a buffer each vector is priced with one, of a word or of a scale.
     """
     weight = spec.anchor.args[1]
     if not (packed := spec.packed_weights.get(weight)):
         return reading(spec, weight, axis, count, steps)
-    return unpacking(spec, weight, count, steps, 1 + packed.has_blocks, not scales_the_sums(spec))
+    run = 4 if spec.tensors[packed.words].placement.is_image else 1 + packed.has_blocks
+    return unpacking(spec, weight, count, steps, run, not scales_the_sums(spec))
 
 
 def _stages(problem: Problem, config: Config) -> tuple[Stage, Stage]:
