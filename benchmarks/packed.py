@@ -103,7 +103,7 @@ def _inputs(case: str | tuple[int, ...]) -> dict[str, np.ndarray]:
     return {"x": np.random.default_rng(0).standard_normal(case[:2], np.float32)}
 
 
-def _build(case: str | tuple[int, ...], target: str, weights: str | None, path: Path) -> None:
+def _build(target: str, case: str | tuple[int, ...], weights: str | None, path: Path) -> None:
     """Also fills the cache of programs."""
     if isinstance(case, str):
         module = clmlc.compile(model_file(case), target, precision=_HALF, weights=weights)
@@ -113,9 +113,9 @@ def _build(case: str | tuple[int, ...], target: str, weights: str | None, path: 
     module.save(path)
 
 
-def _times(case: str | tuple[int, ...], modules: list[clmlc.Module]) -> list[float]:
+def _times(case: str | tuple[int, ...], files: list[Path]) -> list[float]:
     """In ms, by turns: of a network from host to host, and of a product by its events."""
-    inputs = _inputs(case)
+    inputs, modules = _inputs(case), list(map(clmlc.load, files))
     if not isinstance(case, str):
         return [sum(_event_microseconds(module, inputs)) / 1e3 for module in modules]
     runs = max(round(_ROUND_MS / modules[0].benchmark(inputs, 3).median_ms), 3)
@@ -124,26 +124,24 @@ def _times(case: str | tuple[int, ...], modules: list[clmlc.Module]) -> list[flo
 
 
 def against_halves(cases: list, targets: list[str]) -> Iterator[Row]:
-    pairs, storages = list(itertools.product(cases, targets)), (None, "int8", "int4")
-    processes = multiprocessing.get_context("spawn")
+    """Each case is timed in a process of its own."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["benchmarks.networks"])
     with tempfile.TemporaryDirectory() as folder:
-        paths = {
-            job: Path(folder, f"{n}.clmlc")
-            for n, job in enumerate(itertools.product(pairs, storages))
+        files = {
+            pair: {
+                weights: Path(folder, f"{n}{weights}.clmlc") for weights in (None, "int8", "int4")
+            }
+            for n, pair in enumerate(itertools.product(targets, cases))
         }
         with ProcessPoolExecutor(os.cpu_count(), processes) as pool:
             list(pool.map(model_file, [case for case in cases if isinstance(case, str)]))
-            built = [
-                pool.submit(_build, *pair, weights, path) for (pair, weights), path in paths.items()
-            ]
-            for job in built:
-                job.result()
-        for case, target in pairs:
-            # By pairs: NVIDIA's driver runs out of resources for three large modules on textures.
-            files = [paths[(case, target), weights] for weights in storages]
-            plain = clmlc.load(files[0])
-            times = [_times(case, [plain, clmlc.load(file)]) for file in files[1:]]
-            half, (int8, int4) = times[0][0], (packed / own for own, packed in times)
+            jobs = [(*pair, *file) for pair, own in files.items() for file in own.items()]
+            list(pool.map(_build, *zip(*jobs, strict=True)))
+        for (target, case), own in files.items():
+            with ProcessPoolExecutor(1, processes) as alone:
+                half, *packed = alone.submit(_times, case, list(own.values())).result()
+            int8, int4 = (time / half for time in packed)
             text = f"half {half:.3f} ms, int8 {int8:.2f} of that, int4 {int4:.2f}"
             yield f"{target}, {TITLES.get(case, case)}: {text}", max(int8, int4) <= _MOST_TIME
 
