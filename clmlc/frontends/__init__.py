@@ -13,6 +13,7 @@ from clmlc.frontends.archives import check_exported_program
 from clmlc.frontends.binding import bind
 from clmlc.frontends.foreign import refuse_foreign_object
 from clmlc.frontends.formats import format_of, parsed, require_torch
+from clmlc.frontends.integer_weights import with_quantised_weights
 from clmlc.frontends.shapes import Shapes, check_shapes, resolve_shape
 from clmlc.graph import Function
 from clmlc.graph.verifier import verify
@@ -52,7 +53,7 @@ def import_model(
             resolve_shape(param.name, param.shape, sizes)
         check_shapes(sizes, [param.name for param in model.params])
         return bind(model, params)
-    function = _read(model, sizes, params, state, signature)
+    function = with_quantised_weights(_read(model, sizes, params, state, signature))
     verify(function)
     # A frontend freezes what it can itself, since a shape may depend on a parameter.
     still_inputs = {param.name for param in function.params}

@@ -1,5 +1,6 @@
 """A float constant that is known as small integers and their scales."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -8,6 +9,8 @@ from clmlc.arrays import Array
 from clmlc.graph.core import Node
 from clmlc.graph.lazy import Box, Lazy
 from clmlc.graph.types import Shape
+
+CODE_TYPES = ("int8", "uint8")
 
 
 class Quantized(Lazy):
@@ -24,20 +27,9 @@ class Quantized(Lazy):
         assert scales.shape == zeros.shape == grid_of(codes.shape, self.blocks)
 
     def read(self, box: Box) -> Array:
-        sides = list(zip(box, self.blocks, strict=True))
-        cells = tuple(slice(side.start // n, -(-side.stop // n)) for side, n in sides)
-
-        def spread(values: Array) -> Array:
-            for axis, (side, n) in enumerate(sides):
-                if n > 1 and values.shape[axis] > 1:
-                    values = values.take(
-                        np.arange(side.start, side.stop) // n - side.start // n, axis
-                    )
-            return values
-
         with np.errstate(over="ignore"):
-            steps = self.codes.read(box) - spread(self.zeros.read(cells))
-            steps *= spread(self.scales.read(cells))
+            steps = self.codes.read(box) - spread(self.zeros.read, self.blocks, box)
+            steps *= spread(self.scales.read, self.blocks, box)
             return steps.astype(self.dtype, copy=False)
 
     @cached_property
@@ -68,6 +60,16 @@ class Quantized(Lazy):
 def grid_of(shape: Shape, blocks: Shape) -> Shape:
     """How many blocks lie along each axis."""
     return tuple(-(-extent // block) for extent, block in zip(shape, blocks, strict=True))
+
+
+def spread(read_grid: Callable[[Box], Array], blocks: Shape, box: Box) -> Array:
+    """The value of each element's block, in an array that broadcasts to the box."""
+    sides = list(zip(box, blocks, strict=True))
+    values = read_grid(tuple(slice(side.start // n, -(-side.stop // n)) for side, n in sides))
+    for axis, (side, n) in enumerate(sides):
+        if n > 1 and values.shape[axis] > 1:
+            values = values.take(np.arange(side.start, side.stop) // n - side.start // n, axis)
+    return values
 
 
 def quantized_of(node: Node) -> Quantized | None:

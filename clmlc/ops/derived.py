@@ -9,6 +9,7 @@ from attrs import evolve
 from clmlc.graph import (
     Array,
     Constant,
+    Input,
     Node,
     Pointwise,
     Shape,
@@ -21,6 +22,7 @@ from clmlc.graph.interpreter import apply
 from clmlc.graph.lazy import Borrowed, Box, Lazy, shape_of, with_side
 from clmlc.graph.quantized import Quantized, quantized_of
 from clmlc.ops.cast_and_select import Cast
+from clmlc.ops.costs import check_affordable
 from clmlc.ops.movement import Concatenate, Reshape, Slice, Take, Transpose
 from clmlc.ops.quantized_folding import quantized_form
 
@@ -43,11 +45,20 @@ def derived(root: Node) -> Node:
     """The constant that an expression of constants comes to."""
     made: dict[Node, Node] = {}
     for node in post_order([root], lambda node: node.is_constant):
-        made[node] = _folded(node.with_args(*(made.get(arg, arg) for arg in node.args)))
+        made[node] = _fold_one(node.with_args(*(made.get(arg, arg) for arg in node.args)))
     return made.get(root, root)
 
 
-def _folded(node: Node) -> Node:
+def folded(value: Node) -> Node | None:
+    """As a constant, which is lazy if its sources are. None if it depends on an input."""
+    pending = post_order([value])
+    if any(isinstance(node.op, Input) for node in pending):
+        return None
+    check_affordable(pending, ())
+    return derived(value)
+
+
+def _fold_one(node: Node) -> Node:
     if form := quantized_form(node):
         codes, scales, zeros = map(derived, (form.codes, form.scales, form.zeros))
         return constant(Quantized(codes, scales, zeros, form.blocks, node.dtype))

@@ -10,14 +10,13 @@ import numpy as np
 from attrs import evolve, frozen
 
 from clmlc.expr.spans import LIMITS
-from clmlc.graph import Input, Node, constant, elementwise, post_order
+from clmlc.graph import Node, constant, elementwise
+from clmlc.graph.quantized import CODE_TYPES
 from clmlc.ops import movement
 from clmlc.ops.cast_and_select import cast
-from clmlc.ops.costs import check_affordable
-from clmlc.ops.derived import derived
+from clmlc.ops.derived import folded
 from clmlc.ops.quantization import dequantize
 
-_BYTES = ("int8", "uint8")
 _WIDEST_BYTE = 255
 _HEAVIEST = 2**24 // _WIDEST_BYTE
 """Bytes times weights that add up to no more stay among the integers that a float32 holds."""
@@ -64,22 +63,13 @@ def exact_product(
 ) -> Node:
     """In int32. A sum too long for a float32 is made in parts, and failing that in integers."""
     parts = None
-    if all(f.codes.dtype in _BYTES and f.codes.type.size for f in (x, weights)):
+    if all(f.codes.dtype in CODE_TYPES and f.codes.type.size for f in (x, weights)):
         can_split = groups == 1 and x.depth == weights.depth
         parts = _parts(x, weights, _MOST_PARTS if can_split else 1)
     if parts is None:
         return product(x.integers(), weights.integers())
     sums = (elementwise("round", product(a.floats(), b.floats())) for a, b in parts)
     return functools.reduce(operator.add, (cast(total, "int32") for total in sums))
-
-
-def folded(value: Node) -> Node | None:
-    """As a constant, which is lazy if its sources are. None if it depends on an input."""
-    pending = post_order([value])
-    if any(isinstance(node.op, Input) for node in pending):
-        return None
-    check_affordable(pending, ())
-    return derived(value)
 
 
 def _parts(x: Factor, weights: Factor, most: int) -> list[tuple[Factor, Factor]] | None:

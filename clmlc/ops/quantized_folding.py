@@ -12,12 +12,11 @@ from attrs import evolve, frozen
 
 from clmlc.errors import ModelError
 from clmlc.graph import Node, Shape, constant, lazy
-from clmlc.graph.quantized import grid_of, quantized_of
+from clmlc.graph.quantized import CODE_TYPES, grid_of, quantized_of
 from clmlc.ops.cast_and_select import Cast, cast
 from clmlc.ops.movement import Concatenate, Reshape, Slice, Take, Transpose, reshape
 from clmlc.ops.quantization import Dequantize, DequantizeBlocks
 
-_CODES = ("int8", "uint8")
 _FLOATS = ("float32", "float16")
 
 
@@ -91,7 +90,7 @@ def _dequantized(node: Node) -> Form | None:
                 f"A {kind} of the quantised tensor {node.name or codes.name!r} is not finite. "
                 "Quantise the model again, from finite weights."
             )
-    if codes.dtype not in _CODES or codes.shape != node.shape:
+    if codes.dtype not in CODE_TYPES or codes.shape != node.shape:
         return None
     rank = node.type.rank
     if isinstance(node.op, DequantizeBlocks):

@@ -16,6 +16,7 @@ from clmlc.ops.attention import Attention, key_axis, score_product
 from clmlc.ops.cast_and_select import Cast, Copy
 from clmlc.ops.overwrite import Overwrite
 from clmlc.passes.layout import Layouts, reads_other_layout, writes_slices
+from clmlc.storage.words import arguments_for
 
 MOST_FUSED_OPS = 48
 _MOST_EVALUATIONS = 16
@@ -170,7 +171,7 @@ class _Fuser:
             return sum(not _is_output(node) for node in added) == 1
         if len(cluster.members) + len(extra) > MOST_FUSED_OPS:
             return False
-        return len(cluster.inputs_with(extra)) <= self._max_inputs
+        return arguments_for(cluster.inputs_with(extra)) <= self._max_inputs
 
     def _keeps_layout(self, cluster: _Cluster, tail: set[Node], sink: Node) -> bool:
         """A blocked tail reads only blocked tensors, and its items write whole slices."""

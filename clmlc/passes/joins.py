@@ -13,6 +13,7 @@ from clmlc.ops.window import WindowOp
 from clmlc.passes.fusion import MOST_FUSED_OPS, make_group
 from clmlc.passes.layout import Layouts
 from clmlc.storage.tensors import ScopedGroup
+from clmlc.storage.words import arguments_for
 
 MOST_COPIES = 4
 """For each element that a kernel computes. Beyond that, it has too few items for the copying."""
@@ -84,7 +85,7 @@ def _merged(
     maker: ScopedGroup, join: ScopedGroup, layouts: Layouts, max_arguments: int
 ) -> ScopedGroup | None:
     group = make_group(join.group.root, {*maker.group.nodes, *join.group.nodes}, layouts)
-    if len(group.nodes) > MOST_FUSED_OPS or len(group.inputs) >= max_arguments:
+    if len(group.nodes) > MOST_FUSED_OPS or arguments_for(group.inputs) >= max_arguments:
         return None
     # Two kernels can want one constant in different forms.
     if any(join.tensors.get(node, tensor) != tensor for node, tensor in maker.tensors.items()):

@@ -14,6 +14,7 @@ from clmlc.ops.movement import Concatenate
 from clmlc.ops.reduction import Reduce
 from clmlc.passes.fusion import MOST_FUSED_OPS, in_launch_order, make_group
 from clmlc.passes.layout import Layouts
+from clmlc.storage.words import arguments_for
 from clmlc.target import Target
 
 _LARGEST_REPEATED_POOL = 64
@@ -39,7 +40,7 @@ def pair_with_producers(
         if (
             taken
             and len(paired.nodes) <= MOST_FUSED_OPS
-            and len(paired.inputs) < target.max_arguments
+            and arguments_for(paired.inputs) < target.max_arguments
         ):
             del by_root[producer.root]
             by_root[group.root] = paired

@@ -8,6 +8,7 @@ from clmlc.ops.reduction import RowOp
 from clmlc.passes.fusion import MOST_FUSED_OPS
 from clmlc.passes.layout import writes_slices
 from clmlc.storage.tensors import ScopedGroup
+from clmlc.storage.words import arguments_for
 
 _TEMPORARIES = 3
 """The most that a template adds to the arguments of a kernel."""
@@ -26,7 +27,7 @@ def join_siblings(groups: list[ScopedGroup], max_arguments: int) -> list[ScopedG
         while pending:
             second = pending.popleft()
             joined = None if second.group in taken else _joined(scoped, second, viewed)
-            if joined and len(joined.tensors) + _TEMPORARIES <= max_arguments:
+            if joined and arguments_for(joined.tensors) + _TEMPORARIES <= max_arguments:
                 scoped = joined
                 taken.add(second.group)
                 pending += readers[second.group.root]

@@ -6,6 +6,7 @@ each of four outputs, and a word holds the codes of four or eight neighbouring i
 
 import math
 import weakref
+from collections.abc import Collection
 
 import numpy as np
 from attrs import evolve, frozen
@@ -13,6 +14,7 @@ from attrs import evolve, frozen
 from clmlc.graph import Array, Node, Shape, constant
 from clmlc.graph.lazy import Box, Lazy, with_side
 from clmlc.graph.quantized import Quantized, quantized_of
+from clmlc.ops.attention import Attention
 from clmlc.ops.convolution import Filter
 from clmlc.ops.derived import derived
 from clmlc.ops.matmul import MatMul
@@ -22,9 +24,9 @@ from clmlc.storage.placement import Placement
 from clmlc.target import Target
 
 WORD = "uint32"
-_SMALLEST_HALF = 2.0**-14
-_UNITS = (1.0, 2.0**-10)
-"""In the second, every half denormal is a normal half. An Adreno would flush the denormal."""
+SMALLEST_HALF = 2.0**-14
+SMALL_UNIT = 2.0**-10
+"""In this unit, every half denormal is a normal half. An Adreno would flush the denormal."""
 
 
 @frozen(eq=False)
@@ -81,7 +83,7 @@ _PACKED = weakref.WeakKeyDictionary()
 def packed_operand(user: Node, position: int, target: Target) -> PackedWeight | None:
     """None unless it is a quantised weight or table that then takes no more than halves would."""
     weight = user.args[position]
-    if not (target.unpacks and quantized_of(weight) and (axes := _axes(user, position))):
+    if not (target.unpacks and quantized_of(weight) and (axes := weight_axes(user, position))):
         return None
     known = _PACKED.setdefault(weight, {})
     if axes not in known:
@@ -89,10 +91,15 @@ def packed_operand(user: Node, position: int, target: Target) -> PackedWeight | 
     return known[axes]
 
 
-def _axes(user: Node, position: int) -> tuple[int, int] | None:
+def arguments_for(tensors: Collection[Node]) -> int:
+    """The most that a kernel takes for them: a packed weight is up to three."""
+    return sum(3 if quantized_of(node) else 1 for node in tensors)
+
+
+def weight_axes(user: Node, position: int) -> tuple[int, int] | None:
     """That of the outputs, and that of the inputs. A table is like the layer that is tied to it."""
     op, last = user.op, user.args[position].type.rank - 1
-    if isinstance(op, MatMul):
+    if isinstance(op, MatMul) or (isinstance(op, Attention) and position == 1):
         return (last, last - 1) if position else (last - 1, last)
     if isinstance(op, Filter) and position == 1:
         return 0, 1
@@ -115,7 +122,9 @@ def _packed(weight: Node, lane_axis: int, axis: int) -> PackedWeight:
     content, form = quantized_of(weight), form_of(weight)
     assert isinstance(content, Quantized) and form
     bits, least = content.field
-    form = form.refined(lane_axis, 1) if content.varies_along(lane_axis) else form
+    if math.prod(form.scales.shape) == form.scales.shape[lane_axis] > 1:
+        # Layers that were merged. One read then gives the scales of four outputs.
+        form = form.refined(lane_axis, 1)
     scales, zeros = derived(form.scales), derived(form.zeros)
 
     def named(part: Node, suffix: str = "") -> Node:
@@ -145,11 +154,12 @@ def _only_value(node: Node) -> float | None:
 
 def _half_unit(scales: Node) -> float | None:
     def are_normal_halves(values: Array) -> bool:
-        is_normal = (np.abs(values) >= _SMALLEST_HALF) | (values == 0)
+        is_normal = (np.abs(values) >= SMALLEST_HALF) | (values == 0)
         return bool((is_normal & (values.astype(np.float16) == values)).all())
 
+    units = (1.0, SMALL_UNIT)
     with np.errstate(over="ignore"):
-        fitting = (u for u in _UNITS if all(are_normal_halves(p / u) for p in scales.pieces()))
+        fitting = (u for u in units if all(are_normal_halves(p / u) for p in scales.pieces()))
         return next(fitting, None)
 
 

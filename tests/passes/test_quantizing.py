@@ -193,6 +193,16 @@ def test_a_pin_outlasts_the_merging_of_projections(pin):
     assert reasons(model, keep_float32=[pin]) == {"q": "pinned", "out": ""}
 
 
+@pytest.mark.parametrize("pin", ["gate", "silu"])
+def test_a_pin_on_an_activation_that_reads_its_input_twice(pin):
+    m = Model()
+    y = dense(m, m.input(5, 40), 40, 40, "first")
+    y = m.Mul(y, m.Sigmoid(y, name="gate"), name="silu")
+    model = m.proto(m.Add(y, dense(m, y, 40, 40, "second"), name="residual"))
+    assert reasons(model, keep_float32=[pin]) == {"first": "pinned", "second": ""}
+    assert reasons(model, keep_float32=["residual"]) == {"first": "", "second": "pinned"}
+
+
 def test_a_shared_weight_is_all_packed_or_all_float():
     m = Model()
     weight = trained(m, 40, 40, terms=40)

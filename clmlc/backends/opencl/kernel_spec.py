@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from clmlc.backends.external import is_region
-from clmlc.backends.overflow import may_overflow, most_tensors
+from clmlc.backends.overflow import may_overflow
 from clmlc.graph import Group, Node, post_order
 from clmlc.graph.lanes import source_axis
 from clmlc.storage.placement import Placement
@@ -73,15 +73,14 @@ class KernelSpec:
 
     @functools.cached_property
     def packed_weights(self) -> dict[Node, PackedWeight]:
-        """The inputs that are stored as words, as far as the kernel can take more arguments."""
-        group, found = self.group, dict[Node, PackedWeight]()
-        room = most_tensors(self.target, self.precision) - len(group.inputs) - len(group.results)
-        for user in group.nodes:
-            for position, weight in enumerate(user.args):
-                packed = None if weight in found else packed_operand(user, position, self.target)
-                if packed and (more := len(packed.placements()) - 1) <= room:
-                    found[weight], room = packed, room - more
-        return found
+        """The inputs that are stored as words. Of several readers, the anchor decides how."""
+        users = sorted(self.group.nodes, key=lambda node: node is self.group.anchor)
+        return {
+            weight: packed
+            for user in users
+            for position, weight in enumerate(user.args)
+            if (packed := packed_operand(user, position, self.target))
+        }
 
     @property
     def needs_kernel(self) -> bool:

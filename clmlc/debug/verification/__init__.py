@@ -131,9 +131,10 @@ def _verify_entry(
         optional = {*optional, *names.keys() - sets.keys()}
     twin = QuantizedTwin(source, settings) if settings.weights else None
     limit = default_tolerance(source, settings)
-    if reference.name == "LiteRT" and any(n.op.name == "dequantize" for n in source.nodes()):
-        # It rounds the data that meets quantised weights, too.
-        limit = max(limit, QUANTIZED_TOLERANCE)
+    if reference.name == "LiteRT":
+        from clmlc.debug.verification.litert import has_hybrid_ops
+
+        limit = max(limit, QUANTIZED_TOLERANCE * has_hybrid_ops(str(entry.source.model)))
     if tolerance is not None:
         # Room for what the weights cost is no room for a wrong kernel.
         limit = min(limit, tolerance) if twin else tolerance

@@ -35,6 +35,11 @@ def open_in_litert(path: Path, entry: str | None = None) -> Callable[[Arrays], A
     )
 
 
+def has_hybrid_ops(path: str) -> bool:
+    graphs = read_tflite(Path(path)).subgraphs
+    return any(op.is_hybrid for graph in graphs for op in graph.operators)
+
+
 def _run_signature(interpreter: Any, signature: Signature, feeds: Arrays) -> Arrays:
     named = interpreter.get_signature_runner(signature.key)(
         **{alias: feeds[t.name].astype(t.dtype) for alias, t in signature.inputs.items()}

@@ -18,7 +18,6 @@ from clmlc.frontends.blockers import AlreadyBlockedError, Blockers
 from clmlc.frontends.pytorch import assertions, masks, programs, scalar_indices
 from clmlc.frontends.pytorch.carrying import Carried, carried_by
 from clmlc.frontends.pytorch.complexes import ON_COMPLEX
-from clmlc.frontends.pytorch.integer_weights import with_quantised_weights
 from clmlc.frontends.pytorch.registry import CONVERTERS, Converter, TorchNode
 from clmlc.frontends.pytorch.repeating import ends_of
 from clmlc.frontends.pytorch.state import tensors_in
@@ -89,7 +88,7 @@ def from_torch(
     function = Function(inputs, outputs).reporting(importer.guards.status({}))
     if not inputs and (taken := [name for name in declared if name in updates.keys() - {*state}]):
         warnings.warn(_NO_INPUT_LEFT.format(taken[0]), ClmlcWarning, stacklevel=2)
-    return with_quantised_weights(_with_state(function, importer.state, updates))
+    return _with_state(function, importer.state, updates)
 
 
 def _with_state(

@@ -85,6 +85,13 @@ class Operator:
         """The format names only tensors."""
         return self.outputs[0].name if self.outputs else self.op_type
 
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether float data meets quantised weights in it. LiteRT then rounds the data too."""
+        inputs = list(filter(None, self.inputs))
+        has_data = any("float" in tensor.dtype and tensor.value is None for tensor in inputs)
+        return has_data and any(t.is_quantised and t.value is not None for t in inputs)
+
 
 @frozen(eq=False)
 class Subgraph:

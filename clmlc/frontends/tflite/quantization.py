@@ -10,11 +10,11 @@ import numpy as np
 
 from clmlc.frontends.tflite.model import COMPLEX, Blocks, Quantization, Tensor
 from clmlc.graph import Array, Node, constant, elementwise
+from clmlc.graph.quantized import CODE_TYPES
 from clmlc.ops.cast_and_select import cast
 from clmlc.ops.movement import broadcast_to, reshape
 from clmlc.ops.quantization import dequantize, dequantize_blocks
 
-_PACKED = ("int8", "uint8")
 _LARGEST_FLOAT_IN_INT32 = 2**31 - 128
 # Float rounding must not decide a tie, so a value this close to one counts as one.
 _TIE_IN_STEPS = 2**-12
@@ -35,7 +35,7 @@ def to_real(stored: Node, grid: Quantization | None) -> Node:
 
 def to_weight(stored: Node, grid: Quantization | None) -> Node:
     """`to_real`, for integers that are known at compile time."""
-    if grid is None or stored.dtype != grid.dtype or grid.dtype not in _PACKED:
+    if grid is None or stored.dtype != grid.dtype or grid.dtype not in CODE_TYPES:
         return to_real(stored, grid)
     scale, zero_point = _parameters(grid, stored)
     return dequantize(stored, constant(scale, "float32"), constant(zero_point.astype(grid.dtype)))
@@ -63,7 +63,7 @@ def to_stored(real: Node, grid: Quantization | None, ties_up: bool = False) -> N
 
 def snap(real: Node, grid: Quantization, ties_up: bool, is_weight: bool = False) -> Node:
     """The nearest value that the integer type can hold."""
-    if is_weight and grid.dtype in _PACKED:
+    if is_weight and grid.dtype in CODE_TYPES:
         return to_weight(to_stored(real, grid, ties_up), grid)
     return _steps(real, grid, ties_up) * _parameters(grid, real)[0]
 

@@ -7,11 +7,10 @@ from attrs import evolve, frozen
 
 from clmlc.graph import Function, Node, Pointwise
 from clmlc.graph.quantized import quantized_of
-from clmlc.ops.convolution import Filter
-from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Reshape, Take, Transpose
 from clmlc.passes.quantizing.formulas import is_formula
 from clmlc.passes.quantizing.rounding import CODE_RANGES, quantized
+from clmlc.storage.words import weight_axes
 
 STORAGES = tuple(CODE_RANGES)
 _FEWEST_WEIGHTS, _FEWEST_CHANNELS = 1024, 4
@@ -65,18 +64,12 @@ def choose(function: Function, storage: str, pins: Collection[str]) -> list[Choi
 
 def _weight_of(layer: Node) -> tuple[Node, int, int] | None:
     """With the axis along which blocks lie, and that of the output channels or a table's rows."""
-    if not (layer.type.is_float and isinstance(layer.op, Filter | MatMul | Take)):
+    constants = [position for position, arg in enumerate(layer.args) if arg.is_constant]
+    axes = weight_axes(layer, constants[0]) if len(constants) == 1 and layer.type.is_float else None
+    # What picks along the last axis picks columns, which are no embeddings.
+    if axes is None or (isinstance(layer.op, Take) and axes[0] > axes[1]):
         return None
-    left, right = layer.args
-    if left.is_constant == right.is_constant:
-        return None
-    weight = left if left.is_constant else right
-    last = weight.type.rank - 1
-    if isinstance(layer.op, Take):
-        return (left, last, layer.op.axis) if weight is left and layer.op.axis < last else None
-    if isinstance(layer.op, Filter):
-        return (right, 1, 0) if weight is right else None
-    return (left, last, last - 1) if weight is left else (right, last - 1, last)
+    return layer.args[constants[0]], axes[1], axes[0]
 
 
 def _objection(
@@ -102,12 +95,15 @@ def _objection(
     return "not trained" if is_formula(weight, summed, channel) else ""
 
 
-def _with_tail(layer: Node, users: _Users) -> Iterator[Node]:
+def _with_tail(layer: Node, users: _Users) -> list[Node]:
     """A pin holds for a whole kernel, and there are no kernels yet."""
-    yield layer
-    while len(readers := set(users[layer])) == 1:
-        (user,) = readers
-        is_fused = isinstance(user.op, Pointwise | Reshape | Transpose)
-        if not is_fused or user.type.size != layer.type.size:
-            return
-        yield (layer := user)
+    tail = [layer]
+    for node in tail:
+        for user in dict.fromkeys(users[node]):
+            is_fused = isinstance(user.op, Pointwise | Reshape | Transpose)
+            # As in SiLU, paths may part and meet again.
+            is_closed = all(arg in tail or arg.is_constant for arg in user.args)
+            is_next = is_closed or len(set(users[node])) == 1
+            if is_fused and is_next and user.type.size == layer.type.size and user not in tail:
+                tail.append(user)
+    return tail

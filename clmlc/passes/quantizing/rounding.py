@@ -10,10 +10,12 @@ import numpy as np
 
 from clmlc.graph import Array, Node, Shape, constant, lazy
 from clmlc.graph.lazy import Box, Lazy
-from clmlc.graph.quantized import grid_of
+from clmlc.graph.quantized import grid_of, spread
 from clmlc.ops.cast_and_select import cast
 from clmlc.ops.derived import derived
 from clmlc.ops.quantization import dequantize_blocks
+from clmlc.passes.ranges import LARGEST_HALF
+from clmlc.storage.words import SMALL_UNIT, SMALLEST_HALF
 
 CODE_RANGES = {"int8": (-127, 127), "int4": (-8, 7)}
 BLOCK = 32
@@ -26,7 +28,6 @@ _LARGEST_CREST = 8
 """Of a channel's peak over its mean size. A normal distribution stays below it at any length."""
 _LEAST_GAIN = 1.5
 """By which blocks must then divide the error."""
-_SMALLEST_HALF, _LARGEST_HALF, _SHIFT = 2.0**-14, 65504.0, 2.0**10
 _NEGLIGIBLE_SCALE = 2.0**-8
 
 
@@ -52,14 +53,12 @@ class _Codes(Lazy):
         self.steps = 1 + (weight.lazy.steps if weight.lazy else 0)
 
     def read(self, box: Box) -> Array:
-        sides = list(zip(box, self._blocks, strict=True))
-        scales = self._scales[tuple(slice(s.start // n, -(-s.stop // n)) for s, n in sides)]
-        scales = np.where(scales == 0, np.inf, scales)
-        for axis, (side, n) in enumerate(sides):
-            if n > 1 and scales.shape[axis] > 1:
-                scales = scales.take(np.arange(side.start, side.stop) // n - side.start // n, axis)
+        scales = spread(self._divisors, self._blocks, box)
         steps = self._weight.read(box) / scales
         return np.asarray(np.rint(steps, out=steps).clip(*self._limits, out=steps), np.int8)
+
+    def _divisors(self, cells: Box) -> Array:
+        return np.where(self._scales[cells] == 0, np.inf, self._scales[cells])
 
 
 def _by_block(weight: Node, summed: int, measure: Callable[[Array], Array]) -> Array | None:
@@ -163,7 +162,7 @@ def _stored_as_halves(scales: Array) -> Array:
     So the few that are too small for that grow, if even then they are nothing beside the others.
     """
     sizes = np.abs(scales)
-    least = _SMALLEST_HALF / (_SHIFT if sizes.max() <= _LARGEST_HALF / _SHIFT else 1)
+    least = SMALLEST_HALF * (SMALL_UNIT if sizes.max() <= LARGEST_HALF * SMALL_UNIT else 1)
     is_small = (sizes > 0) & (sizes < least)
     if is_small.any() and least <= _NEGLIGIBLE_SCALE * sizes.mean(dtype=float):
         return np.where(is_small, np.copysign(least, scales), scales)

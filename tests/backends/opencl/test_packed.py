@@ -8,6 +8,7 @@ import pytest
 import clmlc
 from clmlc.plan import Role
 from clmlc.runtime.module import artifact_of
+from tests.frontends.onnx.quantized_builder import weight_bytes
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.packed_layers import FORMS, LAYERS, check_packed, packed, words_of
@@ -15,10 +16,6 @@ from tests.support.runtimes import in_both_runtimes
 from tests.support.sweeps import covering, one_in
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.template_layers import SETTINGS
-
-
-def weight_bytes(module):
-    return artifact_of(module).fixed_bytes(Role.CONSTANT)
 
 
 @covering(("name", LAYERS), ("form", FORMS), ("target, precision", SETTINGS[::-3]))
@@ -159,6 +156,51 @@ def test_scales_along_the_inputs_and_one_for_all():
     assert {"dequantizelinear0_0", "dequantizelinear2_0", alone} <= {
         t.name for t in words_of(module)
     }
+
+
+@pytest.mark.parametrize("form", ["uint8 channels", "int4 blocks"])
+def test_a_look_up_and_a_product_of_one_weight_in_one_kernel(form):
+    m = Model()
+    weight = packed(m, (40, 37), 1, 0, form)
+    y = m.Add(m.Gather(weight, m.input(value=[3, 39, 0])), m.MatMul(m.input(3, 40), weight))
+    module = m.check(y)
+    assert any({"take", "matmul"} <= {*step.ops} for step in module.steps)
+    assert words_of(module)
+
+
+@pytest.mark.parametrize("form", ["int8 blocks", "uint4 short blocks"])
+def test_blocks_along_the_outputs(form):
+    m = Model()
+    rows = m.Gather(packed(m, (70, 45), 0, 1, form), m.input(value=[69, 0, 17]))
+    module = m.check(m.MatMul(rows, packed(m, (45, 70), 1, 0, form)))
+    assert weight_bytes(module) < 2 * 2 * 70 * 45
+
+
+def test_the_values_of_attention():
+    m = Model()
+    scores = m.Softmax(m.MatMul(m.input(9, 40), packed(m, (40, 77), 0, 1, "int4 blocks")))
+    module = m.check(m.MatMul(scores, packed(m, (77, 22), 0, 1, "int4 blocks")))
+    assert ([step.template for step in module.steps], len(words_of(module))) == (["attention"], 2)
+
+
+def test_a_tail_leaves_room_for_the_scales_and_zero_points():
+    m = Model()
+    y = m.MatMul(m.input(2, 64), packed(m, (64, 30), 0, 1, "int8 blocks"))
+    for _ in range(5):
+        y = m.Add(y, m.input(2, 30))
+    module = m.check(y, target=f"{TEXTURES} -max_function_args=8")
+    assert words_of(module)
+    assert max(len(step.launches[0].arguments) for step in module.steps) == 8
+
+
+def test_codes_that_are_cast_or_that_the_model_makes_of_a_dead_channel():
+    m = Model()
+    codes = m.const(m.rng.integers(-127, 128, (40, 33)), np.int8)
+    y = m.MatMul(m.input(2, 40), m.Mul(m.Cast(codes, to=1), m.weight(33, low=0, high=0.01)))
+    floats = m.rng.uniform(-1, 1, (33, 9)) * (np.arange(9) != 4)
+    grid = m.const(np.abs(floats).max(0) / 127, "f"), m.const(np.zeros(9), np.int8)
+    weight = m.DequantizeLinear(m.QuantizeLinear(m.const(floats, "f"), *grid), *grid)
+    assert len(words_of(m.check(m.MatMul(y, weight)))) == 2
 
 
 def test_a_profile_counts_the_packed_bytes_that_are_read():

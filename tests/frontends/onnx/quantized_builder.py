@@ -5,8 +5,9 @@ import math
 import ml_dtypes
 import numpy as np
 
+from clmlc.plan import Role
+from clmlc.runtime.module import artifact_of
 from tests.frontends.onnx.fused_builder import FusedModel
-from tests.support.large_models import weights_of
 
 
 class QuantizedModel(FusedModel):
@@ -45,7 +46,7 @@ class QuantizedModel(FusedModel):
 
 def weight_bytes(module):
     """On the device."""
-    return sum(weight.nbytes for weight in weights_of(module))
+    return artifact_of(module).fixed_bytes(Role.CONSTANT)
 
 
 def float32_bytes(model):

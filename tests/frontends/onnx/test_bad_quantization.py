@@ -40,7 +40,12 @@ CASES = [
     ("DequantizeLinear", (CODES, f32(1), np.int8(1)), {}, "zero point is int8, but .* are uint8"),
     ("DequantizeLinear", (CODES, f32(1), np.int32(300)), {}, "zero point is int32"),
     ("DequantizeLinear", (CODES, f32(1, 3, 6)), {"axis": 0}, "need a positive block_size"),
-    ("DequantizeLinear", (CODES, f32(1, 3, 6)), {"block_size": -16}, "must be positive, not -16"),
+    (
+        "DequantizeLinear",
+        (CODES, f32(1, 3, 6)),
+        {"block_size": -16},
+        "must be a positive integer, not -16",
+    ),
     ("DequantizeLinear", (CODES, f32(1, 2, 6)), BY_16, r"scales of the shape \(3, 6\), not \(2, 6"),
     ("DequantizeLinear", (CODES, f32(1, 3, 6), u8(3)), BY_16, "takes zero points of the shape"),
     ("QuantizeLinear", (ROWS, f32(0)), {}, "scale that is zero or negative"),
@@ -58,8 +63,14 @@ CASES = [
     (".DynamicQuantizeMatMul", (ROWS, CODES, with_one(np.nan, 6)), {}, "NaN or infinite"),
     (".MatMulIntegerToFloat", (BYTES, CODES, f32(1), f32(1, 7)), {}, "one scale or 6"),
     (".DynamicQuantizeLSTM", (*LSTM, f32(1, 1, 7), u8(1), f32(1, 1), u8(1)), {}, r"or \(1, 8\)"),
-    (".MatMulNBits", NBITS, {**SIZES, "block_size": 0}, "block_size must be positive, not 0"),
-    (".MatMulNBits", NBITS, {**SIZES, "block_size": -16}, "block_size must be positive"),
+    (
+        ".MatMulNBits",
+        NBITS,
+        {**SIZES, "block_size": 0},
+        "block_size must be a positive integer, not 0",
+    ),
+    (".MatMulNBits", NBITS, {**SIZES, "block_size": 16.0}, "positive integer, not 16.0"),
+    (".MatMulNBits", NBITS, {**SIZES, "block_size": -16}, "a positive integer"),
     (".MatMulNBits", NBITS, {**SIZES, "block_size": 32}, r"weights of the shape \(6, 2, 16\)"),
     (".MatMulNBits", NBITS, {**SIZES, "block_size": 15}, "does not fill whole bytes"),
     (".MatMulNBits", NBITS, {**SIZES, "bits": 3}, "bits must be 2, 4 or 8, not 3"),
@@ -76,7 +87,7 @@ CASES = [
     (".MatMulNBits", (*NBITS, None, np.full(40, 3, np.int32)), SIZES, "g_idx is out of range"),
     (".MatMulNBits", (*NBITS, None, np.zeros(39, np.int32)), SIZES, "g_idx must have 40 values"),
     (".MatMulNBits", (*NBITS, None, None, f32(1, 5)), SIZES, r"a bias of the shape \(6,\)"),
-    (".GatherBlockQuantized", TABLE, {"block_size": 0}, "block_size must be positive"),
+    (".GatherBlockQuantized", TABLE, {"block_size": 0}, "a positive integer"),
     (".GatherBlockQuantized", TABLE, {"block_size": 32}, r"scales of the shape \(6, 2\)"),
     (".GatherBlockQuantized", TABLE, {"quantize_axis": 0}, "quantize_axis must be the last"),
     (".GatherBlockQuantized", (*TABLE, u8(6, 3)), {"block_size": 16}, r"the shape \(6, 2\)"),
@@ -90,6 +101,7 @@ def test_refusals(op, inputs, attributes, message):
     """An op whose name starts with a dot is onnxruntime's."""
     m = QuantizedModel(opset=21)
     names = ["" if value is None else m.const(value) for value in inputs]
+    names[0] = m.input(value=inputs[0]) if op == "QuantizeLinear" else names[0]
     domain = {"domain": "com.microsoft"} if op.startswith(".") else {}
     y = getattr(m, op.lstrip("."))(*names, name="culprit", **domain, **attributes)
     with pytest.raises(clmlc.ModelError, match=f"{message}.*Nodes: 'culprit'"):

@@ -7,6 +7,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import clmlc
+from clmlc.debug.verification.litert import has_hybrid_ops
 from clmlc.frontends import import_model
 from clmlc.passes.simplify import simplify
 from tests.support.comparing import TIGHT, assert_same
@@ -131,6 +132,7 @@ def test_weights_behind_dequantize(m, dtype, target, precision):
         m.GATHER(weight((OUTPUTS, DEPTH), 1), ids(m), options=options("Gather")),
     ]
     assert_packed(m, m.check(*outputs, target=target, precision=precision), 6, dtype)
+    assert not has_hybrid_ops(m.path)
 
 
 @mostly_slow(

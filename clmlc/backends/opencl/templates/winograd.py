@@ -35,6 +35,7 @@ from clmlc.ops.convolution import Conv
 from clmlc.ops.matmul import MatMul
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor
+from clmlc.storage.words import arguments_for
 
 # Interpolation points by the side of an output tile. Those near 1 keep the factors small.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))}
@@ -73,12 +74,11 @@ class Winograd(Template):
         op, weight = anchor.op, anchor.args[1]
         plain = op.groups == 1 and op.strides == op.dilation == (1, 1) and weight.is_constant
         # The transforms would round the sums of whole numbers, which an integer layer has exact.
-        content, packed = quantized_of(weight), spec.packed_weights.get(weight)
+        content = quantized_of(weight)
         plain = plain and not (content and content.is_unscaled)
         fits = plain and 4 * max(anchor.type.size, anchor.args[0].type.size) < 2**28
         # The last kernel takes the layer's inputs, the product and the result.
-        parts = len(packed.placements()) - 1 if packed else 0
-        fits = fits and len(spec.group.inputs) + 2 + parts <= most_tensors(
+        fits = fits and arguments_for(spec.group.inputs) + 2 <= most_tensors(
             spec.target, spec.precision
         )
         fits = fits and weight.shape[2:] == (3, 3) and bool(_sides(spec))

@@ -21,8 +21,7 @@ from clmlc.graph.quantized import grid_of
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import gather, movement
 from clmlc.ops.cast_and_select import cast
-from clmlc.ops.derived import derived
-from clmlc.ops.integer_products import folded
+from clmlc.ops.derived import derived, folded
 from clmlc.ops.matmul import matmul
 
 _PACKED = "[Weights stay packed](onnx.md#quantised-models)"

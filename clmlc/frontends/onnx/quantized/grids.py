@@ -9,11 +9,11 @@ from clmlc.errors import ModelError
 from clmlc.frontends.onnx.registry import OnnxNode
 from clmlc.frontends.onnx.stand_ins import NARROW_INTEGERS, stand_in
 from clmlc.graph import Array, Node, Shape, constant, elementwise
-from clmlc.graph.quantized import grid_of
+from clmlc.graph.quantized import CODE_TYPES, grid_of
 from clmlc.graph.type_rules import normalize_axis
 from clmlc.ops import movement
 from clmlc.ops.cast_and_select import cast
-from clmlc.ops.integer_products import folded
+from clmlc.ops.derived import folded
 from clmlc.ops.quantization import dequantize, dequantize_blocks, quantize
 from clmlc.ops.statics import Statics
 
@@ -67,14 +67,14 @@ class Grid:
 
 def _is_look_up(x: Node) -> bool:
     """Whether it is rows that the data picks from a constant table of codes."""
-    if not isinstance(x.op, movement.Take) or stand_in(x.dtype) not in ("int8", "uint8"):
+    if not isinstance(x.op, movement.Take) or stand_in(x.dtype) not in CODE_TYPES:
         return False
     table, indices = x.args
     return table.is_constant and table.type.rank > 1 and not Statics().is_static(indices)
 
 
 def scale_at(node: OnnxNode, position: int, divides: bool = False) -> Node:
-    """Weights may have a scale of either sign, or of zero. A divisor may not."""
+    """Weights may have a scale of either sign, or of zero. What divides data may not."""
     scale = node[position]
     if "float" not in scale.dtype:
         raise ModelError(f"Its scale must be a float, not {scale.dtype}.")
@@ -142,8 +142,8 @@ def in_blocks(values: Node, shape: Shape, blocks: Shape, what: str) -> Node:
 
 
 def blocks_along(shape: Shape, axis: int, size: int) -> Shape:
-    if size < 1:
-        raise ModelError(f"Its block_size must be positive, not {size}.")
+    if not isinstance(size, int) or size < 1:
+        raise ModelError(f"Its block_size must be a positive integer, not {size!r}.")
     axis = normalize_axis(axis, len(shape))
     return tuple(min(size, max(n, 1)) if other == axis else 1 for other, n in enumerate(shape))
 

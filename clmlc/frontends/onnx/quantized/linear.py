@@ -32,7 +32,9 @@ def _grid(node: OnnxNode, scale: Node, dtype: str) -> Grid:
 def _quantize(node: OnnxNode) -> Node:
     stated, zero = node.attribute("output_dtype", 0), node.optional(2)
     dtype = dtype_of(stated) if stated else zero.dtype if zero else "uint8"
-    return _grid(node, scale_at(node, 1, divides=True), dtype).steps(node[0])
+    # The scale of a weight's dead channel is 0.
+    scale = scale_at(node, 1, divides=not node.context.is_static(node[0]))
+    return _grid(node, scale, dtype).steps(node[0])
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear", remark=_IN_FLOAT)

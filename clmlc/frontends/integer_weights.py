@@ -1,9 +1,10 @@
-"""Finds the weights that a program spells as 8-bit integers, such as `(w.float() - zero) * scale`.
+"""Finds the weights that a model spells as 8-bit integers, such as `(w.float() - zero) * scale`.
 
 Only the cast and the subtraction are restated. Folding takes the scale and any moves from there.
 """
 
 from clmlc.graph import Function, Node, constant, post_order
+from clmlc.graph.quantized import CODE_TYPES
 from clmlc.graph.rewriting import adopt
 from clmlc.ops.cast_and_select import Cast, cast
 from clmlc.ops.convolution import Filter
@@ -12,7 +13,6 @@ from clmlc.ops.movement import Reshape, Take, reshape
 from clmlc.ops.quantization import dequantize_blocks
 from clmlc.ops.statics import Statics
 
-_CODES = ("int8", "uint8")
 _WIDER = ("int16", "int32", "int64", "float32")
 
 
@@ -32,7 +32,7 @@ def _codes_and_zeros(node: Node) -> tuple[Node, Node | None] | None:
     """Such that it is their difference."""
     while isinstance(node.op, Cast) and node.dtype in _WIDER and not node.args[0].type.is_float:
         node = node.args[0]
-    if node.dtype in _CODES:
+    if node.dtype in CODE_TYPES:
         return node, None
     is_reshape = isinstance(node.op, Reshape)
     if node.dtype not in _WIDER or not (is_reshape or node.op.name == "subtract"):
