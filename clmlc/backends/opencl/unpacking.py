@@ -36,11 +36,8 @@ def steps_at(packed: PackedWeight, index: Index, load: Load) -> Expr:
     code, lift = _lifted_field(packed, packed.words, index, load)
     zeros = packed.zeros
     if not isinstance(zeros, Node):
-        return (
-            code - (lift + zeros)
-            if zeros.is_integer() and abs(zeros) < 2**8
-            else code - lift - zeros
-        )
+        is_sum_exact = zeros.is_integer() and abs(zeros) < 2**8
+        return code - (lift + zeros) if is_sum_exact else code - lift - zeros
     if zeros.dtype != WORD:
         return code - lift - load(zeros, _block(packed, index))
     zero, own_lift = _lifted_field(packed, zeros, _block(packed, index), load)

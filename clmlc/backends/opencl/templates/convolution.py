@@ -8,13 +8,7 @@ from clmlc.backends.opencl.kernel import ALWAYS, Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
-from clmlc.backends.opencl.templates.product import (
-    Problem,
-    ProductTemplate,
-    Tile,
-    Turns,
-    reading_weights,
-)
+from clmlc.backends.opencl.templates.product import ProductTemplate, Turns, reading_weights
 from clmlc.backends.opencl.templates.taps import (
     WindowReads,
     spatial_tile,
@@ -22,6 +16,7 @@ from clmlc.backends.opencl.templates.taps import (
     walk_taps,
     window_reads,
 )
+from clmlc.backends.opencl.templates.tile import Problem, Tile
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, writing
 from clmlc.expr import Expr
 from clmlc.graph import Index, Shape

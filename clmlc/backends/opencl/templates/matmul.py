@@ -9,13 +9,8 @@ from clmlc.backends.cost.needs import Count
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
-from clmlc.backends.opencl.templates.product import (
-    Problem,
-    ProductTemplate,
-    Tile,
-    Turns,
-    reading_weights,
-)
+from clmlc.backends.opencl.templates.product import ProductTemplate, Turns, reading_weights
+from clmlc.backends.opencl.templates.tile import Problem, Tile
 from clmlc.backends.opencl.templates.traffic import Traffic, has_lanes_along, reading, writing
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize

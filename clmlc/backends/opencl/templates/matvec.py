@@ -15,7 +15,8 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
 from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, has_few_packed_rows
-from clmlc.backends.opencl.templates.product import Problem, Tile, Turns
+from clmlc.backends.opencl.templates.product import Turns
+from clmlc.backends.opencl.templates.tile import Problem, Tile
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, unpacking
 from clmlc.expr import Expr
 from clmlc.graph import Index

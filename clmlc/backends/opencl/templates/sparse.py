@@ -17,7 +17,8 @@ from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
-from clmlc.backends.opencl.templates.product import Problem, ProductTemplate, Tile, Turns
+from clmlc.backends.opencl.templates.product import ProductTemplate, Turns
+from clmlc.backends.opencl.templates.tile import Problem, Tile
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, storing, writing
 from clmlc.expr import INDEX, Expr
 from clmlc.expr.vectors import vectorize
