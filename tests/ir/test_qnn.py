@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-import torch
-from torch.nn import functional
 
 import clmlc
 from clmlc import ir
 from tests.support.large_models import weights_of
 from tests.support.sweeps import covering
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
 
 ZEROS = np.int32([-128, -120, -125, -128, -127])
 
