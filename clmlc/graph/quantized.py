@@ -52,10 +52,6 @@ class Quantized(Lazy):
         """As the weights of an integer layer are."""
         return all((piece == 1).all() for piece in self.scales.pieces())
 
-    def varies_along(self, axis: int) -> bool:
-        """Whether it has several scales along that axis."""
-        return self.scales.shape[axis] > 1
-
 
 def grid_of(shape: Shape, blocks: Shape) -> Shape:
     """How many blocks lie along each axis."""

@@ -16,11 +16,10 @@ from clmlc.ops.overwrite import Overwrite
 from clmlc.ops.sparse import SparseDense
 from clmlc.passes.demands import sensitive
 from clmlc.passes.ranges import SMALLEST_MASK, Ranges
+from clmlc.storage.words import SMALLEST_HALF
 
 PRECISIONS = ("float32", "float16_acc32", "float16")
 _MOST_SUGGESTIONS = 3
-_SMALLEST_HALF = 2.0**-14
-"""Adreno has no denormals: smaller values become zero."""
 _MOST_FLUSHED = 2.0**-9
 """The share of a constant's norm that may be lost to flushing."""
 
@@ -131,5 +130,5 @@ def _beyond_half(nodes: Sequence[Node]) -> set[Node]:
 
 def _flushed(node: Node) -> float:
     """The root mean square of what flushing takes."""
-    lost = (piece[np.abs(piece) < _SMALLEST_HALF].astype(float) for piece in node.pieces())
+    lost = (piece[np.abs(piece) < SMALLEST_HALF].astype(float) for piece in node.pieces())
     return float(np.sqrt(sum(values @ values for values in lost) / max(node.type.size, 1)))

@@ -25,6 +25,7 @@ from clmlc.target import Target
 
 WORD = "uint32"
 SMALLEST_HALF = 2.0**-14
+"""Adreno has no denormals: smaller values become zero."""
 SMALL_UNIT = 2.0**-10
 """In this unit, every half denormal is a normal half. An Adreno would flush the denormal."""
 
@@ -130,7 +131,7 @@ def _packed(weight: Node, lane_axis: int, axis: int) -> PackedWeight:
     def named(part: Node, suffix: str = "") -> Node:
         return evolve(part, name=weight.name + suffix, origins=weight.origins)
 
-    unit = _half_unit(scales) if content.varies_along(axis) else None
+    unit = _half_unit(scales) if scales.shape[axis] > 1 else None
     stored_scales = None
     if not content.is_unscaled:
         stored_scales = named(derived(scales / unit) if unit else scales, "/scales")
