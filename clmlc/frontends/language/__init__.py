@@ -1,0 +1,1 @@
+"""Language models, from a hub's folder or a GGUF file to the functions that generate tokens."""

@@ -1,0 +1,18 @@
+"""The names by which a runtime drives a compiled language model. `runtime/src/generator.c` has
+them too, and files keep them, so they never change."""
+
+DECODE, SAMPLE, PREFILL, SCORE = ENTRIES = ("decode", "sample", "prefill", "score")
+
+TOKEN, POSITION = "token", "position"
+"""int32 state. A step feeds the token at that position, and leaves the next of both."""
+NEXT = "next"
+"""A step's output: the token that it chose."""
+TEMPERATURE, TOP_K, TOP_P, SEED = "temperature", "top_k", "top_p", "seed"
+"""The state that `sample` reads."""
+TOKENS, START = "tokens", "start"
+"""The inputs of `prefill`: a chunk, and the position of its first token."""
+FIRST_ROW, LOGITS = "first_row", "logits"
+"""`score` gives the logits of some tokens of the last chunk, from that one on."""
+
+FACTS = "language_model"
+"""An attachment of little-endian int32: the context, the vocabulary, and then the stop tokens."""

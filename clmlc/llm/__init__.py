@@ -1,0 +1,1 @@
+"""Language models: from a hub name or a GGUF file to text."""
