@@ -159,6 +159,13 @@ class BuildBar(_Bar):
         return "Building OpenCL programs", f"{self._done}/{self._total}"
 
 
+class PackingBar(_Bar):
+    """Counts bytes."""
+
+    def _texts(self) -> tuple[str, str]:
+        return "Packing the weights", f"{self._done / 1e6:,.0f}/{self._total / 1e6:,.0f} MB"
+
+
 class TransferBar(_Bar):
     """Counts bytes."""
 

@@ -14,6 +14,7 @@ from clmlc.graph.groups import format_fused
 from clmlc.graph.quantized import quantized_of
 from clmlc.plan import Launch, Plan, Role, Step, Tensor
 from clmlc.plan.blobs import Blob
+from clmlc.progress import PackingBar
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor
 
@@ -109,7 +110,13 @@ def assemble(
             return store.dense(tensor.placement.pack(node.value))
         return store.packed(node, tensor.placement) if node.is_constant else None
 
-    tensors = [_tensor(s, role(s.node), varying.get(s.node, ()), data(s)) for s in numbers]
+    tensors, done = [], 0
+    total = sum(s.placement.nbytes for s in numbers if s.node.is_constant)
+    with PackingBar() as show:
+        for s in numbers:
+            show(done, total)
+            tensors.append(_tensor(s, role(s.node), varying.get(s.node, ()), data(s)))
+            done += s.placement.nbytes * s.node.is_constant
     words = 1 + sum(map(len, varying.values()))
     place = next((n for n, t in enumerate(tensors) if t.role is Role.STATUS), len(tensors))
     messages = overflow_messages(item.group for item in lowered)

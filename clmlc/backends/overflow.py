@@ -7,7 +7,6 @@ import numpy as np
 
 from clmlc.errors import RunError
 from clmlc.graph import Elementwise, Group, Kind, Node, post_order
-from clmlc.graph.interpreter import finite_peak
 from clmlc.graph.regions import RegionResult
 from clmlc.graph.rewriting import merged_origins
 from clmlc.ops.attention import Attention
@@ -18,6 +17,7 @@ from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import Pool
 from clmlc.passes.ranges import LARGEST_HALF
+from clmlc.passes.sampled_weights import peak_of
 from clmlc.passes.weights import weights_of
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup
 from clmlc.target import Target
@@ -49,7 +49,7 @@ def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
 
     def ceiling(node: Node) -> float:
         if node.is_constant and node not in ceilings:
-            ceilings[node] = max(map(finite_peak, node.pieces()))
+            ceilings[node] = peak_of(node)
         return ceilings.get(node, math.inf)
 
     found = set()

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+from attrs import evolve
 
 from clmlc.graph import Array, Node
+from clmlc.graph.lazy import Identity
 from clmlc.plan.blobs import Blob, BlobStore, Gather
 from clmlc.storage.placement import Placement
 
@@ -21,10 +23,16 @@ class WeightStore:
         self._stored: dict[tuple[str, int], dict[Blob, Placement]] = defaultdict(dict)
         """By dtype and number of elements."""
         self._sums: dict[Blob, int] = {}
+        self._made: dict[Identity, dict[Placement, Blob]] = {}
 
     def packed(self, node: Node, placement: Placement) -> Blob:
-        pieces = (piece.reshape(-1).view("uint8").data for piece in placement.pack_in_pieces(node))
-        return self._noted(self._blobs.add(pieces, placement.nbytes), placement)
+        made = self._made.setdefault(node.lazy.identity, {}) if node.lazy else {}
+        # An image has the bytes of a buffer, unless its rows wrap.
+        form = placement if placement.wrap else evolve(placement, scope="global")
+        if form not in made:
+            pieces = (x.reshape(-1).view("uint8").data for x in placement.pack_in_pieces(node))
+            made[form] = self._noted(self._blobs.add(pieces, placement.nbytes), placement)
+        return made[form]
 
     def dense(self, array: Array) -> Blob:
         """It takes no room if a stored weight has the same rows and columns, in whatever order.

@@ -3,7 +3,8 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,17 @@ PIECE_ELEMENTS = 2**21
 _MOST_PIECES = 32
 
 
+class Identity:
+    """Shared by lazy constants that are made in one way of the same sources, and so are equal."""
+
+    def __init__(self) -> None:
+        self.facts: dict[Hashable, object] = {}
+        """What scans have found, and the identities of what is made of it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Identity, ()
+
+
 class Lazy(ABC):
     """The elements of a constant, in its own dtype or as halves that stand for float32."""
 
@@ -29,6 +41,10 @@ class Lazy(ABC):
 
     def __init__(self, shape: Shape, dtype: Any) -> None:
         self.shape, self.dtype = shape, np.dtype(dtype)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity()
 
     @abstractmethod
     def read(self, box: Box) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 import numpy as np
 from attrs import evolve
@@ -18,8 +19,9 @@ from clmlc.graph import (
     lazy,
     post_order,
 )
+from clmlc.graph.identity import identity_of
 from clmlc.graph.interpreter import apply
-from clmlc.graph.lazy import Borrowed, Box, Lazy, shape_of, with_side
+from clmlc.graph.lazy import Borrowed, Box, Identity, Lazy, shape_of, with_side
 from clmlc.graph.quantized import Quantized, quantized_of
 from clmlc.ops.cast_and_select import Cast
 from clmlc.ops.costs import check_affordable
@@ -61,7 +63,10 @@ def folded(value: Node) -> Node | None:
 def _fold_one(node: Node) -> Node:
     if form := quantized_form(node):
         codes, scales, zeros = map(derived, (form.codes, form.scales, form.zeros))
-        return constant(Quantized(codes, scales, zeros, form.blocks, node.dtype))
+        offsets = form.offsets and derived(form.offsets)
+        return constant(
+            Quantized(codes, scales, zeros, form.blocks, node.dtype, offsets, form.given_field)
+        )
     source = next(filter(None, (arg.lazy for arg in node.args)), None)
     if source is None:
         return constant(apply(node, [arg.value for arg in node.args]))
@@ -85,6 +90,11 @@ class _Derived(Lazy):
         self._node = node
         below = [arg.lazy.steps for arg in node.args if arg.lazy]
         self.steps = 1 + (max(below) if isinstance(node.op, Concatenate) else sum(below))
+
+    @cached_property
+    def identity(self) -> Identity:
+        """The `repr` of an op tells 0.0 from -0.0."""
+        return identity_of((self._node.op, repr(self._node.op)), self._node.args)
 
     def read(self, box: Box) -> Array:
         op, args = self._node.op, self._node.args

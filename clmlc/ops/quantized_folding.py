@@ -1,7 +1,7 @@
 """Keeps a weight quantised through the ops that are folded into it.
 
-A move acts on the codes, and on the grid of scales; a factor on the scales alone. Where an op cuts
-through blocks, they become smaller first.
+A move acts on the codes, and on the grid of blocks; a factor on the scales and offsets alone. Where
+an op cuts through blocks, they become smaller first.
 """
 
 import math
@@ -12,7 +12,7 @@ from attrs import evolve, frozen
 
 from clmlc.errors import ModelError
 from clmlc.graph import Node, Shape, constant, lazy
-from clmlc.graph.quantized import CODE_TYPES, grid_of, quantized_of
+from clmlc.graph.quantized import CODE_TYPES, Field, grid_of, quantized_of
 from clmlc.ops.cast_and_select import Cast, cast
 from clmlc.ops.movement import Concatenate, Reshape, Slice, Take, Transpose, reshape
 from clmlc.ops.quantization import Dequantize, DequantizeBlocks
@@ -28,12 +28,16 @@ class Form:
     scales: Node
     zeros: Node
     blocks: Shape
+    offsets: Node | None = None
+    given_field: Field | None = None
 
     def is_whole(self, axis: int) -> bool:
         return self.scales.shape[axis] == 1
 
     def changed(self, codes: Node, blocks: Sequence[int], move: Callable[[Node], Node]) -> "Form":
-        return Form(codes, move(self.scales), move(self.zeros), tuple(blocks))
+        scales, zeros = move(self.scales), move(self.zeros)
+        offsets = self.offsets and move(self.offsets)
+        return Form(codes, scales, zeros, tuple(blocks), offsets, self.given_field)
 
     def refined(self, axis: int, block: int) -> "Form":
         """No new block may lie in two of the old."""
@@ -45,8 +49,9 @@ class Form:
 
 
 def form_of(node: Node) -> Form | None:
-    found = quantized_of(node)
-    return Form(found.codes, found.scales, found.zeros, found.blocks) if found else None
+    if (own := quantized_of(node)) is None:
+        return None
+    return Form(own.codes, own.scales, own.zeros, own.blocks, own.offsets, own.given_field)
 
 
 def quantized_form(node: Node) -> Form | None:
@@ -115,7 +120,9 @@ def _scaled(form: Form, node: Node, factor: Node) -> Form | None:
         return None
     for axis, extent in enumerate(factor.shape, node.type.rank - factor.type.rank):
         form = form.refined(axis, 1) if extent > 1 else form
-    return evolve(form, scales=node.op(form.scales, cast(factor, "float32")))
+    factor = cast(factor, "float32")
+    offsets = form.offsets and node.op(form.offsets, factor)
+    return evolve(form, scales=node.op(form.scales, factor), offsets=offsets)
 
 
 def _sliced(form: Form, op: Slice) -> Form:
@@ -151,7 +158,12 @@ def _joined(forms: list[Form], op: Concatenate) -> Form:
         forms = [form.refined(axis, block) for form in forms] if block else forms
     parts = zip(*((form.codes, form.scales, form.zeros) for form in forms), strict=True)
     codes, scales, zeros = (op(*nodes) for nodes in parts)
-    return Form(codes, scales, zeros, forms[0].blocks)
+    offsets, fields = None, {form.given_field for form in forms}
+    if any(form.offsets for form in forms):
+        nought = constant(0, "float32")
+        offsets = op(*(form.offsets or _on_grid(nought, form.scales.shape) for form in forms))
+    field = fields.pop() if len(fields) == 1 else None
+    return Form(codes, scales, zeros, forms[0].blocks, offsets, field)
 
 
 def _reshaped(form: Form, op: Reshape) -> Form:

@@ -7,6 +7,7 @@ import numpy as np
 
 from clmlc.errors import OptionError
 from clmlc.graph import Function, Group, Node, post_order
+from clmlc.graph.identity import remembered
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy
@@ -16,6 +17,7 @@ from clmlc.ops.overwrite import Overwrite
 from clmlc.ops.sparse import SparseDense
 from clmlc.passes.demands import sensitive
 from clmlc.passes.ranges import SMALLEST_MASK, Ranges
+from clmlc.passes.sampled_weights import sample_of
 from clmlc.storage.words import SMALLEST_HALF
 
 PRECISIONS = ("float32", "float16_acc32", "float16")
@@ -128,7 +130,9 @@ def _beyond_half(nodes: Sequence[Node]) -> set[Node]:
     return {node for node in floats if not fits(node)} | sensitive(nodes, ranges)
 
 
+@remembered
 def _flushed(node: Node) -> float:
     """The root mean square of what flushing takes."""
+    node = sample_of(node)
     lost = (piece[np.abs(piece) < SMALLEST_HALF].astype(float) for piece in node.pieces())
     return float(np.sqrt(sum(values @ values for values in lost) / max(node.type.size, 1)))

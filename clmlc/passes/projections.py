@@ -86,8 +86,10 @@ def merge_projections(function: Function) -> Function:
 
 def _kind(weight: Node) -> Hashable:
     """Equal for the weights that take no more room side by side."""
-    content = quantized_of(weight)
-    return content and (content.field, content.blocks[0], content.has_zero_points)
+    if (content := quantized_of(weight)) is None:
+        return None
+    factors = map(_kind, filter(None, (content.scales, content.offsets)))
+    return content.field, content.blocks[0], content.has_zero_points, *factors
 
 
 def _as_projection(node: Node, users: Users, outputs: set[Node]) -> _Projection | None:

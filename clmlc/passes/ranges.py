@@ -13,6 +13,7 @@ import numpy as np
 from attrs import evolve, frozen
 
 from clmlc.graph import Array, Elementwise, Kind, Node, Op
+from clmlc.graph.identity import remembered
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.attention import Attention
 from clmlc.ops.bounds import Bounds
@@ -28,6 +29,7 @@ from clmlc.ops.quantization import Dequantize, Quantize
 from clmlc.ops.reduction import Reduce, Softmax
 from clmlc.ops.scatter import Scatter
 from clmlc.ops.sparse import SparseDense
+from clmlc.passes.sampled_weights import peak_of, sample_of
 from clmlc.passes.weights import FEWEST_TRAINED_TERMS, Weights, of_rows, weights_of
 
 LARGEST_HALF = 65504.0
@@ -263,8 +265,11 @@ def _values_moved(node: Node) -> Sequence[Node]:
     return [arg for arg in node.args if arg.type.is_float] if joins else node.args[:1]
 
 
+@remembered
 def _of_constant(node: Node) -> Range:
     """Half has infinities, so they need no wider type."""
+    if (sample := sample_of(node)) is not node:
+        return Range(-peak_of(node), peak_of(node), _of_constant(sample).typical)
     low, high, squares, count = math.inf, -math.inf, 0.0, 0
     for piece in node.pieces():
         values = piece.astype(np.float32, copy=False)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from clmlc.graph import Node
+from clmlc.graph.identity import remembered
 from clmlc.ops.convolution import Filter
+from clmlc.passes.sampled_weights import channel_ceilings, sample_of, sampled_axis
 
 FEWEST_TRAINED_TERMS = 5
 """A shorter sum is geometry, a change of colour space or a difference of neighbours."""
@@ -63,8 +65,15 @@ def weights_of(layer: Node) -> Weights | None:
 def of_rows(
     weight: Node, summed: Sequence[int] = (-1,), reads_one_channel: bool = False
 ) -> Weights:
-    axes = tuple(axis % weight.type.rank for axis in summed)
+    return _of_rows(weight, tuple(axis % weight.type.rank for axis in summed), reads_one_channel)
+
+
+@remembered
+def _of_rows(weight: Node, axes: tuple[int, ...], reads_one_channel: bool) -> Weights:
     kept = [axis for axis in range(weight.type.rank) if axis not in axes]
+    if kept == [sampled_axis(weight)]:
+        sampled = _of_rows(sample_of(weight), axes, reads_one_channel)
+        return evolve(sampled, largest_gain=channel_ceilings(weight)[1])
     shape = [weight.shape[axis] for axis in kept]
     gains, sums, squares = np.zeros(shape, "f"), np.zeros(shape, "f"), np.zeros(shape)
     has_negative = False

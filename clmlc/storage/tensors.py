@@ -1,20 +1,18 @@
 """The record of a tensor on the device, and the choice between a texture and a buffer."""
 
-import weakref
-
 import numpy as np
 from attrs import field, frozen
 
 from clmlc.errors import ModelError
 from clmlc.expr.spans import Span
 from clmlc.graph import Group, Node
+from clmlc.graph.identity import remembered
 from clmlc.graph.verifier import MOST_ELEMENTS, too_large
 from clmlc.storage.placement import Placement
 from clmlc.target import Target
 
 _MOST_DENORMALS = 0.02
 """Trained weights have a few in a thousand."""
-_DENORMALS: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
 
 
 @frozen
@@ -78,8 +76,7 @@ def stays_half(node: Node, target: Target) -> bool:
     return target.kind != "adreno" or _denormals(node) <= _MOST_DENORMALS * node.type.size
 
 
+@remembered
 def _denormals(node: Node) -> int:
-    if node not in _DENORMALS:
-        sizes = (piece.view(np.uint16) & 0x7FFF for piece in node.pieces())
-        _DENORMALS[node] = sum(int(np.count_nonzero((size > 0) & (size < 0x400))) for size in sizes)
-    return _DENORMALS[node]
+    sizes = (piece.view(np.uint16) & 0x7FFF for piece in node.pieces())
+    return sum(int(np.count_nonzero((size > 0) & (size < 0x400))) for size in sizes)

@@ -79,7 +79,8 @@ def test_scales_are_stored_as_halves_despite_a_dead_channel(size):
     model = m.proto(m.MatMul(m.input(2, 70), m.const(weight, np.float32), name="layer"))
     ((_, layer),) = choices_of(model, "int4")["layer"].rebuilt_layers()
     packed = packed_operand(layer, 1, Target(""))
-    assert (packed.bits, packed.blocks, packed.zeros) == (4, (32, 1), 8) and packed.half_unit
+    assert (packed.bits, packed.blocks, packed.zeros) == (4, (32, 1), 8)
+    assert packed.scales.half_unit
 
 
 @STORAGES

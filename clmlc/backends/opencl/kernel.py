@@ -150,6 +150,12 @@ class Kernel(Emitter):
         lanes = four_lanes(index, packed.lane_axis)
         return vectorize([unpacking.scale_at(packed, lane, self._load) for lane in lanes])
 
+    def read_offsets4(self, weight: Node, index: Index) -> Expr:
+        """If a packed weight has offsets, each times the sum of its block's inputs is due too."""
+        packed = self.spec.packed_weights[weight]
+        lanes = four_lanes(index, packed.lane_axis)
+        return vectorize([unpacking.offset_at(packed, lane, self._load) for lane in lanes])
+
     def write(
         self, index: Index, axis: int | None, value: Expr | None = None, valid: Expr = ALWAYS
     ) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-import numpy as np
 from attrs import evolve
 
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import Config, Template
+from clmlc.graph import Node
+from clmlc.graph.identity import remembered
 from clmlc.plan import ITEM_SIZES
 from clmlc.storage.placement import Placement
 
@@ -54,5 +55,10 @@ def _weight_of(spec: KernelSpec) -> Hashable:
     if not (constants and spec.group.anchor):
         return None
     weight = max(constants, key=lambda node: node.type.size)
-    start = next(weight.pieces(), np.empty(0))
-    return weight.type, start[:: start.size // _SAMPLES + 1].tobytes()
+    return weight.type, _few_elements(weight)
+
+
+@remembered
+def _few_elements(weight: Node) -> bytes:
+    corner = weight.read(tuple(slice(0, min(extent, _SAMPLES)) for extent in weight.shape))
+    return corner.ravel()[:: corner.size // _SAMPLES + 1].tobytes()

@@ -88,6 +88,13 @@ bool overflows_half(float4 x) {
     "lifted_codes": """\
 #define lifted_codes(words, s, m, l) (float4)(lifted_code(words.x, s, m, l), \\
   lifted_code(words.y, s, m, l), lifted_code(words.z, s, m, l), lifted_code(words.w, s, m, l))""",
+    "joined_word": """\
+#define joined_word(low, high, low_shift, high_shift, mask) \\
+  (((low) >> (low_shift) & 0x0f0f0f0fu) | ((high) >> (high_shift) & (mask)) << 4)""",
+    "joined_words": """\
+#define joined_words(a, b, s, t, m) (uint4)(joined_word(a.x, b.x, s, t, m), \\
+  joined_word(a.y, b.y, s, t, m), joined_word(a.z, b.z, s, t, m), \\
+  joined_word(a.w, b.w, s, t, m))""",
     "round_to_half": """\
 float round_to_half(float x) {
   if (!(fabs(x) < 65520.0f)) return x * INFINITY;
@@ -96,7 +103,7 @@ float round_to_half(float x) {
 }""",
 }
 """Text that a kernel gets in front of it when it uses the name."""
-BUILT_ON = {"lifted_codes": ("lifted_code",)}
+BUILT_ON = {"lifted_codes": ("lifted_code",), "joined_words": ("joined_word",)}
 
 
 def type_name(dtype: str, lanes: int = 1) -> str:

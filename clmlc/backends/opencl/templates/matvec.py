@@ -15,6 +15,7 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
 from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, has_few_packed_rows
+from clmlc.backends.opencl.templates.offsets import add_offsets
 from clmlc.backends.opencl.templates.product import Turns
 from clmlc.backends.opencl.templates.tile import Problem, Tile
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, unpacking
@@ -115,6 +116,7 @@ class MatrixVector(MatrixProduct):
                 with tile.scaled_by(functools.partial(scales, sharing[0][0])):
                     for k, lanes in sharing:
                         tile.accumulate(lefts(k), lanes, functools.partial(steps, k))
+                add_offsets(tile, (*batch, sharing[0][0]), [(lefts(k), n) for k, n in sharing])
 
 
 def _packed(spec: KernelSpec) -> PackedWeight:

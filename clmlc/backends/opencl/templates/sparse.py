@@ -23,9 +23,11 @@ from clmlc.backends.opencl.templates.traffic import Traffic, reading, storing, w
 from clmlc.expr import INDEX, Expr
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Array, Index, Input, Node, Shape, TensorType, constant
+from clmlc.graph.identity import remembered
 from clmlc.ops.convolution import Conv
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.sparse import Csr, SparseDense
+from clmlc.passes.sampled_weights import sample_of
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor
 
@@ -86,8 +88,15 @@ class _Layer:
 
 def _nonzeros(weight: Node) -> int:
     if weight not in _COUNTED:
-        _COUNTED[weight] = sum(int(np.count_nonzero(piece != 0)) for piece in weight.pieces())
+        _COUNTED[weight] = _count_nonzeros(weight)
     return _COUNTED[weight]
+
+
+@remembered
+def _count_nonzeros(weight: Node) -> int:
+    sample = sample_of(weight)
+    count = sum(int(np.count_nonzero(piece != 0)) for piece in sample.pieces())
+    return count if sample is weight else count * weight.type.size // sample.type.size
 
 
 def _layer(spec: KernelSpec) -> _Layer | None:

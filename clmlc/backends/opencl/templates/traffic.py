@@ -27,7 +27,7 @@ Step = tuple[int, Count] | None
 
 _OPERATIONS_OF_AN_OP = 2
 _OPERATIONS_OF_A_CODE = 2
-"""To make a float of it. Its scale takes one more."""
+"""To make a float of it. Its scale takes one more, and so do high bits."""
 
 
 @frozen
@@ -76,16 +76,17 @@ def unpacking(
 ) -> Traffic:
     """`count` times four outputs of a packed weight, in runs of so many neighbouring inputs."""
     packed, accesses = spec.packed_weights[weight], []
-    for part, placement in packed.placements().items():
-        sizes = [1] * part.type.rank if part is packed.words else list(packed.blocks)
-        sizes[packed.axis] *= packed.per_word if placement.bits else 1
+    for part in packed.parts():
+        node, sizes = part.node, part.serves
         own = [step and (step[0], step[1] / sizes[step[0]]) for step in steps]
-        is_steady = part is not packed.words and not packed.has_blocks
+        is_steady = node not in (packed.words, packed.high_words) and not packed.has_blocks
         reads = np.minimum(count, 1) if is_steady else count / np.minimum(run, sizes[packed.axis])
-        pitches = _pitches(spec, part, part)
-        accesses.append(_access(spec, part, pitches, part, packed.lane_axis, reads, own, 1))
+        pitches = _pitches(spec, node, node)
+        accesses.append(_access(spec, node, pitches, node, packed.lane_axis, reads, own, 1))
+    # An offset is added in the instruction that scales.
     is_scaled = scales_each and packed.scales is not None
-    return Traffic(tuple(accesses), 4 * count * (_OPERATIONS_OF_A_CODE + is_scaled))
+    operations = _OPERATIONS_OF_A_CODE + is_scaled + (packed.high_words is not None)
+    return Traffic(tuple(accesses), 4 * count * operations)
 
 
 def writing(
