@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from attrs import evolve, field, frozen
 
@@ -51,6 +51,9 @@ class Function:
         self.aliases: Mapping[str, Mapping[str, tuple[str, ...]]] = {"input": {}, "output": {}}
         """For each side, the other names of its tensors, by their own. A tensor can be on both."""
         self.state: Mapping[str, State] = {}
+        self.halves: Collection[str] | None = None
+        """Where a frontend knows better than any estimate: the only nodes, beside the weights of
+        layers and tables, that a precision may narrow."""
         if isinstance(body, Mapping):
             self.outputs = dict(body)
         elif isinstance(body, list | tuple):
@@ -84,6 +87,7 @@ class Function:
     def reporting(self, status: Status | None) -> Function:
         function = Function(self.params, self.outputs)
         function.status, function.aliases, function.state = status, self.aliases, self.state
+        function.halves = self.halves
         return function
 
     def with_roots(self, roots: Iterable[Node], params: Iterable[Node] | None = None) -> Function:
@@ -91,7 +95,7 @@ class Function:
         given = iter(roots)
         outputs = {name: next(given) for name in self.outputs}
         function = Function(self.params if params is None else params, outputs)
-        function.aliases, function.state = self.aliases, self.state
+        function.aliases, function.state, function.halves = self.aliases, self.state, self.halves
         return function.reporting(self.status and evolve(self.status, words=next(given, None)))
 
     def rebuilt(self, new: Mapping[Node, Node], params: Iterable[Node] | None = None) -> Function:

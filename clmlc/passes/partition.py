@@ -63,7 +63,7 @@ class PartitionedFunction(Function):
 
     def __init__(self, function: Function, reasons: Mapping[str, str]) -> None:
         super().__init__(function.params, function.outputs)
-        self.status, self.state = function.status, function.state
+        self.status, self.state, self.halves = function.status, function.state, function.halves
         self.reasons = dict(reasons)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from clmlc.errors import OptionError
 from clmlc.graph import Function, Group, Node, post_order
+from clmlc.graph.quantized import quantized_of
 from clmlc.graph.regions import RegionResult
 from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy
@@ -59,7 +60,7 @@ def storage_types(
     nodes = list(dict.fromkeys([*function.params, *function.nodes()]))
     if precision == "float32":
         return {node: node.dtype for node in nodes}
-    wide = _beyond_half(nodes)
+    wide = _beyond_half(nodes) if function.halves is None else _not_among(function.halves, nodes)
     pinned = {node for node in nodes if any(name in pins for name in node.origins)}
     read = {arg for node in pinned for arg in node.args}
     for group in groups:
@@ -67,7 +68,7 @@ def storage_types(
             read.update(group.inputs)
             pinned.add(group.root)
     kept = wide | pinned | function_edges(function) | carriers(function)
-    if precision == "float16":
+    if precision == "float16" and function.halves is None:
         # Sums are half only where the operands are.
         products = (node for node in wide if isinstance(node.op, Filter | MatMul))
         read.update(arg for node in products for arg in node.args)
@@ -111,6 +112,13 @@ def carriers(function: Function) -> set[Node]:
         if any(arg in state or arg in found for arg in operands(node)):
             found.add(node)
     return found
+
+
+def _not_among(halves: Collection[str], nodes: Sequence[Node]) -> set[Node]:
+    matrices = {node for node in nodes if node.is_constant and node.type.rank > 1}
+    unfit = _beyond_half([node for node in matrices if not quantized_of(node)])
+    others = (node for node in nodes if node not in matrices and node.name not in halves)
+    return unfit | {node for node in others if node.dtype == "float32"}
 
 
 def _beyond_half(nodes: Sequence[Node]) -> set[Node]:

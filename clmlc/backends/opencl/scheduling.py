@@ -21,7 +21,7 @@ from clmlc.target import Target
 
 INPUT_SCOPE = "input_scope"
 """A knob of every template: the scope of the kernel's first input."""
-_UNLESS_NAMED = {"stage": 0, "parts": 1}
+_UNLESS_NAMED = {"stage": 0, "parts": 1, "sharers": 1}
 """A record from before these knobs was timed with these values."""
 
 

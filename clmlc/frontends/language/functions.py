@@ -1,11 +1,11 @@
 """The entries of a language model, which share its weights and its cache."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from clmlc.frontends.language import protocol, sampling
-from clmlc.frontends.language.blocks import Blocks
+from clmlc.frontends.language.blocks import Blocks, logits_of
 from clmlc.frontends.language.description import Decoder, LanguageSource
 from clmlc.graph import Function, Input, Node, Shape, State, Status, TensorType, elementwise
 from clmlc.ops.gather import iota, take
@@ -44,7 +44,7 @@ def _variable(name: str, shape: Shape, dtype: str) -> Node:
 
 class _Entries:
     def __init__(self, decoder: Decoder, context: int, cache_type: str) -> None:
-        self._blocks, self._chunk = Blocks(decoder, context), min(CHUNK, context)
+        self._decoder, self._context, self._chunk = decoder, context, min(CHUNK, context)
         self._hidden = _variable(_HIDDEN, (self._chunk, decoder.embedding.shape[1]), "float32")
         shape = (2 * decoder.key_heads, context, 2 * len(decoder.layers[0].frequencies))
         self._caches = [
@@ -53,8 +53,8 @@ class _Entries:
 
     def step(self, is_greedy: bool) -> Function:
         token, position = (_variable(n, (1,), "int32") for n in (protocol.TOKEN, protocol.POSITION))
-        hidden, updates = self._through_layers(token, position)
-        logits = self._blocks.logits(hidden)
+        hidden, updates, _ = self._through_layers(token, position)
+        logits = logits_of(self._decoder, hidden)
         settings = {} if is_greedy else _SETTINGS
         read = [_variable(name, (1,), value.dtype.name) for name, value in settings.items()]
         chosen = sampling.drawn(logits, position, *read) if read else sampling.likeliest(logits)
@@ -64,29 +64,34 @@ class _Entries:
     def prefill(self) -> Function:
         tokens = _variable(protocol.TOKENS, (self._chunk,), "int32")
         start = _variable(protocol.START, (1,), "int32")
-        hidden, updates = self._through_layers(tokens, start)
-        return _function([tokens, start], {}, {**updates, self._hidden: hidden})
+        hidden, updates, bounded = self._through_layers(tokens, start)
+        # With the result first, as in a step, both join the projections in one order and share them.
+        return _function([tokens, start], {}, {self._hidden: hidden, **updates}, bounded)
 
     def score(self) -> Function:
         first = _variable(protocol.FIRST_ROW, (1,), "int32")
         rows = elementwise("minimum", first + iota((_SCORED_ROWS,), 0), self._chunk - 1)
-        logits = self._blocks.logits(take(self._hidden, rows, 0))
+        logits = logits_of(self._decoder, take(self._hidden, rows, 0))
         return _function([first], {protocol.LOGITS: logits}, {self._hidden: None})
 
-    def _through_layers(self, tokens: Node, start: Node) -> tuple[Node, dict[Node, Node]]:
-        x, caches = self._blocks.embedded(tokens), {}
+    def _through_layers(self, tokens: Node, start: Node) -> tuple[Node, dict[Node, Node], set[str]]:
+        blocks = Blocks(self._decoder, self._context, start, tokens.type.size)
+        x, caches = blocks.embedded(tokens), {}
         for number, cache in enumerate(self._caches):
-            x, caches[cache] = self._blocks.layer(number, x, cache, start)
-        return x, caches
+            x, caches[cache] = blocks.layer(number, x, cache)
+        return x, caches, blocks.bounded
 
 
 def _function(
-    inputs: list[Node], outputs: Mapping[str, Node], state: Mapping[Node, Node | None]
+    inputs: list[Node],
+    outputs: Mapping[str, Node],
+    state: Mapping[Node, Node | None],
+    halves: Collection[str] = (),
 ) -> Function:
     """Its callers check the tokens and the position, so no run waits for a check of an index."""
     updates = {f"{old.name}/next": new for old, new in state.items() if new}
     function = Function([*inputs, *state], {**outputs, **updates})
-    function.status = Status()
+    function.status, function.halves = Status(), halves
     function.state = {
         old.name: State(
             old.type,

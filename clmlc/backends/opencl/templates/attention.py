@@ -1,27 +1,35 @@
-"""Attention in one kernel: its knobs, and what they ask of a device."""
+"""Attention with a running softmax: its knobs, and what they ask of a device."""
 
 import itertools
-import math
 
 import numpy as np
+from attrs import evolve
 
 from clmlc.backends.cost.needs import Count, Needs
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
-from clmlc.backends.opencl.templates.attention_parts import ScoreProduct, TeamSizes
-from clmlc.backends.opencl.templates.attention_writer import AttentionWriter
+from clmlc.backends.opencl.templates.attention_parts import Queries, ScoreProduct, TeamSizes
+from clmlc.backends.opencl.templates.attention_writer import AttentionWriter, merge_parts
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs, Template, ceil_div
 from clmlc.backends.opencl.templates.sums import registers_for
 from clmlc.backends.opencl.templates.traffic import (
     Traffic,
     has_lanes_along,
     reading,
+    storing,
     writing,
 )
+from clmlc.backends.overflow import most_tensors
+from clmlc.graph import Input, Node, TensorType
 from clmlc.ops.attention import Attention, Band
+from clmlc.plan import round_up
+from clmlc.storage.placement import Placement
+from clmlc.storage.tensors import DeviceTensor
+from clmlc.storage.words import arguments_for
 
 _LARGEST_TEAM, _SLICES_A_LINE = 128, 8
+_FEW_QUERIES, _MOST_PARTS, _SHORTEST_PART, _MOST_SHARERS = 8, 32, 32, 16
 _OPERATIONS_OF_A_WEIGHT, _OPERATIONS_OF_A_TURN = 12, 4
 
 
@@ -32,68 +40,116 @@ class RunningSoftmax(Template):
         return spec.group.anchor is not None and isinstance(spec.anchor.op, Attention)
 
     def knobs(self, spec: KernelSpec) -> Knobs:
-        (rows, columns), keys = spec.anchor.shape[-2:], spec.anchor.args[0].shape[-1]
+        queries, product = Queries.of(spec), ScoreProduct.of(spec)
+        rows, columns, keys = queries.rows, spec.anchor.shape[-1], spec.anchor.args[0].shape[-1]
         threads, widest = spec.target.max_threads, ceil_div(max(keys, columns), 4)
         teams = base.powers_to(min(base.power_above(max(widest, 4)), threads, _LARGEST_TEAM))
+        is_short = queries.count <= _FEW_QUERIES
+        has_room = arguments_for(spec.tensors) + 2 <= most_tensors(spec.target, spec.precision)
+        shares = min(product.depth // 4, _MOST_SHARERS) if product and is_short else 1
         return {
             "tile_x": list(range(1, min(rows, 8) + 1)),
             "tile_c": list(range(1, min(ceil_div(columns, 4), 4) + 1)),
             "team": [team for team in teams if team != 2],
             "group_rows": base.powers_to(min(base.power_above(rows), threads)),
-            "unroll": [1, 2],
+            "unroll": [1, 2, 4] if is_short else [1, 2],
+            "sharers": base.powers_to(shares),
+            "parts": base.powers_to(min(keys // _SHORTEST_PART, _MOST_PARTS) * is_short * has_room),
         }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
         knobs, largest = self.knobs(spec), base.largest_usual_group(spec)
-        unroll = 2 if spec.target.profile.hardware.unrolled_sums else 1
-        pairs = itertools.product(knobs["team"], knobs["group_rows"])
-        groups = tuple(pair for pair in pairs if math.prod(pair) <= largest)
-        tiles = {"tile_x": knobs["tile_x"], "tile_c": knobs["tile_c"], "unroll": [unroll]}
-        return [*base.each_of(tiles), (("team", "group_rows"), groups)]
+        unroll = knobs["unroll"][-1] if spec.target.profile.hardware.unrolled_sums else 1
+        triples = itertools.product(knobs["team"], knobs["group_rows"], knobs["sharers"])
+        groups = tuple(own for own in triples if own[0] * own[1] <= largest and own[2] <= own[0])
+        others = {name: knobs[name] for name in ("tile_x", "tile_c", "parts")}
+        tiles = base.each_of({**others, "unroll": [unroll]})
+        return [*tiles, (("team", "group_rows", "sharers"), groups)]
 
     def allows(self, spec: KernelSpec, config: Config) -> Count:
-        fits = _local_bytes(spec, config) <= spec.target.local_bytes
-        return fits & (config["team"] * config["group_rows"] <= spec.target.max_threads)
+        team, sharers = config["team"], config["sharers"]
+        sizes = TeamSizes.of(spec, config, Queries.of(spec))
+        fits = _local_bytes(config, sizes) <= spec.target.local_bytes
+        fits = fits & ((sharers == 1) | (4 * sharers <= team))
+        return fits & (team * config["group_rows"] <= spec.target.max_threads)
 
     def without_cooperation(self, config: Config) -> Config:
-        return {**base.with_small_tile(config), "team": 1}
+        return {**base.with_small_tile(config), "team": 1, "sharers": 1}
+
+    def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
+        spec, parts = super().place(spec, config), config.get("parts", 1)
+        if parts == 1:
+            return spec
+        *rows, columns = spec.anchor.shape
+        nodes = tuple(
+            Node(Input(), (), TensorType((parts, *rows, n), "float32"), spec.anchor.name + suffix)
+            for suffix, n in (("/sums", round_up(columns, 4)), ("/statistics", 2))
+        )
+        tensors = (DeviceTensor(n, Placement(n.shape, n.dtype), "not blocked") for n in nodes)
+        return evolve(spec.with_tensors(*tensors), own=nodes)
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
-        sizes, product = TeamSizes.of(spec, config), ScoreProduct.of(spec)
+        config = {"sharers": 1, "parts": 1, **config}
+        queries, product = Queries.of(spec), ScoreProduct.of(spec)
+        sizes, parts, sharers = (
+            TeamSizes.of(spec, config, queries),
+            config["parts"],
+            config["sharers"],
+        )
         rows, slices, team = config["tile_x"], config["tile_c"], config["team"]
-        blocks = ceil_div(_keys_walked(spec, rows * config["group_rows"]), sizes.block)
-        scored = blocks * ceil_div(product.depth, 4) if product else 0
-        mixed, is_split = blocks * sizes.across, sizes.parts > 1
-        traffic = _outside_the_product(spec, config, blocks, product)
+        walked = _keys_walked(spec, rows * config["group_rows"] / queries.heads)
+        blocks = ceil_div(walked, sizes.block * parts)
+        scored = blocks * ceil_div(product.depth, 4 * sharers) if product else 0
+        mixed, is_split = blocks * ceil_div(sizes.across, sharers), sizes.along > 1
+        traffic = _outside_the_product(spec, config, sizes, blocks, mixed)
         traffic += _scoring(spec, product, config, scored) if product else Traffic((), 0)
-        shares = is_split * ceil_div(rows * slices, sizes.parts)
+        shares = is_split * ceil_div(rows * slices, sizes.along)
         waits = (scored + mixed) / config["unroll"]
-        softmax = blocks * rows * (5 * _OPERATIONS_OF_A_WEIGHT + team + 4 * slices)
-        pooling = (blocks + 1) * rows * (1 + team / 4) + is_split * 2 * rows * slices
-        return [
-            Needs(
-                (team, sizes.row_tiles, math.prod(spec.anchor.shape[:-2]) * sizes.column_tiles),
-                (team, config["group_rows"], 1),
-                traffic.accesses,
-                multiply_adds=16 * rows * (scored + mixed * slices),
-                operations=traffic.operations + softmax + waits * _OPERATIONS_OF_A_TURN,
-                waits=1 + blocks + waits + shares,
-                registers=registers_for(
-                    rows * (slices + 2), rows + 4, np.maximum(2, slices), False
-                ),
-                local_bytes=_local_bytes(spec, config),
-                local_accesses=(team > 1) * ((blocks + mixed / 2) * rows + pooling / 2),
-                barriers=(team > 1) * (2 * blocks + 2 + shares * sizes.parts / 8),
-            )
-        ]
+        adding = (sharers > 1) * blocks * rows * sharers
+        softmax = blocks * rows * (5 * _OPERATIONS_OF_A_WEIGHT + sizes.scorers + 4 * slices)
+        pooling = (blocks + 1) * rows * (1 + sizes.scorers / 4) + is_split * 2 * rows * slices
+        barriers = (2 + (sharers > 1)) * blocks + 2 + shares * sizes.along / 8
+        main = Needs(
+            (team, sizes.row_tiles, parts * sizes.matrices),
+            (team, config["group_rows"], 1),
+            traffic.accesses,
+            multiply_adds=16 * rows * (scored + mixed * slices),
+            operations=traffic.operations + softmax + 4 * adding + waits * _OPERATIONS_OF_A_TURN,
+            waits=1 + blocks + waits + shares,
+            registers=registers_for(rows * (slices + 2), rows + 4, np.maximum(2, slices), False),
+            local_bytes=_local_bytes(config, sizes),
+            local_accesses=(team > 1) * ((blocks + mixed / 2) * rows + (pooling + adding) / 2),
+            barriers=(team > 1) * barriers,
+        )
+        return [main, _merging(spec)] if spec.own else [main]
 
     def generate(self, spec: KernelSpec, config: Config) -> list[Kernel]:
-        return [AttentionWriter(Kernel(spec), config).write()]
+        if not spec.own:
+            return [AttentionWriter(Kernel(spec), config).write()]
+        first = Kernel(spec, "attention_parts", writes_root=False)
+        return [AttentionWriter(first, config).write(), merge_parts(Kernel(spec))]
 
 
-def _local_bytes(spec: KernelSpec, config: Config) -> Count:
-    of_team = 16 * TeamSizes.of(spec, config).shared + 4 * config["tile_x"] * config["team"]
-    return (config["team"] > 1) * config["group_rows"] * of_team
+def _merging(spec: KernelSpec) -> Needs:
+    sums, statistics = spec.own
+    parts, last = sums.shape[0], spec.anchor.type.rank - 1
+    traffic = reading(spec, sums, last + 1, parts, [(last + 1, 4)])
+    traffic += reading(spec, statistics, None, 2 * parts, [None])
+    traffic += writing(spec, last, 1, [(last, 4)])
+    items = sums.type.size // parts // 4
+    return Needs(
+        (items,),
+        (base.fixed_group(spec, items),),
+        traffic.accesses,
+        operations=traffic.operations + parts * _OPERATIONS_OF_A_WEIGHT,
+        waits=3 if spec.target.profile.hardware.unrolled_sums else 1 + 2 * parts,
+    )
+
+
+def _local_bytes(config: Config, sizes: TeamSizes) -> Count:
+    rows, team = config["tile_x"], config["team"]
+    of_team = 16 * (sizes.shared + (config["sharers"] > 1) * rows * team) + 4 * rows * sizes.scorers
+    return (team > 1) * config["group_rows"] * of_team
 
 
 def _keys_walked(spec: KernelSpec, rows: Count) -> Count:
@@ -109,20 +165,20 @@ def _keys_walked(spec: KernelSpec, rows: Count) -> Count:
 
 
 def _outside_the_product(
-    spec: KernelSpec, config: Config, blocks: Count, product: ScoreProduct | None
+    spec: KernelSpec, config: Config, sizes: TeamSizes, blocks: Count, quads: Count
 ) -> Traffic:
     """The masks, the values and the result."""
-    (scores, value), sizes = spec.anchor.args, TeamSizes.of(spec, config)
+    (scores, value), product = spec.anchor.args, ScoreProduct.of(spec)
     key, column, last = (node.type.rank - 1 for node in (scores, value, spec.anchor))
     rows, slices, given = config["tile_x"], config["tile_c"], product.node if product else None
     masks = reading(spec, scores, key, blocks * rows, ((key, 4), (key - 1, rows)), given=given)
     # Where few members have different columns, the next ones are at other keys.
     apart = 4 * np.maximum(_SLICES_A_LINE / sizes.across, 1)
-    values = reading(
-        spec, value, column, blocks * sizes.across * 4 * slices, ((column, apart), None)
-    )
-    steps = ((last, 4), (last - 1, rows))
-    return masks + values + writing(spec, last, rows * slices / sizes.parts, steps)
+    values = reading(spec, value, column, quads * 4 * slices, ((column, apart), None))
+    steps, count = ((last, 4), (last - 1, rows)), rows * slices / sizes.along
+    if spec.own:
+        return masks + values + storing(spec, spec.own[0], last + 1, count, [(last + 1, 4), None])
+    return masks + values + writing(spec, last, count, steps)
 
 
 def _scoring(spec: KernelSpec, product: ScoreProduct, config: Config, turns: Count) -> Traffic:
@@ -131,5 +187,7 @@ def _scoring(spec: KernelSpec, product: ScoreProduct, config: Config, turns: Cou
     apart = ((queries.depth_axis, 4) if is_staggered else None, (queries.token_axis, rows))
     traffic = reading(spec, queries.node, queries.depth_axis, turns * rows, apart)
     axis = keys.token_axis if has_lanes_along(spec, keys.node, keys.token_axis) else keys.depth_axis
-    step = (keys.depth_axis, 8) if is_staggered else (keys.token_axis, 4)
+    # Sharers read neighbouring slices of one key.
+    apart_in_depth = np.where(config["sharers"] > 1, 4, 8)
+    step = (keys.depth_axis, apart_in_depth) if is_staggered else (keys.token_axis, 4)
     return traffic + reading(spec, keys.node, axis, 4 * turns, (step, None))

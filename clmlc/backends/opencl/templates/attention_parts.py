@@ -1,18 +1,24 @@
 """The operands of an attention kernel, and how its items divide the work."""
 
+import math
+
 import numpy as np
 from attrs import frozen
 
+from clmlc import expr
 from clmlc.backends.cost.needs import Count
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, ceil_div
-from clmlc.backends.opencl.templates.traffic import (
-    pitch,
-)
+from clmlc.backends.opencl.templates.traffic import pitch
 from clmlc.expr import Expr
-from clmlc.graph import Index, Node
+from clmlc.graph import Index, Node, Shape
 from clmlc.graph.types import broadcast_index, replace_at
-from clmlc.ops.attention import key_axis, score_product
+from clmlc.ops.attention import Band, key_axis, product_behind, score_product
+from clmlc.ops.cast_and_select import Cast
+from clmlc.ops.movement import any_index, depends, source_index
+
+_MOST_ROWS = 8
+"""Of a tile. So many queries already share each key."""
 
 
 @frozen
@@ -56,29 +62,91 @@ class ScoreProduct:
 
 
 @frozen
+class Queries:
+    """As the rows of matrices. Where they are few, heads that have the same keys share a matrix."""
+
+    batches: Shape
+    count: int
+    heads: int
+
+    @classmethod
+    def of(cls, spec: KernelSpec) -> "Queries":
+        *batches, count, _ = spec.anchor.shape
+        if not (batches and count < _MOST_ROWS and (product := ScoreProduct.of(spec))):
+            return cls(tuple(batches), count, 1)
+        sizes = (n for n in range(batches[-1], 1, -1) if batches[-1] % n == 0)
+        heads = next((n for n in sizes if _have_the_same_keys(spec, product, n)), 1)
+        return cls((*batches[:-1], batches[-1] // heads), count, heads)
+
+    @property
+    def rows(self) -> int:
+        return self.count * self.heads
+
+    def index(self, batch: Index, row: Expr) -> Index:
+        """Of the result, but for its last axis."""
+        query, head = expr.unravel(expr.clamp(row, self.rows), (self.count, self.heads))
+        return (*batch[:-1], *(last * self.heads + head for last in batch[-1:]), query)
+
+
+def _have_the_same_keys(spec: KernelSpec, product: ScoreProduct, heads: int) -> bool:
+    """And the same values and band, in each run of so many heads."""
+    scores, value = spec.anchor.args
+    *outer, count, queries, columns = spec.anchor.shape
+    shape = (*outer, count // heads, heads, queries, scores.shape[-1], columns, product.depth)
+    *batch, run, head, query, key, column, depth = any_index(shape)
+    own = (*batch, run * heads + head)
+    found = product_behind(scores, (*broadcast_index(own, scores.shape[:-2]), query, key))
+    assert found
+    reads = [
+        (product.keys.node, product.keys.index(found[1], depth)),
+        (value, (*broadcast_index(own, value.shape[:-2]), key, column)),
+        *(
+            (x, broadcast_index(own, x.shape))
+            for x in scores.args[1:]
+            if isinstance(scores.op, Band)
+        ),
+    ]
+    return not any(depends(_behind_views(spec, *read), head) for read in reads)
+
+
+def _behind_views(spec: KernelSpec, node: Node, index: Index) -> Index:
+    while node in spec.group.nodes and (node.op.is_view or isinstance(node.op, Cast)):
+        node, index = node.args[0], source_index(node, index)
+    return index
+
+
+@frozen
 class TeamSizes:
     row_tiles: Count
     across: Count
     """The members that have different columns."""
-    parts: Count
+    along: Count
+    """The sets of those, which have different keys."""
     column_tiles: Count
+    matrices: Count
+    """Sets of work-groups, in each part of the keys."""
+    scorers: Count
+    """The sets of members that score four keys together."""
     block: Count
     """Keys."""
     shared: Count
     """The vectors of local memory for a team's weights. An odd number spreads teams over banks."""
 
     @classmethod
-    def of(cls, spec: KernelSpec, config: Config) -> "TeamSizes":
-        (rows, columns), team = spec.anchor.shape[-2:], config["team"]
-        wanted = ceil_div(ceil_div(columns, 4), config["tile_c"])
+    def of(cls, spec: KernelSpec, config: Config, queries: Queries) -> "TeamSizes":
+        team = config["team"]
+        wanted = ceil_div(ceil_div(spec.anchor.shape[-1], 4), config["tile_c"])
         across = np.minimum(2 ** np.ceil(np.log2(wanted)), team)
         widest = np.where(across < team, config["tile_c"], 1)
+        column_tiles, scorers = np.ceil(wanted / across), team // config.get("sharers", 1)
         sizes = (
-            ceil_div(rows, config["tile_x"]),
+            ceil_div(queries.rows, config["tile_x"]),
             across,
             team // across,
-            np.ceil(wanted / across),
-            4 * team,
+            column_tiles,
+            math.prod(queries.batches) * column_tiles,
+            scorers,
+            4 * scorers,
             config["tile_x"] * widest * team + 1,
         )
         return cls(*(size if np.ndim(size) else int(size) for size in sizes))

@@ -1,8 +1,10 @@
 """Writes the kernel of attention, with a running softmax in float32.
 
 A team of items shares a few queries, and walks the keys a block at a time. Each member scores its
-own four keys, and hands the weights on through local memory. Then it adds up its own columns of the
-values. Members that the columns leave over split the block between them.
+own four keys, or its share of their depth, and hands the weights on through local memory. Then it
+adds up its own columns of the values. Members that the columns leave over split the block between
+them. Where teams are too few to fill the device, several take the blocks in turn, and a second
+kernel merges their parts.
 """
 
 import itertools
@@ -10,14 +12,15 @@ import math
 from collections.abc import Callable
 
 from clmlc import expr
-from clmlc.backends.opencl.kernel import Kernel
-from clmlc.backends.opencl.templates.attention_parts import ScoreProduct, TeamSizes
-from clmlc.backends.opencl.templates.base import Config, ceil_div
+from clmlc.backends.opencl.emitter import ROLLED
+from clmlc.backends.opencl.kernel import ALWAYS, Kernel, four_lanes
+from clmlc.backends.opencl.templates.attention_parts import Queries, ScoreProduct, TeamSizes
+from clmlc.backends.opencl.templates.base import Config, ceil_div, fixed_group
 from clmlc.backends.opencl.templates.sums import vector_named
 from clmlc.expr import Expr
 from clmlc.expr.core import make
 from clmlc.expr.vectors import vectorize
-from clmlc.graph import Index
+from clmlc.graph import Index, Node
 from clmlc.graph.types import broadcast_index
 from clmlc.ops.attention import Attention, Band, product_behind
 from clmlc.ops.reduction import LOWEST_PEAK
@@ -45,19 +48,22 @@ def _read_square(read: Callable[[int, int], Expr], rows: int) -> list[Expr]:
 class AttentionWriter:
     def __init__(self, kernel: Kernel, config: Config) -> None:
         spec = kernel.spec
-        self._kernel, self._config, self._sizes = kernel, config, TeamSizes.of(spec, config)
+        self._kernel, self._config, self._queries = kernel, config, Queries.of(spec)
+        self._sizes = TeamSizes.of(spec, config, self._queries)
         self._scores, self._value = spec.anchor.args
         self._team, self._rows = config["team"], range(config["tile_x"])
-        *batches, self._queries, self._columns = spec.anchor.shape
+        self._columns, self._sharers = spec.anchor.shape[-1], config["sharers"]
         sizes, teams = self._sizes, config["group_rows"]
         extents = {"member": self._team, "tile": sizes.row_tiles}
-        extents["matrix"] = math.prod(batches) * sizes.column_tiles
+        extents["matrix"] = config["parts"] * sizes.matrices
         self._member, self._tile, matrix = kernel.grid(
             extents, (self._team, teams, 1), cooperative=self._team > 1
         )
         self._place = self._tile % teams if self._team > 1 else expr.const(0)
-        *self._batch, column_tile = expr.unravel(matrix, (*batches, sizes.column_tiles))
-        self._part, own = expr.unravel(self._member, (sizes.parts, sizes.across))
+        shape = (config["parts"], *self._queries.batches, sizes.column_tiles)
+        self._part, *self._batch, column_tile = expr.unravel(matrix, shape)
+        self._scorer, self._share = expr.unravel(self._member, (sizes.scorers, self._sharers))
+        self._set, own = expr.unravel(self._member, (sizes.along, sizes.across))
         self._first_slice = column_tile * sizes.across * config["tile_c"] + own
         self._slices = range(config["tile_c"])
 
@@ -66,8 +72,11 @@ class AttentionWriter:
         if self._team > 1:
             kernel.local_arrays += [
                 f"__local float4 weights[{teams * self._sizes.shared}];",
-                f"__local float4 offers[{teams * len(self._rows) * self._team // 4}];",
+                f"__local float4 offers[{teams * len(self._rows) * self._sizes.scorers // 4}];",
             ]
+            if self._sharers > 1:
+                cells = teams * len(self._rows) * self._team
+                kernel.local_arrays.append(f"__local float4 shares[{cells}];")
         else:
             kernel.line(f"float4 weights[{len(self._rows)}];")
         for row in self._rows:
@@ -76,8 +85,8 @@ class AttentionWriter:
                 kernel.line(f"float4 mixed{row}_{column} = (float4)(0);")
         start, end = self._keys_seen()
         block, keys = self._sizes.block, self._scores.shape[-1]
-        bounds = start // block, (end + block - 1) // block
-        with kernel.loop_between("block", ceil_div(keys, block), *bounds, 1, 1) as number:
+        bounds = start // block + self._part, (end + block - 1) // block, self._config["parts"]
+        with kernel.loop_between("block", ceil_div(keys, block), *bounds, 1) as number:
             first_quad = number * (block // 4)
             self._score(first_quad)
             self._weigh()
@@ -87,8 +96,8 @@ class AttentionWriter:
 
     def _row(self, tile: Expr, row: Expr | int) -> Index:
         """Of the scores."""
-        query = expr.clamp(tile * len(self._rows) + row, self._queries)
-        return broadcast_index((*self._batch, query), self._scores.shape[:-1])
+        index = self._queries.index(tuple(self._batch), tile * len(self._rows) + row)
+        return broadcast_index(index, self._scores.shape[:-1])
 
     def _keys_seen(self) -> tuple[Expr, Expr]:
         """The first and the end for the whole work-group, which meets at barriers."""
@@ -108,7 +117,7 @@ class AttentionWriter:
 
     def _score(self, first_quad: Expr) -> None:
         kernel, scores, count = self._kernel, self._scores, self._scores.shape[-1]
-        quad = first_quad + self._member
+        quad = first_quad + self._scorer
         if count % 4:
             keys = [expr.clamp(quad * 4 + lane, count) for lane in range(4)]
         else:
@@ -118,6 +127,7 @@ class AttentionWriter:
             kernel.line(f"float4 score{row} = (float4)(0);")
         if product := ScoreProduct.of(kernel.spec):
             self._multiply(product, rows, keys)
+            self._add_shares()
         for row, query in enumerate(rows):
             values = [
                 kernel.read_given(scores, (*query, key), product.node, given)
@@ -158,12 +168,34 @@ class AttentionWriter:
                 for row, left in enumerate(lefts):
                     kernel.line(f"score{row} += ({left}).{'xyzw'[step]} * {right};")
 
-        if whole:
+        if self._sharers > 1:
+            turns = (whole, self._share, self._sharers, self._config["unroll"])
+            with kernel.block(""), kernel.loop("slice", *turns) as n:
+                accumulate(n * 4, 4)
+        elif whole:
             start = self._member if product.is_staggered(kernel.spec) else 0
             with kernel.block(""), kernel.loop("slice", whole, unroll=self._config["unroll"]) as n:
                 accumulate((n + start) % whole * 4, 4)
         if rest:
-            accumulate(expr.const(whole * 4), rest)
+            with kernel.only_if(self._share.equals(0)):
+                accumulate(expr.const(whole * 4), rest)
+
+    def _add_shares(self) -> None:
+        if self._sharers == 1:
+            return
+        kernel, scorers = self._kernel, self._sizes.scorers
+
+        def cell(row: int, share: Expr) -> str:
+            run = (self._place * len(self._rows) + row) * self._sharers + share
+            return f"shares[{kernel.code(run * scorers + self._scorer)}]"
+
+        for row in self._rows:
+            kernel.line(f"{cell(row, self._share)} = score{row};")
+            kernel.line(f"score{row} = (float4)(0);")
+        self._barrier()
+        with kernel.loop("sharer", self._sharers) as sharer:
+            for row in self._rows:
+                kernel.line(f"score{row} += {cell(row, sharer)};")
 
     def _weight(self, row: Expr | int, number: Expr | int) -> str:
         """The cell of a quad of weights, or at the end of a member's slice of sums."""
@@ -176,21 +208,21 @@ class AttentionWriter:
             self._kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
 
     def _pooled(self, offers: list[str], combine: str) -> list[str]:
-        """For each row, the members' numbers combined."""
+        """For each row, the scorers' numbers combined."""
         if self._team == 1:
             return offers
-        kernel, pooled = self._kernel, []
-        firsts = [(self._place * len(self._rows) + row) * self._team for row in self._rows]
-        for first, offer in zip(firsts, offers, strict=True):
-            kernel.line(
-                f"((__local float *)offers)[{kernel.code(first + self._member)}] = {offer};"
-            )
+        kernel, pooled, scorers = self._kernel, [], self._sizes.scorers
+        firsts = [(self._place * len(self._rows) + row) * scorers for row in self._rows]
+        with kernel.only_if(self._share.equals(0)):
+            for first, offer in zip(firsts, offers, strict=True):
+                cell = kernel.code(first + self._scorer)
+                kernel.line(f"((__local float *)offers)[{cell}] = {offer};")
         self._barrier()
         for first in firsts:
             name = kernel.fresh("pooled")
             kernel.line(f"float4 {name} = offers[{kernel.code(first // 4)}];")
-            if self._team > 4:
-                with kernel.loop(kernel.fresh("other"), self._team // 4 - 1) as other:
+            if scorers > 4:
+                with kernel.loop(kernel.fresh("other"), scorers // 4 - 1) as other:
                     offer = f"offers[{kernel.code(first // 4 + other + 1)}]"
                     kernel.line(f"{name} = {combine.format(name, offer)};")
             pooled.append(_across_lanes(name, combine))
@@ -209,7 +241,8 @@ class AttentionWriter:
                 kernel.line(f"total{row} = total{row} * fading + {_across_lanes('own', _SUM)};")
                 for column in self._slices:
                     kernel.line(f"mixed{row}_{column} *= fading;")
-                kernel.line(f"{self._weight(row, self._member)} = own;")
+                with kernel.only_if(self._share.equals(0)):
+                    kernel.line(f"{self._weight(row, self._scorer)} = own;")
         self._barrier()
 
     def _column(self, number: Expr | int) -> tuple[Expr, Expr]:
@@ -223,7 +256,8 @@ class AttentionWriter:
     def _mix(self, first_quad: Expr, end: Expr) -> None:
         """It stops at the end, since a weight of zero would not silence a NaN beyond it."""
         kernel, sizes, keys = self._kernel, self._sizes, self._scores.shape[-1]
-        batch = broadcast_index(tuple(self._batch), self._value.shape[:-2])
+        first = self._queries.index(tuple(self._batch), expr.const(0))
+        batch = broadcast_index(first[:-1], self._value.shape[:-2])
 
         def add(key: Expr, weights: list[str]) -> None:
             for column in self._slices:
@@ -234,7 +268,7 @@ class AttentionWriter:
 
         next_block, whole = first_quad + sizes.block // 4, end // 4
         if keys >= 4:
-            bounds = first_quad + self._part, expr.minimum(next_block, whole), sizes.parts
+            bounds = first_quad + self._set, expr.minimum(next_block, whole), sizes.along
             with kernel.loop_between("quad", keys // 4, *bounds, self._config["unroll"]) as quad:
                 for row in self._rows:
                     kernel.line(
@@ -243,7 +277,7 @@ class AttentionWriter:
                 for lane in range(4):
                     add(quad * 4 + lane, [f"weight{row}.{'xyzw'[lane]}" for row in self._rows])
         if (end % 4).high:
-            has_rest = self._part.equals(0) & (whole < next_block)
+            has_rest = self._set.equals(0) & (first_quad <= whole) & (whole < next_block)
             with (
                 kernel.only_if(has_rest),
                 kernel.loop_between("key", keys, whole * 4, end, 1, 1) as key,
@@ -256,34 +290,81 @@ class AttentionWriter:
         assert isinstance(op, Attention)
         for row, total in enumerate(self._pooled([f"total{row}" for row in self._rows], _SUM)):
             kernel.line(f"total{row} = {total};")
+        if kernel.spec.own:
+            self._write_statistics()
         for row, column in itertools.product(self._rows, self._slices):
             name = f"mixed{row}_{column}"
-            shares = [op.normalised(lane, _scalar(f"total{row}")) for lane in _lanes(name)]
+            shares = _lanes(name)
+            if not kernel.spec.own:
+                shares = [op.normalised(lane, _scalar(f"total{row}")) for lane in shares]
             target = (
-                self._weight(row, column * self._team + self._member) if sizes.parts > 1 else name
+                self._weight(row, column * self._team + self._member) if sizes.along > 1 else name
             )
             kernel.line(f"{target} = {kernel.code(vectorize(shares))};")
 
         def write(row: Expr, number: Expr, name: str) -> None:
             query, (column, exists) = self._tile * len(self._rows) + row, self._column(number)
-            index = (*self._batch, expr.clamp(query, self._queries), column)
-            kernel.write(
-                index, len(index) - 1, vector_named(name), exists & (query < self._queries)
-            )
+            index = (*self._queries.index(tuple(self._batch), query), column)
+            exists &= query < self._queries.rows
+            if kernel.spec.own:
+                self._write_part(kernel.spec.own[0], index, _lanes(name), exists)
+            else:
+                kernel.write(index, len(index) - 1, vector_named(name), exists)
 
-        if sizes.parts == 1:
+        if sizes.along == 1:
             for row, column in itertools.product(self._rows, self._slices):
                 write(expr.const(row), expr.const(column), f"mixed{row}_{column}")
             return
         self._barrier()
         tile = (len(self._rows), len(self._slices))
-        with kernel.loop("share", math.prod(tile), self._part, sizes.parts, 1) as number:
+        with kernel.loop("share", math.prod(tile), self._set, sizes.along, 1) as number:
             own_row, own_slice = expr.unravel(number, tile)
             kernel.line("float4 sum = (float4)(0);")
-            with kernel.loop("part", sizes.parts) as part:
-                member = part * sizes.across + self._member % sizes.across
+            with kernel.loop("set", sizes.along) as other:
+                member = other * sizes.across + self._member % sizes.across
                 kernel.line(f"sum += {self._weight(own_row, own_slice * self._team + member)};")
             write(own_row, own_slice, "sum")
+
+    def _write_statistics(self) -> None:
+        is_first = self._first_slice.equals(0) & self._set.equals(0)
+        for row in self._rows:
+            query = self._tile * len(self._rows) + row
+            index = (*self._queries.index(tuple(self._batch), query), expr.const(0))
+            values = [_scalar(f"peak{row}"), _scalar(f"total{row}")]
+            exists = is_first & (query < self._queries.rows)
+            self._write_part(self._kernel.spec.own[1], index, values, exists)
+
+    def _write_part(self, node: Node, index: Index, values: list[Expr], exists: Expr) -> None:
+        targets = four_lanes((self._part, *index), len(index))[: len(values)]
+        for store in self._kernel.raw_stores(node, targets, values, [ALWAYS] * len(values), exists):
+            self._kernel.store(store)
+
+
+def merge_parts(kernel: Kernel) -> Kernel:
+    """Each part has its sums of values, the peak that they are scaled by, and its total weight."""
+    spec, (sums, statistics) = kernel.spec, kernel.spec.own
+    op, (parts, *rows, columns) = spec.anchor.op, sums.shape
+    assert isinstance(op, Attention)
+    items = math.prod(rows) * columns // 4
+    (item,) = kernel.grid({"item": items}, [fixed_group(spec, items)])
+    *row, column = expr.unravel(item, (*rows, columns // 4))
+
+    def statistic(part: Expr, number: int) -> str:
+        return kernel.code(kernel.read(statistics, (part, *row, expr.const(number))))
+
+    kernel.line(f"float peak = {LOWEST_PEAK!r}f, total = 0.0f;")
+    kernel.line("float4 mixed = (float4)(0);")
+    unroll = parts if spec.target.profile.hardware.unrolled_sums else ROLLED
+    with kernel.loop("first", parts, unroll=unroll) as part:
+        kernel.line(f"peak = fmax(peak, {statistic(part, 0)});")
+    with kernel.loop("part", parts, unroll=unroll) as part:
+        own = kernel.code(kernel.read4(sums, (part, *row, column * 4), len(row) + 1))
+        kernel.line(f"const float fading = exp({statistic(part, 0)} - peak);")
+        kernel.line(f"total += fading * {statistic(part, 1)};")
+        kernel.line(f"mixed += fading * {own};")
+    shares = [op.normalised(lane, _scalar("total")) for lane in _lanes("mixed")]
+    kernel.write((*row, column * 4), len(row), vectorize(shares))
+    return kernel
 
 
 _LARGER, _SUM = "fmax({}, {})", "({} + {})"
