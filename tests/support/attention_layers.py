@@ -36,8 +36,19 @@ def additive(m, seen, fill=-np.inf):
 
 
 def fused(module):
-    """The steps that hold a whole attention layer."""
-    return [step for step in module.steps if {"matmul", "attention"} <= set(step.ops)]
+    """The steps that hold a whole attention layer, or the last of its two."""
+    whole = (step for step in module.steps if {"matmul", "attention"} <= set(step.ops))
+    return [step for step in whole if not step.name.startswith("attention_parts")]
+
+
+def grouped(m, queries, keys, depth, width, key_heads=2, sharing=3):
+    """As PyTorch exports `repeat_kv`."""
+
+    def repeated(size):
+        spread = m.Expand(m.input(2, key_heads, 1, keys, size), m.ints(1, 1, sharing, 1, 1))
+        return m.Reshape(spread, m.ints(2, key_heads * sharing, keys, size))
+
+    return m.input(2, key_heads * sharing, queries, depth), repeated(depth), repeated(width)
 
 
 def assert_fused(module, layers=1, banded=None):

@@ -6,6 +6,8 @@ import pytest
 from tests.support.attention_layers import (
     additive,
     assert_fused,
+    fused,
+    grouped,
     operands,
     safe_softmax,
     scores_of,
@@ -49,17 +51,49 @@ def test_bands(before, after, team, queries, keys):
     assert_fused(check_knobs(m, [y], "attention", seed=f"{before}{keys}", team=team), banded=True)
 
 
-@covering(("is_safe", [False, True]), ("team", [1, 8]))
-def test_extreme_scores_stay_in_their_rows(is_safe, team):
+@covering(
+    ("queries, keys, depth, width", [(1, 301, 64, 64), (3, 130, 38, 7), (7, 259, 16, 130)]),
+    ("team, sharers", [(1, 1), (16, 1), (16, 4), (64, 8)]),
+    ("parts", [1, 2, 8]),
+    ("before", [np.inf, 40]),
+    ("target, precision", SETTINGS),
+)
+def test_few_queries_on_grouped_heads(
+    queries, keys, depth, width, team, sharers, parts, before, target, precision
+):
     m = Model()
-    q, k, v = operands(m, 9, 75, batch=(1, 1))
-    bias = np.zeros((9, 75), np.float32)
+    q, k, v = grouped(m, queries, keys, depth, width)
+    seen = window(queries, keys, before - keys * 2 // 3, keys * 2 // 3)
+    scores = m.Add(m.Add(scores_of(m, q, k, 0.3), m.weight(6, 1, keys)), additive(m, seen))
+    y = m.MatMul(safe_softmax(m, scores), v)
+    knobs = {"team": team, "sharers": sharers, "parts": parts}
+    module = check_knobs(m, [y], "attention", target, precision, keys, **knobs)
+    assert_fused(module)
+    assert any(step.name.startswith("attention_parts") for step in module.steps) == (parts > 1)
+
+
+def test_heads_with_the_same_keys_read_them_once():
+    def items(sharing):
+        m = Model()
+        q, k, v = grouped(m, 1, 40, 8, 4, 6 // sharing, sharing)
+        y = m.MatMul(m.Softmax(scores_of(m, q, k)), v)
+        module = check_knobs(m, [y], "attention", tile_x=8, team=1, group_rows=1, parts=1)
+        return np.prod(fused(module)[0].launches[0].global_size)
+
+    assert [items(sharing) for sharing in (1, 2, 3, 6)] == [12, 6, 4, 2]
+
+
+@covering(("is_safe", [False, True]), ("team", [1, 8]), ("queries, parts", [(9, 1), (8, 2)]))
+def test_extreme_scores_stay_in_their_rows(is_safe, team, queries, parts):
+    m = Model()
+    q, k, v = operands(m, queries, 75, batch=(1, 1))
+    bias = np.zeros((queries, 75), np.float32)
     bias[0, :70] = bias[1, 3:] = bias[2] = -np.inf
     bias[3, 40], bias[4, 74] = np.nan, np.inf
     bias[5], bias[6], bias[7] = np.arange(75) * 9, np.arange(75) * -9, np.finfo("f").min
     scores = m.Add(scores_of(m, q, k), m.input(value=bias))
     y = m.MatMul(safe_softmax(m, scores) if is_safe else m.Softmax(scores), v)
-    result = check_knobs(m, [y], "attention", team=team).run(m.feeds)[y][0, 0]
+    result = check_knobs(m, [y], "attention", team=team, parts=parts).run(m.feeds)[y][0, 0]
     assert (not result[2:5].any()) if is_safe else np.isnan(result[2:5]).all()
 
 
