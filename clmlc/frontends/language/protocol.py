@@ -16,3 +16,7 @@ FIRST_ROW, LOGITS = "first_row", "logits"
 
 FACTS = "language_model"
 """An attachment of little-endian int32: the context, the vocabulary, and then the stop tokens."""
+TOKENIZER = "tokenizer.json"
+"""An attachment in the format of the `tokenizers` package."""
+TEMPLATE, SPECIAL_TOKENS = "chat_template.jinja", "tokenizer_config.json"
+"""Attachments: the chat template, and the text of the tokens that it names, such as `bos_token`."""
