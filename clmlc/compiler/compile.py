@@ -13,8 +13,11 @@ from clmlc.compiler.partitioned import Partition, completed, warn_of_other_regio
 from clmlc.compiler.pipeline import build_plans
 from clmlc.compiler.preparation import prepare_entries, read_entries, samples_of, with_pins
 from clmlc.compiler.template_choice import check_forced
+from clmlc.errors import ModelError
 from clmlc.files import PathLike
+from clmlc.frontends.language.sources import is_language_model
 from clmlc.plan import Artifact
+from clmlc.plan.blobs import Blob
 from clmlc.plan.memory import share_slots
 from clmlc.preprocess import Pipeline
 from clmlc.runtime.device import DeviceRequest
@@ -32,6 +35,7 @@ def compile(
     entry: str | None = None,
     precision: str = DEFAULT_PRECISION,
     weights: str | None = None,
+    context: int | None = None,
     params: _Params | None = None,
     opt_level: int = 3,
     keep_float32: Sequence[str] = (),
@@ -52,12 +56,14 @@ def compile(
         model: the path of an ONNX, TFLite or `.pt2` file, an `onnx.ModelProto`, a `torch.export`
             program, a `torch.nn.Module`, TorchScript or its file, or a `clmlc.ir.Function`; or a
             dict of them, by whose names `shapes`, `params` and `example_inputs` then go too.
+            Or a language model: its name on Hugging Face, its folder or a GGUF file.
         target: `opencl -device=adreno`, which needs no device, or `opencl` for the one at hand.
         shapes: the shapes of the inputs that the model leaves open. A list gives an entry for each.
         state: for each input that stays on the device, the output that gives its next value.
         entry: the one entry, or function, to compile.
-        precision: `float32`, `float16_acc32` or `float16`.
+        precision: `float32`, `float16_acc32`, which is a language model's default, or `float16`.
         weights: `int8` or `int4`, to quantise the float weights of layers and keep them packed.
+        context: the most tokens that a language model holds; by default 2048, or its longest.
         params: inputs to freeze to constants.
         opt_level: 0 fuses nothing.
         keep_float32: nodes whose operands and results stay float32, in half or with `weights`.
@@ -78,7 +84,8 @@ def compile(
     warn_of_other_regions(model, entries)
     plans = {entry.name: plan for entry, plan in build_plans(entries)}
     check_forced(plans.values(), entries[0].options)
-    return Module(Artifact(share_slots(plans)), device)
+    attachments = {name: Blob.of(x) for name, x in entries[0].source.attachments.items()}
+    return Module(Artifact(share_slots(plans), attachments), device)
 
 
 def partition_for_clml(
@@ -90,6 +97,10 @@ def partition_for_clml(
     Compiling the result goes on with these arguments, and so gives the regions that it shows.
     Its `reasons` say, by node name, why each other op stays on OpenCL.
     """
+    if is_language_model(model):
+        raise ModelError(
+            "partition_for_clml takes no language model. Compile it with -libs=clml in the target."
+        )
     arguments = {"target": target, "params": params, **options}
     if isinstance(model, Partition):
         arguments = completed(model, arguments)

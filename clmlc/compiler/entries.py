@@ -7,13 +7,15 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from clmlc.backends.libraries import PartitionedModel
+from clmlc.compiler import language
 from clmlc.compiler.options import Options
 from clmlc.errors import ClmlcWarning, InputError, ModelError, OptionError, unknown
 from clmlc.frontends import import_model, is_torch_module, state
 from clmlc.frontends.formats import format_of, parsed
+from clmlc.frontends.language.sources import is_language_model
 from clmlc.frontends.shapes import check_shapes
 from clmlc.graph import Function, Node
 from clmlc.plan import MAIN
@@ -38,6 +40,8 @@ class Source:
     """It takes the inputs that fit other entries too."""
     is_optional: bool = False
     """One more signature of a file, which the user has not asked for by name."""
+    attachments: Mapping[str, bytes] = field(factory=dict)
+    """For the module to carry."""
 
 
 @frozen
@@ -119,6 +123,17 @@ def blaming(name: str, source: Source, count: int) -> Iterator[None]:
 
 
 def _sources(model: object, options: Options) -> list[Source]:
+    if is_language_model(model):
+        functions, options, attachments = language.expanded(model, options)
+        return [
+            Source(name, function, function, options, has_siblings=True, attachments=attachments)
+            for name, function in functions.items()
+            if name in entries_named(options.entry or name, functions)
+        ]
+    if options.context is not None:
+        if isinstance(model, str | os.PathLike):
+            format_of(Path(model))
+        raise OptionError("context is for language models. Give another model's sizes as shapes.")
     if not isinstance(model, Mapping):
         return _signatures("", model, options)
     if not model or not all(isinstance(n, str) and n and not {*n} & {*"/\0"} for n in model):

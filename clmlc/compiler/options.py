@@ -24,11 +24,12 @@ if TYPE_CHECKING:
 
 
 class Unsaid(str):
-    """A default. Unlike the same text when it is given, it yields to a partitioned model's own."""
+    """A default. Unlike the same text when it is given, it yields to the model's own."""
 
 
 DEFAULT_TARGET: str = Unsaid("opencl -device=adreno")
 DEFAULT_PRECISION: str = Unsaid("float32")
+DEFAULT_CONTEXT = 2048
 _Shapes = Mapping[str, Sequence[int]]
 GivenShapes = _Shapes | Sequence[_Shapes] | Mapping[str, _Shapes | Sequence[_Shapes]]
 """One set, a list of them, or either by function."""
@@ -72,12 +73,19 @@ class Options:
         Target, Kept.MODULE, Flag("--target", f"Default: {DEFAULT_TARGET!r}.", str, "TEXT")
     ]
     precision: Annotated[
-        str, Kept.MODULE, Flag("--precision", "float32 (default), float16_acc32 or float16.")
+        str,
+        Kept.MODULE,
+        Flag("--precision", "float32 (default), float16_acc32 (a language model's) or float16."),
     ] = field(default="float32", converter=said)
     weights: Annotated[
         str | None,
         Kept.NOTES,
         Flag("--weights", "int8 or int4: quantise the float weights, and keep them packed."),
+    ] = None
+    context: Annotated[
+        int | None,
+        Kept.NOTES,
+        Flag("--context", f"A language model's most tokens. Default: {DEFAULT_CONTEXT}.", int, "N"),
     ] = None
     shapes: Annotated[
         GivenShapes | None,

@@ -8,14 +8,16 @@ from attrs import evolve
 
 from clmlc.arrays import Array
 from clmlc.backends.opencl.tuning_records import read_records
+from clmlc.compiler import language
 from clmlc.compiler.calibrated import with_calibration
 from clmlc.compiler.entries import Entry, import_entries
 from clmlc.compiler.inputs import Arrays, inputs_by_entry
-from clmlc.compiler.options import DEFAULT_TARGET, Options, check_names, said
+from clmlc.compiler.options import DEFAULT_TARGET, Options, Unsaid, check_names, said
 from clmlc.compiler.partitioned import Partition, completed, resumed, with_clml
 from clmlc.compiler.samples import pinned_for
 from clmlc.compiler.template_choice import check_templates
 from clmlc.errors import OptionError, unknown
+from clmlc.frontends.language.sources import is_language_model
 from clmlc.frontends.pixels import declared_pipelines
 from clmlc.graph import Function
 from clmlc.passes.precision import PRECISIONS, check_pins
@@ -46,6 +48,8 @@ def read_entries(model: object, target: str = DEFAULT_TARGET, **arguments: Any) 
     """With no pins from samples yet."""
     check_names(arguments)
     arguments["target"] = target
+    if is_language_model(model) and isinstance(arguments.get("precision", Unsaid()), Unsaid):
+        arguments["precision"] = language.PRECISION
     if isinstance(model, Partition):
         options = _read_options(**completed(model, arguments))
         options = evolve(options, target=with_clml(options.target))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from clmlc.errors import ModelError
 
+GGUF_MAGIC = b"GGUF"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _ELF = b"\x7fELF"
 _GZIP = b"\x1f\x8b"
@@ -45,6 +46,18 @@ def _saved_model(path: Path, folder: Path) -> ModelError:
     return _to_tflite(f"{path} is a TensorFlow SavedModel", f"from_saved_model({str(folder)!r})")
 
 
+def _language_model(path: Path) -> ModelError:
+    return ModelError(
+        f"{path} is a language model, which cannot be used here. Give it by itself to "
+        "clmlc.compile or clmlc.llm.load."
+    )
+
+
+def is_hub_folder(path: Path) -> bool:
+    """As transformers saves a model. Keras writes a config.json too."""
+    return os.path.isfile(path / "config.json") and not os.path.isfile(path / "model.weights.h5")
+
+
 def refuse_foreign_folder(path: Path) -> None:
     if any(os.path.isfile(path / name) for name in ("saved_model.pb", "saved_model.pbtxt")):
         raise _saved_model(path, path)
@@ -52,9 +65,22 @@ def refuse_foreign_folder(path: Path) -> None:
         raise keras_file(path, "a Keras model, saved as a folder")
     if all(os.path.isfile(path / name) for name in ("mod.so", "mod.json")):
         raise ModelError(f"{path} is a model that TVM has compiled. {_TO_THE_SOURCE}")
+    if is_hub_folder(path):
+        raise _language_model(path)
+    if names := sorted(file.name for file in path.glob("*.gguf")):
+        raise ModelError(f"{path} is a folder. Give one of its files: {', '.join(names)}.")
+    if any(path.glob("*.safetensors")):
+        raise ModelError(f"{path} has weights, but no config.json. Download that too.")
 
 
 def refuse_foreign_file(path: Path, start: bytes) -> None:
+    if start.startswith(GGUF_MAGIC):
+        raise _language_model(path)
+    if start[8:10] == b'{"' and b'"data_offsets"' in start:
+        raise ModelError(
+            f"{path} is a safetensors file, which holds no graph. For a language model, give its "
+            "folder, with the config.json."
+        )
     if start.startswith(_HDF5):
         if _holds(path, b"model_config"):
             raise keras_file(path, "a Keras model in HDF5")

@@ -12,6 +12,7 @@ from clmlc.plan import artifact
 
 _TFLITE_IDENTIFIER = b"TFL3"
 _ONNX_FIRST_FIELD = b"\x08"
+_SUFFIXES = (".tflite", ".pt2", ".gguf")
 _NOT_MODELS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`",
     b"<!doctype": "is a web page, not a model. Download the raw file",
@@ -29,23 +30,27 @@ def format_of(path: Path) -> Literal["onnx", "tflite", "torchscript", "archive"]
             start = stream.read(512)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if not start:
-        raise ModelError(f"{path} is empty. Export or download the model again.")
-    for prefix, problem in _NOT_MODELS.items():
-        if start.lower().lstrip().startswith(prefix):
-            raise ModelError(f"{path} {problem}.")
+    refuse_non_model(path, start)
     if start[4:8] == _TFLITE_IDENTIFIER:
         return "tflite"
     # MediaPipe's bundles have padding before the archive.
     if start.lstrip(b"\0").startswith(ZIP_MAGIC):
         return "torchscript" if is_torchscript(path) else "archive"
     refuse_foreign_file(path, start)
-    if path.suffix.lower() in (".tflite", ".pt2") and not start.startswith(_ONNX_FIRST_FIELD):
+    if path.suffix.lower() in _SUFFIXES and not start.startswith(_ONNX_FIRST_FIELD):
         raise ModelError(
             f"{path} is damaged: it does not start as a {path.suffix} file does. "
             "Export or download it again."
         )
     return "onnx"
+
+
+def refuse_non_model(path: Path, start: bytes) -> None:
+    if not start:
+        raise ModelError(f"{path} is empty. Export or download the model again.")
+    for prefix, problem in _NOT_MODELS.items():
+        if start.lower().lstrip().startswith(prefix):
+            raise ModelError(f"{path} {problem}.")
 
 
 def require_torch(path: Path) -> None:
