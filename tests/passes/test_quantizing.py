@@ -4,14 +4,19 @@ import numpy as np
 import pytest
 import scipy.fft
 import scipy.linalg
+from attrs import evolve
 
+import clmlc
+from clmlc.frontends.language.functions import functions_of
 from clmlc.graph import constant
 from clmlc.graph.lazy import Borrowed
 from clmlc.graph.quantized import quantized_of
 from clmlc.passes.quantizing import rounding
 from clmlc.passes.quantizing.rounding import quantized
+from clmlc.runtime.module import artifact_of
 from clmlc.storage.words import packed_operand
 from clmlc.target import Target
+from tests.support.decoders import seeded_decoder
 from tests.support.float_weights import choices_of, dense, mixed_network, trained
 from tests.support.large_models import count_as_large
 from tests.support.onnx_builder import Model
@@ -212,3 +217,28 @@ def test_a_shared_weight_is_all_packed_or_all_float():
     assert len(shared.layers) == 2 and shared.quantized
     assert reasons(m.proto(y), keep_float32=["two"]) == {"one": "pinned"}
     assert reasons(m.proto(m.Add(y, weight))) == {"one": "read by another op too"}
+
+
+def _bits_by_layer(model, **options):
+    choices = choices_of(model, "int4", **options)
+    return {name: quantized_of(choice.quantized).field[0] for name, choice in choices.items()}
+
+
+@pytest.mark.parametrize(("outputs", "table", "head"), [(2051, 8, 8), (2500, 4, 8), (1000, 4, 4)])
+def test_a_vocabulary_keeps_8_bits(outputs, table, head):
+    m = Model()
+    y = m.Gather(trained(m, 2051, 33, terms=1), m.input(value=[2050, 0]), name="table")
+    y = dense(m, m.Relu(dense(m, y, 33, 2051, "up")), 2051, 33, "down")
+    model = m.proto(m.Softmax(dense(m, y, 33, outputs, "head")))
+    assert _bits_by_layer(model) == {"table": table, "up": 4, "down": 4, "head": head}
+
+
+def test_all_entries_share_a_tied_vocabulary():
+    decoder = seeded_decoder(layers=1, vocabulary=2051)
+    functions = functions_of(evolve(decoder, output=decoder.embedding), 16, "float32")
+    module = clmlc.compile(functions, weights="int4")
+    plans = artifact_of(module).entries.values()
+    words = [t for plan in plans for t in plan.tensors if "-bit codes" in t.layout]
+    of_vocabulary = [tensor for tensor in words if 2051 in tensor.shape]
+    assert len(of_vocabulary) == 6 and len({tensor.data for tensor in of_vocabulary}) == 1
+    assert all(("8-bit" in tensor.layout) == (2051 in tensor.shape) for tensor in words)

@@ -10,12 +10,14 @@ from clmlc.graph.quantized import quantized_of
 from clmlc.ops.movement import Reshape, Take, Transpose
 from clmlc.passes.quantizing.formulas import is_formula
 from clmlc.passes.quantizing.rounding import CODE_RANGES, quantized
+from clmlc.passes.quantizing.vocabulary import vocabulary_layers
 from clmlc.storage.words import weight_axes
 
 STORAGES = tuple(CODE_RANGES)
 _FEWEST_WEIGHTS, _FEWEST_CHANNELS = 1024, 4
 _FEWEST_TERMS, _NARROWEST_TABLE = 8, 16
 """Fewer terms fill no word. A narrower table holds boxes, colours or coordinates."""
+_FIXED = _SMALL, _NOT_TRAINED = "too small to gain", "not trained"
 
 _Users = Mapping[Node, Sequence[Node]]
 
@@ -51,10 +53,15 @@ def choose(function: Function, storage: str, pins: Collection[str]) -> list[Choi
     for node in users:
         if use := _weight_of(node):
             readers[use].append(node)
-    choices = []
+    reasons = {use: _objection(*use, users, roots, pins) for use in readers}
+    trained = {
+        layer: use for use in readers if reasons[use] not in _FIXED for layer in readers[use]
+    }
+    choices, of_words = [], vocabulary_layers(function, trained)
     for (weight, summed, channel), layers in readers.items():
-        reason = _objection(weight, summed, channel, users, roots, pins)
-        rounded = None if reason else quantized(weight, summed, channel, storage)
+        reason = reasons[weight, summed, channel]
+        own = storage if of_words.isdisjoint(layers) else "int8"
+        rounded = None if reason else quantized(weight, summed, channel, own)
         if rounded:
             rounded = evolve(rounded, name=weight.name, origins=weight.origins)
         reason = "" if rounded else reason or "not finite"
@@ -86,13 +93,13 @@ def _objection(
     is_table = any(isinstance(user.op, Take) for user in users[weight])
     is_thin = weight.shape[summed] < (_NARROWEST_TABLE if is_table else _FEWEST_TERMS)
     if is_thin or weight.shape[channel] < _FEWEST_CHANNELS or weight.type.size < _FEWEST_WEIGHTS:
-        return "too small to gain"
+        return _SMALL
     kernels = (node for user in users[weight] for node in _with_tail(user, users))
     if any(name in pins for node in (weight, *kernels) for name in node.origins):
         return "pinned"
     if weight in roots or not all(map(_weight_of, users[weight])):
         return "read by another op too"
-    return "not trained" if is_formula(weight, summed, channel) else ""
+    return _NOT_TRAINED if is_formula(weight, summed, channel) else ""
 
 
 def _with_tail(layer: Node, users: _Users) -> list[Node]:

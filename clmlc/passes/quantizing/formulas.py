@@ -7,6 +7,7 @@ leak into its quiet bins, and a position would be another.
 import numpy as np
 
 from clmlc.graph import Array, Node, constant
+from clmlc.graph.identity import remembered
 from clmlc.ops.derived import derived
 from clmlc.ops.movement import Take, slice_axes
 from clmlc.passes.weights import of_rows
@@ -18,6 +19,7 @@ _LARGEST_RESIDUAL = 0.05
 """As a share of a line's energy. Noise leaves about 2."""
 
 
+@remembered
 def is_formula(weight: Node, summed: int, channel: int) -> bool:
     sample = _sample(weight, summed, channel)
     if not np.isfinite(sample).all():

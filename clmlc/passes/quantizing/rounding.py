@@ -9,15 +9,14 @@ from collections.abc import Callable
 import numpy as np
 
 from clmlc.graph import Array, Node, Shape, constant, lazy
-from clmlc.graph.lazy import Box, Lazy
-from clmlc.graph.quantized import grid_of, spread
-from clmlc.ops.cast_and_select import cast
-from clmlc.ops.derived import derived
-from clmlc.ops.quantization import dequantize_blocks
+from clmlc.graph.identity import remembered
+from clmlc.graph.lazy import Borrowed, Box, Lazy
+from clmlc.graph.quantized import Quantized, grid_of, spread
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.storage.words import SMALL_UNIT, SMALLEST_HALF
 
 CODE_RANGES = {"int8": (-127, 127), "int4": (-8, 7)}
+_FIELDS = {"int8": (8, -128), "int4": (4, -8)}
 BLOCK = 32
 
 _PEAK_CODES = (-8, -8.4, -8.8, -7.6, -7, 7)
@@ -31,6 +30,7 @@ _LEAST_GAIN = 1.5
 _NEGLIGIBLE_SCALE = 2.0**-8
 
 
+@remembered
 def quantized(weight: Node, summed: int, channel: int, storage: str) -> Node | None:
     """Blocks lie along `summed`. None if a value is not finite, or could round to infinity."""
     measure = _searched_scales if storage == "int4" else _peaks_and_sums
@@ -42,8 +42,10 @@ def quantized(weight: Node, summed: int, channel: int, storage: str) -> Node | N
     else:
         scales, blocks = _int8_scales(found[0], found[1], weight.shape, blocks, channel)
     codes = _Codes(weight, scales, blocks, CODE_RANGES[storage])
-    parts = constant(codes if weight.lazy else codes.whole()), constant(scales), constant(0, "int8")
-    return derived(cast(dequantize_blocks(*parts, blocks), weight.dtype))
+    parts = codes, Borrowed(scales), Borrowed(np.broadcast_to(np.float32(0), scales.shape))
+    stored, steps, zeros = (constant(part if weight.lazy else part.whole()) for part in parts)
+    field = _FIELDS[storage]
+    return constant(Quantized(stored, steps, zeros, blocks, weight.dtype, given_field=field))
 
 
 class _Codes(Lazy):

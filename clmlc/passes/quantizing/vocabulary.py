@@ -1,0 +1,35 @@
+"""Finds a language model's output layer and its table, which 4 bits would ruin.
+
+No later layer averages out the noise in the logits. Each entry is judged alone, and all must agree,
+or a weight that they share is stored twice.
+"""
+
+from collections.abc import Mapping
+
+from clmlc.graph import Function, Node
+from clmlc.ops.matmul import MatMul
+from clmlc.ops.movement import Take
+
+_FEWEST_WORDS, _FEWEST_WORDS_A_FEATURE = 2048, 2
+
+
+def vocabulary_layers(
+    function: Function, layers: Mapping[Node, tuple[Node, int, int]]
+) -> set[Node]:
+    """Of the trained layers, each with its weight, its summed axis and that of its outputs."""
+    users, feeding = function.users(), set[Node]()
+    for node in reversed(list(users)):
+        # The chosen token may go round again, but as an integer.
+        if node.type.is_float and any(user in layers or user in feeding for user in users[node]):
+            feeding.add(node)
+    sizes = {
+        layer: (weight.shape[channel], weight.shape[summed])
+        for layer, (weight, summed, channel) in layers.items()
+        if weight.shape[channel] >= _FEWEST_WORDS
+        and weight.shape[channel] > _FEWEST_WORDS_A_FEATURE * weight.shape[summed]
+    }
+    last = {layer for layer in sizes if isinstance(layer.op, MatMul) and layer not in feeding}
+    tied = {sizes[layer] for layer in last}
+    # An entry that only fills a cache has the table, and leaves the output layer to another.
+    tables = (layer for layer in sizes if isinstance(layer.op, Take))
+    return last | {table for table in tables if function.state or sizes[table] in tied}
