@@ -189,3 +189,18 @@ def test_an_app_hears_of_each_build(programs, threads):
     assert heard("earlier", CLMLC_PROGRAM_CACHE=0) == []
     assert heard() == [f"{built}/{programs}" for built in range(programs + 1)]
     assert heard() == []
+
+
+def test_packing_shows_its_bytes():
+    script = """
+import numpy
+from clmlc import ir
+from clmlc.backends.weight_store import WeightStore
+
+packed = WeightStore.packed
+WeightStore.packed = lambda *args: await_rows(1) or packed(*args)
+x = ir.var("x", (500_000,))
+clmlc.compile(ir.Function([x], x + ir.const(numpy.arange(500_000, dtype="f"))), precision="float32")
+"""
+    drawn = on_terminal(script)
+    assert re.search(r"Packing the weights\D*\d/2 MB", drawn) and left_on_screen(drawn) == []
