@@ -128,31 +128,32 @@ class Emitter(Statements):
 
     def start_reads(self, value: Expr) -> None:
         """Reads now what `value` needs from memory, and leaves its arithmetic for later."""
-        if value.op in ("load", "texel"):
-            self.code(value)
-            return
-        for arg in value.args:
-            self.start_reads(arg)
+        for read in reads_of([value]):
+            self.code(read)
 
-    def hold(self, values: Sequence[Expr]) -> list[str]:
-        """Variables for `pass_on`, with these as their first values."""
-        names = [self.fresh("held") for _ in values]
-        for name, value in zip(names, values, strict=True):
-            self.line(
-                f"{spelling.type_name(value.dtype, value.lanes)} {name} = {self.code(value)};"
-            )
+    def hold(self, reads: Sequence[Expr]) -> list[str]:
+        """Variables for `pass_on`, with what these read as their first values."""
+        names = [self.fresh("held") for _ in reads]
+        for name, read in zip(names, reads, strict=True):
+            kind = "uint2" if _is_four_halves(read) else spelling.type_name(read.dtype, read.lanes)
+            self.line(f"{kind} {name} = {self._unconverted(read)};")
         return names
 
     def pass_on(
         self, held: Sequence[str], present: Sequence[Expr], coming: Sequence[Expr], goes_on: Expr
     ) -> None:
         """In a loop: takes this turn's values from those variables, and puts in the next."""
-        for name, value in zip(held, present, strict=True):
-            kind, self._names[value] = spelling.type_name(value.dtype, value.lanes), self.fresh("t")
-            self.line(f"const {kind} {self._names[value]} = {name};")
+        for name, read in zip(held, present, strict=True):
+            kind, self._names[read] = spelling.type_name(read.dtype, read.lanes), self.fresh("t")
+            value = f"widened({name})" if _is_four_halves(read) else name
+            self.line(f"const {kind} {self._names[read]} = {value};")
         with self.only_if(goes_on):
-            for name, value in zip(held, coming, strict=True):
-                self.line(f"{name} = {self.code(value)};")
+            for name, read in zip(held, coming, strict=True):
+                self.line(f"{name} = {self._unconverted(read)};")
+
+    def _unconverted(self, read: Expr) -> str:
+        """To widen halves, a kernel would have to wait for them."""
+        return self._read(read).removeprefix("widened") if _is_four_halves(read) else self.code(read)
 
     def code(self, value: Expr) -> str:
         """A name or a short C expression for `value`, after any statements that it needs."""
@@ -362,3 +363,16 @@ class Emitter(Statements):
         with self.block(f"for (int turn = 1; turn < {count}; turn += 1)"):
             self.line(f"const {spelling.type_name(value.dtype, value.lanes)} other = {cell};")
             self.line(f"{total} = {spelling.combined(value, total, 'other')};")
+
+
+def reads_of(values: Iterable[Expr]) -> list[Expr]:
+    """The loads and texels that they are computed from."""
+    found: dict[Expr, None] = {}
+    for value in values:
+        found |= dict.fromkeys([value] if value.op in ("load", "texel") else reads_of(value.args))
+    return list(found)
+
+
+def _is_four_halves(read: Expr) -> bool:
+    """From a buffer, and with no guard."""
+    return (read.op, read.lanes, len(read.args), read.value.dtype) == ("load", 4, 1, "float16")

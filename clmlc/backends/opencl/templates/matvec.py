@@ -11,6 +11,7 @@ import numpy as np
 from attrs import evolve
 
 from clmlc.backends.cost.needs import Count, Needs
+from clmlc.backends.opencl.emitter import reads_of
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
@@ -102,14 +103,15 @@ class MatrixVector(MatrixProduct):
         def scales(k: Expr, column: Expr) -> Expr:
             return kernel.read_scales4(right, (*batch, k, column))
 
-        def words(first: Expr) -> list[Expr]:
+        def reads(first: Expr) -> list[Expr]:
             starts = (first + n * _packed(kernel.spec).per_word for n in range(config["words"]))
-            return [
-                kernel.read_words4(right, (*batch, k, c)) for k in starts for c in tile.channels
-            ]
+            places = list(itertools.product(starts, tile.channels))
+            # A scale for each output is read once, before the loop.
+            own = [scales(*place) for place in places if _packed(kernel.spec).has_blocks]
+            return reads_of([*(steps(k, 0, column) for k, column in places), *own])
 
         block = _block(kernel.spec)
-        for slices in tile.over_turns(words if config["ahead"] else None):
+        for slices in tile.over_turns(reads if config["ahead"] else None):
             for _, same in itertools.groupby(slices, lambda own: own[0] // block):
                 sharing = list(same)
                 with tile.scaled_by(functools.partial(scales, sharing[0][0])):

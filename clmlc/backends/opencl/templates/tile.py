@@ -24,6 +24,8 @@ Slices = Sequence[tuple[Expr, int]]
 
 DEEPEST_SPLIT = 64
 """NVIDIA allows no more along the third axis of a work-group. One tile of rows needs only two."""
+_LONG_SUM = 64
+"""One item would take longer to add so many parts than several do, with another barrier."""
 _DEEP = 256
 """After sums of so many terms, a loop over the tile costs next to nothing."""
 
@@ -277,13 +279,14 @@ class Tile:
             for n in range(chunk):
                 kernel.line(f"{cell(self._part, n)} = {kernel.code(self.sums.result(first + n))};")
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            left = self._add_some_parts(cell, chunk)
             # The items that shared the depth now share the tile's sums.
             with (
                 kernel.block(""),
                 kernel.loop("share", chunk, self._part, self._split) as number,
             ):
                 kernel.line("float4 total = (float4)(0);")
-                with kernel.loop("other", self._split) as other:
+                with kernel.loop("other", left) as other:
                     kernel.line(f"total += {cell(other, number)};")
                 if self.sums.in_half:
                     # As `Sums.redo_overflows`, but the item must still reach the barriers.
@@ -291,3 +294,17 @@ class Tile:
                         write(number + first, None)
                 with kernel.block("else") if self.sums.in_half else nullcontext():
                     write(number + first, vector_named("total"))
+
+    def _add_some_parts(self, cell: Callable[[Expr, Expr], str], sums: int) -> int:
+        """Into the first parts, where items would be idle. Returns how many are left."""
+        kernel, left = self.kernel, 8 if self._split == _LONG_SUM else 16
+        if self._split < max(_LONG_SUM, left * sums):
+            return self._split
+        with kernel.only_if(self._part < left * sums):
+            own, number = expr.unravel(expr.clamp(self._part, left * sums), (left, sums))
+            kernel.line("float4 total = (float4)(0);")
+            with kernel.loop("other", self._split // left) as other:
+                kernel.line(f"total += {cell(other * left + own, number)};")
+            kernel.line(f"{cell(own, number)} = total;")
+        kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        return left
