@@ -128,7 +128,7 @@ class Emitter(Statements):
 
     def start_reads(self, value: Expr) -> None:
         """Reads now what `value` needs from memory, and leaves its arithmetic for later."""
-        for read in reads_of([value]):
+        for read in reads_of(value):
             self.code(read)
 
     def hold(self, reads: Sequence[Expr]) -> list[str]:
@@ -153,7 +153,9 @@ class Emitter(Statements):
 
     def _unconverted(self, read: Expr) -> str:
         """To widen halves, a kernel would have to wait for them."""
-        return self._read(read).removeprefix("widened") if _is_four_halves(read) else self.code(read)
+        return (
+            self._read(read).removeprefix("widened") if _is_four_halves(read) else self.code(read)
+        )
 
     def code(self, value: Expr) -> str:
         """A name or a short C expression for `value`, after any statements that it needs."""
@@ -365,12 +367,11 @@ class Emitter(Statements):
             self.line(f"{total} = {spelling.combined(value, total, 'other')};")
 
 
-def reads_of(values: Iterable[Expr]) -> list[Expr]:
-    """The loads and texels that they are computed from."""
-    found: dict[Expr, None] = {}
-    for value in values:
-        found |= dict.fromkeys([value] if value.op in ("load", "texel") else reads_of(value.args))
-    return list(found)
+def reads_of(value: Expr) -> list[Expr]:
+    """The loads and texels that it is computed from."""
+    if value.op in ("load", "texel"):
+        return [value]
+    return list(dict.fromkeys(read for arg in value.args for read in reads_of(arg)))
 
 
 def _is_four_halves(read: Expr) -> bool:

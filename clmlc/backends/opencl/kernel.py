@@ -140,11 +140,6 @@ class Kernel(Emitter):
         lanes = four_lanes(index, packed.lane_axis)
         return vectorize([unpacking.steps_at(packed, lane, self._load) for lane in lanes])
 
-    def read_words4(self, weight: Node, index: Index) -> Expr:
-        """The one read that `read_steps4` makes of the codes."""
-        packed = self.spec.packed_weights[weight]
-        return unpacking.word_at(packed, packed.words, index, self._load).args[0]
-
     def read_scales4(self, weight: Node, index: Index) -> Expr:
         packed = self.spec.packed_weights[weight]
         lanes = four_lanes(index, packed.lane_axis)

@@ -11,7 +11,6 @@ import numpy as np
 from attrs import evolve
 
 from clmlc.backends.cost.needs import Count, Needs
-from clmlc.backends.opencl.emitter import reads_of
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
@@ -104,15 +103,18 @@ class MatrixVector(MatrixProduct):
         def scales(k: Expr, column: Expr) -> Expr:
             return kernel.read_scales4(right, (*batch, k, column))
 
-        def reads(first: Expr) -> list[Expr]:
-            starts = (first + n * _packed(kernel.spec).per_word for n in range(config["words"]))
-            places = list(itertools.product(starts, tile.channels))
-            # A scale for each output is read once, before the loop.
-            own = [scales(*place) for place in places if _packed(kernel.spec).has_blocks]
-            return reads_of([*(steps(k, 0, column) for k, column in places), *own])
+        def operands(first: Expr) -> list[Expr]:
+            packed = _packed(kernel.spec)
+            hooks = [kernel.read_steps4]
+            # What serves a whole output is read once, before the loop.
+            if packed.has_blocks:
+                hooks += [kernel.read_scales4, *[kernel.read_offsets4] * bool(packed.offsets)]
+            starts = [first + n * packed.per_word for n in range(config["words"])]
+            places = itertools.product(hooks, starts, tile.channels)
+            return [read(right, (*batch, k, column)) for read, k, column in places]
 
         block = _block(kernel.spec)
-        for slices in tile.over_turns(reads if config["ahead"] else None):
+        for slices in tile.over_turns(operands if config["ahead"] else None):
             for _, same in itertools.groupby(slices, lambda own: own[0] // block):
                 sharing = list(same)
                 with tile.scaled_by(functools.partial(scales, sharing[0][0])):

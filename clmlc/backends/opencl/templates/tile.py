@@ -9,6 +9,7 @@ from attrs import frozen
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count
+from clmlc.backends.opencl.emitter import reads_of
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, ceil_div
@@ -74,6 +75,18 @@ def stages_of(problem: Problem, config: Config) -> tuple[Stage, Stage]:
 
 def stage_bytes(problem: Problem, config: Config) -> Count:
     return 16 * config["split"] * sum(stage.cells for stage in stages_of(problem, config))
+
+
+def _distinct_reads(
+    values: Callable[[Expr], list[Expr]], turns: int, length: int
+) -> Callable[[Expr], list[Expr]]:
+    """The same ones in every turn, though at a known place more of them would coincide."""
+
+    def reads(first: Expr) -> list[Expr]:
+        return [read for value in values(first) for read in reads_of(value)]
+
+    kept = {read: n for n, read in enumerate(reads(expr.variable("turn", turns) * length))}
+    return lambda first: list(map(reads(first).__getitem__, kept.values()))
 
 
 class Tile:
@@ -184,12 +197,12 @@ class Tile:
     def over_turns(self, ahead: Callable[[Expr], list[Expr]] | None = None) -> Iterator[Slices]:
         """Writes the loop. Yields the slices of a turn, and then those that are left.
 
-        `ahead(first input channel)` lists the reads of a turn that the one before it is to start.
+        `ahead(first input channel)` lists the values of a turn whose reads the one before starts.
         """
         problem, unroll = self._problem, self._config["unroll"]
         length, turns = 4 * problem.slices_a_turn, problem.whole_turns
         if turns and not self._staged:
-            ahead = ahead if turns > self._split else None
+            ahead = _distinct_reads(ahead, turns, length) if ahead and turns > self._split else None
             held = self.kernel.hold(ahead(expr.clamp(self._part, turns) * length)) if ahead else []
             with self.kernel.loop("slice", turns, self._part, self._split, unroll) as turn:
                 if ahead:
