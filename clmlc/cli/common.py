@@ -19,7 +19,13 @@ if TYPE_CHECKING:
     from clmlc.frontends.shapes import Shapes
     from clmlc.plan import Step
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, or a saved .clmlc.")]
+# These are text, since a Path would drop the "./" that tells a folder from a name on the hub.
+ModelPath = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model, its name on Hugging Face, or a .clmlc.")
+]
+SourcePath = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model, or its name on Hugging Face.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InputFile = Annotated[
     Path | None,
@@ -64,9 +70,17 @@ def parse_state(texts: Sequence[str] | None) -> dict[str, str]:
     return state
 
 
-def beside(model: Path, suffix: str) -> Path:
-    """Unlike `with_suffix`, it takes a path with no name, which reading then refuses."""
-    return model.parent / f"{model.stem}{suffix}"
+def beside(model: str, suffix: str) -> Path:
+    """For a model on the hub, in the current folder. Only a file's name loses its extension."""
+    from clmlc.frontends.language.sources import is_hub_name
+
+    path = Path(model)
+    if is_hub_name(model):
+        return Path(path.name.removesuffix(".gguf") + suffix)
+    if not os.path.isdir(path):
+        return path.parent / f"{path.stem}{suffix}"
+    folder = path.resolve() if path.name in ("", "..") else path
+    return folder.parent / f"{folder.name}{suffix}"
 
 
 def make_way_for(output: Path | None) -> None:

@@ -67,35 +67,45 @@ def files_in(options: Options) -> list[Path | None]:
     return [options.get("tuning"), options.get("calibration"), *samples]
 
 
-def open_module(path: Path, options: Mapping[str, Any]) -> "Module":
+def fetch(model: str) -> None:
+    """Before a spinner starts, which would garble the bars of a download."""
+    from clmlc.frontends.language.sources import is_hub_name, located
+
+    if is_hub_name(model):
+        located(model)
+
+
+def open_module(model: str, options: Mapping[str, Any]) -> "Module":
     """Loads a saved module, or compiles a model."""
     from clmlc.compiler.compile import compile
     from clmlc.compiler.precompiled import as_module, is_compiled
 
-    if not is_compiled(path):
-        with common.progress(f"Compiling {path.name}"):
-            return compile(path, **options)
-    return as_module(path, options)
+    if not is_compiled(model):
+        fetch(model)
+        with common.progress(f"Compiling {Path(model).name}"):
+            return compile(model, **options)
+    return as_module(model, options)
 
 
 def open_with_inputs(
-    path: Path, options: Mapping[str, Any], input_file: Path | None
-) -> tuple["Module", dict[str, Any]]:
+    model: str, options: Mapping[str, Any], input_file: Path | None
+) -> tuple["Module", "Module", dict[str, Any]]:
+    """The module, its entry that takes the inputs, and those."""
     from clmlc.cli import arrays, frames
     from clmlc.preprocess.parsing import declared_in, from_notes
     from clmlc.runtime.module import entry_taking, internals
 
     text = options.get("preprocess")
     others = {name: value for name, value in options.items() if name != "preprocess"}
-    pipeline = frames.pipeline_for(text, path, input_file)
-    module = open_module(path, {**others, "preprocess": pipeline} if pipeline else others)
+    pipeline = frames.pipeline_for(text, Path(model), input_file)
+    module = open_module(model, {**others, "preprocess": pipeline} if pipeline else others)
     if input_file is None:
-        module = first_entry(module)
-        return module, internals(module).sample_inputs()
+        first = first_entry(module)
+        return module, first, internals(first).sample_inputs()
     notes = internals(module).plan.notes
     own, declared = from_notes(notes), declared_in(notes)
     inputs = arrays.read_inputs(input_file, module.inputs, own, declared, text)
-    return entry_taking(module, inputs), inputs
+    return module, entry_taking(module, inputs), inputs
 
 
 def first_entry(module: "Module") -> "Module":

@@ -26,7 +26,7 @@ def profile(
 
     protect(trace, FileKind.TRACE, [model, input_file, *compiling.files_in(options)])
     common.make_way_for(trace)
-    module, inputs = compiling.open_with_inputs(model, options, input_file)
+    _, module, inputs = compiling.open_with_inputs(model, options, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)
     with common.progress("Timing"):
@@ -40,7 +40,7 @@ def profile(
 
 @compiling.takes_options()
 def verify(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")],
+    model: common.SourcePath,
     options: compiling.Options,
     input_files: Annotated[
         list[Path] | None,
@@ -63,6 +63,7 @@ def verify(
     from clmlc.debug.verification import run_verification
 
     inputs = compiling.input_files(input_files, options.get("preprocess"))
+    compiling.fetch(model)
     with common.progress("Starting") as tell:
         result = run_verification(model, inputs, compiled, tolerance, options, tell)
     common.report(as_json, result.as_dict(), str(result))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clmlc.cli import common, compiling
-from clmlc.errors import ClmlcWarning, InputError
+from clmlc.errors import ClmlcWarning, InputError, ModelError
 
 if TYPE_CHECKING:
     from clmlc.evaluation.report import Report, Scored
@@ -21,9 +21,9 @@ Scheduler = Annotated[
 ]
 
 
-@compiling.takes_options("preprocess", "state")
+@compiling.takes_options("preprocess", "state", "context")
 def evaluate(
-    model: common.ModelPath,
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model, or a saved .clmlc.")],
     options: compiling.Options,
     folder: Annotated[
         Path, typer.Argument(metavar="FOLDER", help="Photos, in a folder for each class.")
@@ -70,10 +70,13 @@ def evaluate(
     from clmlc.compiler.precompiled import options_of, refuse_changes
     from clmlc.evaluation import classifier, dataset, report, scoring, shards
     from clmlc.evaluation.classes import check_numbered_classes, number_classes
+    from clmlc.frontends.language.sources import is_language_model
     from clmlc.photos.files import require_pillow
     from clmlc.plan.artifact import is_artifact
     from clmlc.runtime.selection import resolve_target
 
+    if is_language_model(model):
+        raise ModelError(f"eval measures classifiers of photos, and {model} is a language model.")
     require_pillow()
     if isinstance(options.get("shapes"), list):
         raise InputError("eval runs one entry. Give each input one --shape.")

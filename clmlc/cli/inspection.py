@@ -65,7 +65,8 @@ def inspect(
     if not (html or as_json) and (after is not None or tensors or adreno or kernels):
         # None of these shows a time.
         measure = False
-    with common.progress(f"Compiling {model.name}"):
+    compiling.fetch(model)
+    with common.progress(f"Compiling {Path(model).name}"):
         found = inspection.inspect(model, measure=measure, **options)
     result, texts = found.as_dict(), []
     if after is not None:

@@ -78,7 +78,7 @@ def run(
     kind = FileKind.NPY if output and output.suffix.lower() == ".npy" else FileKind.NPZ
     protect(output, kind, [model, input_file, *compiling.files_in(options)])
     common.make_way_for(output)
-    module, inputs = compiling.open_with_inputs(model, options, input_file)
+    _, module, inputs = compiling.open_with_inputs(model, options, input_file)
     is_random = input_file is None and bool(inputs)
     if output and is_random:
         raise OptionError(
@@ -121,14 +121,21 @@ def bench(
     """Time a model, from input on the host to output on the host."""
     from attrs import asdict
 
-    module, inputs = compiling.open_with_inputs(model, options, input_file)
+    from clmlc.cli.token_rates import rate_table, token_rates
+
+    whole, module, inputs = compiling.open_with_inputs(model, options, input_file)
     with common.progress("Building the kernels"):
         module.run(inputs)
     timing = module.benchmark(inputs, runs)
-    common.report(
-        as_json,
-        {"device": str(module.device), "launches": len(module.steps), **asdict(timing)},
+    result = {"device": str(module.device), "launches": len(module.steps), **asdict(timing)}
+    lines = [
         f"{timing.median_ms:.3f} ms median, {timing.min_ms:.3f} ms best, over {timing.runs} runs "
-        f"of {_launches(module)}\n"
+        f"of {_launches(module)}",
         f"on {module.device}{common.hardware_caveat(module.device.kind, module.steps)}",
-    )
+    ]
+    with common.progress("Timing"):
+        rates = token_rates(whole, runs)
+    if rates:
+        result["tokens_per_second"] = rates
+        lines += ["", rate_table(rates)]
+    common.report(as_json, result, "\n".join(lines))

@@ -13,7 +13,7 @@ from clmlc.errors import OptionError
 
 @compiling.takes_options("tuning", "keep_small_regions")
 def tune(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")],
+    model: common.SourcePath,
     options: compiling.Options,
     output: Annotated[
         Path | None,

@@ -42,6 +42,8 @@ class Source:
     """One more signature of a file, which the user has not asked for by name."""
     attachments: Mapping[str, bytes] = field(factory=dict)
     """For the module to carry."""
+    importance: int = 1
+    """Its share of a tuner's time, beside the others'."""
 
 
 @frozen
@@ -124,12 +126,7 @@ def blaming(name: str, source: Source, count: int) -> Iterator[None]:
 
 def _sources(model: object, options: Options) -> list[Source]:
     if is_language_model(model):
-        functions, options, attachments = language.expanded(model, options)
-        return [
-            Source(name, function, function, options, has_siblings=True, attachments=attachments)
-            for name, function in functions.items()
-            if name in entries_named(options.entry or name, functions)
-        ]
+        return _of_language_model(model, options)
     if options.context is not None:
         if isinstance(model, str | os.PathLike):
             format_of(Path(model))
@@ -146,6 +143,23 @@ def _sources(model: object, options: Options) -> list[Source]:
     shared = evolve(options, entry=None)
     shares = {name: share_of(shared, name, model, _BY_FUNCTION[:3]) for name in model}
     return [each for name in model for each in _signatures(name, model[name], shares[name])]
+
+
+def _of_language_model(model: object, options: Options) -> list[Source]:
+    functions, options, attachments = language.expanded(model, options)
+    chosen = functions if options.entry is None else entries_named(options.entry, functions)
+    return [
+        Source(
+            name,
+            functions[name],
+            functions[name],
+            options,
+            has_siblings=True,
+            attachments=attachments,
+            importance=language.IMPORTANCE.get(name, 1),
+        )
+        for name in chosen
+    ]
 
 
 def share_of(

@@ -6,11 +6,14 @@ from attrs import evolve
 
 from clmlc.compiler.options import DEFAULT_CONTEXT, Options
 from clmlc.errors import OptionError
+from clmlc.frontends.language import protocol
 from clmlc.frontends.language.functions import attachments_of, functions_of
 from clmlc.frontends.language.sources import located, read
 from clmlc.graph import Function
 
 PRECISION = "float16_acc32"
+IMPORTANCE = {protocol.DECODE: 4, protocol.PREFILL: 4}
+"""The other entries have few layers of their own."""
 _FOR_OTHER_MODELS = ("shapes", "state", "params", "example_inputs", "samples", "preprocess")
 
 

@@ -13,6 +13,7 @@ from clmlc.compiler.options import DEFAULTS, Kept, check_names, kept_in
 from clmlc.compiler.partitioned import SHAPE_THE_GRAPH, Partition
 from clmlc.compiler.preparation import read_entries
 from clmlc.errors import OptionError
+from clmlc.frontends.language.sources import is_language_model
 from clmlc.frontends.shapes import UNNAMED, check_shapes
 from clmlc.plan import Plan
 from clmlc.plan.artifact import is_artifact
@@ -92,7 +93,9 @@ def read_as_compiled(
     entries = []
     for name, plan in plans.items():
         arguments = {**options, **options_of(plan), "entry": plan.notes.get("function")}
-        if isinstance(model, Partition) and name in model.prepared:
+        if is_language_model(model):
+            del arguments["shapes"]
+        elif isinstance(model, Partition) and name in model.prepared:
             own = model.prepared[name].options
             done = [o for o in SHAPE_THE_GRAPH if o == "shapes" or getattr(own, o)]
             arguments |= {**dict.fromkeys(done), "entry": name}

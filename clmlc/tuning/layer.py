@@ -1,5 +1,7 @@
 """One kernel of a model, cut out so that it can be run, checked and timed alone."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from attrs import evolve, frozen
 
@@ -12,6 +14,7 @@ from clmlc.backends.weight_store import WeightStore
 from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.graph.quantized import quantized_of
+from clmlc.ops.attention import Band
 from clmlc.ops.cast_and_select import Copy
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.plan import Plan
@@ -45,6 +48,9 @@ class Layer:
         """`size` is that of the made-up inputs."""
         random, group = np.random.default_rng(0), spec.group
         copies = {node: _stand_in(node, spec.tensors[node], random, size) for node in group.inputs}
+        for node, position in typical_positions(group.nodes).items():
+            if node in copies:
+                copies[node] = evolve(constant(position), name=node.name)
         for node in group.nodes:
             copies[node] = node.with_args(*(copies.get(arg, arg) for arg in node.args))
         tensors = {
@@ -104,6 +110,16 @@ class Layer:
             return np.array_equal(result, self.expected)
         tolerance = max(_TOLERANCES[self.spec.precision], 2e-3 * (result.dtype == np.float16))
         return relative_error(result, self.expected) <= tolerance
+
+
+def typical_positions(nodes: Iterable[Node]) -> dict[Node, Array]:
+    """Half way through its cache, for each position of queries. At 0, attention has no work."""
+    positions = {}
+    for node in nodes:
+        if isinstance(node.op, Band) and not (first := node.args[1]).is_constant:
+            queries, keys = node.shape[-2:]
+            positions[first] = np.full(first.shape, max(keys - queries, 0) // 2, first.dtype)
+    return positions
 
 
 def _stand_in(node: Node, tensor: DeviceTensor, random: np.random.Generator, size: float) -> Node:

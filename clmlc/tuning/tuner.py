@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from clmlc.backends.opencl.templates.overwrite import InPlace
 from clmlc.backends.opencl.tuning_records import TuningRecord, append_records, read_records
 from clmlc.compiler.calibrated import with_calibration
 from clmlc.compiler.kernels import partition_into_kernels, quantized_for_libraries
-from clmlc.compiler.options import DEFAULT_TARGET, GivenShapes, Options
+from clmlc.compiler.options import DEFAULT_PRECISION, DEFAULT_TARGET, GivenShapes, Options
 from clmlc.compiler.pipeline import Weights
 from clmlc.compiler.preparation import read_entries, samples_of, with_pins
 from clmlc.compiler.trial import quietly
@@ -34,7 +34,6 @@ from clmlc.tuning.regions import RegionVerdict
 from clmlc.tuning.search import Search
 from clmlc.tuning.trial_log import append_trial, log_beside
 from clmlc.tuning.trials import Trial, Trials, check_budget
-from clmlc.tuning.verdict import Verdict
 
 _SAVE_INTERVAL_SECONDS = 5
 _SHARE_OF_REGIONS = 0.25
@@ -68,7 +67,7 @@ def tune(
     seconds: float = 120,
     device: str | int | None = None,
     shapes: GivenShapes | None = None,
-    precision: str = "float32",
+    precision: str = DEFAULT_PRECISION,
     progress: bool | None = None,
     scheduler: str | None = None,
     **options: Any,
@@ -78,7 +77,7 @@ def tune(
     Pass that file to `compile` as `tuning=`. Tuning into it again goes on from where it stopped.
 
     Args:
-        seconds: the time budget, which the entries share equally.
+        seconds: the time budget, which the entries share.
         progress: whether to draw a bar on stderr; by default, if it is a terminal.
         scheduler: the address of a Dask scheduler, whose workers' devices time the candidates.
         options: passed on as to `compile`.
@@ -113,14 +112,19 @@ def tune(
             warnings.warn(message, ClmlcWarning, stacklevel=2)
         append_records(records, [])
         reports, weights, end = [], Weights(), start + seconds
+        searched: set[str] = set()
         for left, entry in zip(range(len(entries), 0, -1), entries, strict=True):
             settings = evolve(entry.options, packings=weights.packings)
-            share, forms = (end - start) / left, _forms_of(entry.function, settings)
+            rest = sum(each.source.importance for each in entries[-left:])
+            share = (end - start) * entry.source.importance / rest
+            forms, done = _forms_of(entry.function, settings), frozenset(searched)
             share *= 1 - _SHARE_OF_REGIONS * bool(settings.target.libs)
             parts = []
             for form in forms:
-                budget = start, share / len(forms)
-                parts.append(_tune(bench, form, settings, records, log, earlier, *budget, progress))
+                budget = start, share / len(forms), progress
+                part, workloads = _tune(bench, form, settings, records, log, earlier, done, *budget)
+                parts.append(part)
+                searched |= workloads
                 if left > 1 or settings.target.libs:
                     earlier, start = read_records(records), time.monotonic()
             timed: TuningReport | RegionVerdict = parts[0]
@@ -165,15 +169,18 @@ def _tune(
     records: PathLike,
     log: Path,
     earlier: Sequence[TuningRecord],
+    done: Collection[str],
     start: float,
     seconds: float,
     progress: bool | None,
-) -> TuningReport:
+) -> tuple[TuningReport, set[str]]:
+    """And the workloads that it searched. `done` has those of earlier entries."""
     chosen, precision = bench.device, settings.precision
     key = (chosen.name, chosen.driver, precision)
     resumed = {r.workload: r for r in earlier if (r.device, r.driver, r.precision) == key}
     judge = bench.judge_of(function, settings)
     specs = [spec for spec in judge.specs if spec.needs_kernel and not InPlace().accepts(spec)]
+    specs = [spec for spec in specs if workload_of(spec) not in done]
     uses = Counter(map(workload_of, specs))
     searches = {}
     for workload, spec in {workload_of(spec): spec for spec in specs[::-1]}.items():
@@ -181,7 +188,7 @@ def _tune(
         searches[workload] = Search(own, uses[workload], resumed.get(workload), left_out)
     journal = _Journal(records, chosen, precision, resumed)
     deadline = start + seconds - judge.seconds_needed
-    if deadline < time.monotonic():
+    if searches and deadline < time.monotonic():
         message = f"{seconds:g} s leave no time to search after building the model. Give more."
         warnings.warn(message, ClmlcWarning, stacklevel=2)
     by_spec = {search.spec: search for search in searches.values()}
@@ -204,9 +211,9 @@ def _tune(
             journal.save(searches)
         show(time.monotonic() - start, "Checking the whole model")
         verdict = judge.judge(list(journal.latest.values()))
-        journal.withdraw(verdict)
+        journal.withdraw([w for w in verdict.withdrawn if w not in done])
         show(seconds, "Tuned")
-    return TuningReport(
+    summary = TuningReport(
         str(records),
         str(log),
         str(chosen),
@@ -216,6 +223,7 @@ def _tune(
         verdict.untuned_ms,
         verdict.tuned_ms,
     )
+    return summary, set(searches)
 
 
 def _next_trial(searches: Mapping[str, Search]) -> Trial | None:
@@ -248,8 +256,8 @@ class _Journal:
                     changed.append(record)
         self._append(changed)
 
-    def withdraw(self, verdict: Verdict) -> None:
-        self._append([evolve(self.latest[w], template="", config={}) for w in verdict.withdrawn])
+    def withdraw(self, workloads: Sequence[str]) -> None:
+        self._append([evolve(self.latest[w], template="", config={}) for w in workloads])
 
     def _append(self, records: list[TuningRecord]) -> None:
         if records:

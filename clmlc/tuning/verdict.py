@@ -16,6 +16,7 @@ from clmlc.graph import Array, Function
 from clmlc.plan.status import never_failing
 from clmlc.runtime.inputs import seeded_inputs
 from clmlc.runtime.module import Module
+from clmlc.tuning.layer import typical_positions
 
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.05
@@ -37,8 +38,11 @@ class Judge:
         self._options, self._device = options, device
         self._function, self.specs = partition_into_kernels(function, options)
         self._workloads = {(s.group.origins, s.group.op_names): workload_of(s) for s in self.specs}
+        positions = typical_positions(self._function.nodes())
+        self._positions = {n.name: x for n, x in positions.items() if n in self._function.params}
         self._untuned = self._build([])
-        self._inputs = seeded_inputs(self._untuned.inputs)
+        seeded = seeded_inputs(self._untuned.inputs)
+        self._inputs = {name: self._positions.get(name, x) for name, x in seeded.items()}
         self._before = self._time_by_workload(self._untuned)
         racing = 2 * _ROUNDS * max(_SECONDS_A_ROUND, 2e-3 * sum(self._before.values()))
         self.seconds_needed = 1.5 * (time.monotonic() - start) + racing
@@ -63,7 +67,10 @@ class Judge:
             self._options.unusable_templates,
             self._options.forced_templates,
         )
-        return Module(never_failing(generate(self._function, kernels, self._options)), self._device)
+        plan = never_failing(generate(self._function, kernels, self._options))
+        module = Module(plan, self._device)
+        module.set_state({name: x for name, x in self._positions.items() if name in plan.state})
+        return module
 
     def _time_by_workload(self, module: Module) -> dict[str, float]:
         rounds: dict[str, list[float]] = defaultdict(lambda: [0.0] * _ROUNDS)

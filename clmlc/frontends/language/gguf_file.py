@@ -89,13 +89,14 @@ class _Header:
         for _ in range(key_count):
             if (key := self._strings(1)[0]) in metadata:
                 raise _Damage(f"it has the key {key!r} twice")
-            metadata[key] = self._values(*self._unpack("<I"), 1)[0]
+            metadata[key] = self._values(self._unpack("<I")[0], 1)[0]
         listed = {}
         for _ in range(tensor_count):
             name, (rank,) = self._strings(1)[0], self._unpack("<I")
             if name in listed or rank > _MOST_AXES:
                 raise _Damage("its list of tensors is garbled")
-            listed[name] = self._unpack(f"<{rank}Q")[::-1], *self._unpack("<IQ")
+            *extents, code, offset = self._unpack(f"<{rank}QIQ")
+            listed[name] = tuple(extents[::-1]), code, offset
         step = Settings(metadata, self._path).count("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         start = self._at + -self._at % step
         return metadata, {

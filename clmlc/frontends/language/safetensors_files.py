@@ -57,7 +57,7 @@ def stored_in(folder: Path) -> dict[str, StoredTensor]:
 def _stored_in_file(path: Path, file: Extent) -> dict[str, StoredTensor]:
     """The library checks the header, but does not tell where a tensor lies."""
     try:
-        safe_open(file.path, "numpy")  # type: ignore[no-untyped-call]
+        safe_open(file.path, "numpy")
     except (SafetensorError, OSError) as error:
         refuse_non_model(path, file.part(0, min(file.nbytes, 512)).read())
         raise ModelError(f"{path} is damaged or cut short: {error}. Download it again.") from error
