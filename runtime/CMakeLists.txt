@@ -54,7 +54,7 @@ install(TARGETS clmlc)
 install(FILES include/clmlc.h include/clmlc_backend.h TYPE INCLUDE)
 
 if(CLMLC_TOOLS)
-  foreach(example classify stream)
+  foreach(example classify stream generate)
     add_executable(${example} examples/${example}.c)
     target_link_libraries(${example} PRIVATE clmlc)
   endforeach()

@@ -19,7 +19,7 @@
  * load a module for each stream, or swap the state with clmlc_get_state and clmlc_set_state.
  *
  * Release each once, in any order and on any thread: a module keeps what it needs of its model and
- * its workspace. Releasing NULL does nothing.
+ * its workspace, and a generator keeps its module. Releasing NULL does nothing.
  */
 #ifndef CLMLC_H
 #define CLMLC_H
@@ -52,7 +52,9 @@ typedef enum clmlc_status {
     CLMLC_ERROR_DEVICE = 3,   /* There is no usable device, or it refused the work. */
     CLMLC_ERROR_MEMORY = 4,   /* The host is out of memory. */
     CLMLC_ERROR_RUN = 5,      /* A node met an index out of range, say, or overflowed a half. */
-    CLMLC_ERROR_STATE = 6     /* A failed run has lost a state. Set it or reset it. */
+    CLMLC_ERROR_STATE = 6,    /* A failed run has lost a state. Set it or reset it. */
+    CLMLC_ERROR_CONTEXT = 7,  /* The tokens do not fit a language model's context. */
+    CLMLC_ERROR_CANCELLED = 8 /* clmlc_generator_cancel was called. */
 } clmlc_status;
 
 /* The cause and the remedy of this thread's last failure. */
@@ -219,6 +221,47 @@ CLMLC_API clmlc_status clmlc_bind_output(clmlc_module *module, size_t index,
 CLMLC_API clmlc_status clmlc_set_flush_interval(clmlc_module *module, uint32_t steps);
 /* Replays recorded launches where the driver can. `active`, if not NULL, says whether it does. */
 CLMLC_API clmlc_status clmlc_set_recording(clmlc_module *module, bool wanted, bool *active);
+
+/* A generator continues token ids with a language model. It counts as part of its module, which
+ * serves one thread at a time; only clmlc_generator_cancel is for any thread. */
+typedef struct clmlc_generator clmlc_generator;
+
+typedef struct clmlc_language {
+    size_t context;    /* The most tokens that the model can continue. */
+    size_t vocabulary; /* Ids are below this. */
+    const int32_t *stop_tokens;
+    size_t stop_token_count;
+} clmlc_language;
+
+/* Zero is the default of every field but `size`. They apply in this order. */
+typedef struct clmlc_sampling {
+    size_t size;       /* sizeof(clmlc_sampling), so that later releases can add fields. */
+    float temperature; /* 0 takes the likeliest token. */
+    uint32_t top_k;    /* Keeps so many of the likeliest; 0 all. */
+    float top_p;       /* Keeps the fewest that hold this share of the probability; 0 or 1 all. */
+    uint32_t seed;     /* The same seed and tokens give the same answer. */
+} clmlc_sampling;
+
+/* `module` is loaded from `model`. It reads an attachment, as clmlc_model_attachment does. */
+CLMLC_API clmlc_status clmlc_generator_create(const clmlc_model *model, clmlc_module *module,
+                                              clmlc_generator **out);
+CLMLC_API void clmlc_generator_release(clmlc_generator *generator);
+/* The generator owns the result. */
+CLMLC_API const clmlc_language *clmlc_generator_language(const clmlc_generator *generator);
+
+/* Copies the whole conversation, and returns at once. With NULL for `sampling`, each token is the
+ * likeliest. A refused call changes nothing. */
+CLMLC_API clmlc_status clmlc_generator_prompt(clmlc_generator *generator, const int32_t *tokens,
+                                              size_t count, const clmlc_sampling *sampling);
+/* Adds a token to the conversation, and says whether it ends the answer. The device computes the
+ * one after it meanwhile. The first call for a prompt feeds the model all that follows the tokens
+ * that its cache already has. After a failed run, or other use of the module, that is all of them:
+ * the generator restores the state by itself. */
+CLMLC_API clmlc_status clmlc_generator_next(clmlc_generator *generator, int32_t *token,
+                                            bool *is_stop);
+/* Until the next prompt, clmlc_generator_next gives CLMLC_ERROR_CANCELLED. One that is under way
+ * first ends its chunk of the prompt, or gives its token. The cache keeps what it has been fed. */
+CLMLC_API void clmlc_generator_cancel(clmlc_generator *generator);
 
 #ifdef __cplusplus
 }

@@ -30,7 +30,8 @@ static clmlc_status enqueue_steps(clmlc_module *module, cl_command_queue queue, 
     return CLMLC_OK;
 }
 
-clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_event *events) {
+static clmlc_status enqueue(clmlc_module *module, cl_command_queue queue, cl_event *events,
+                            cl_event *end) {
     TRY(clm_check_process());
     TRY(clm_admit(module));
     TRY(clm_check_inputs(module));
@@ -39,8 +40,28 @@ clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_ev
     if (!status && module->shared->poisons) status = clm_poison(module, queue);
     if (!status) status = clm_clear_status(module, queue);
     if (!status) status = enqueue_steps(module, queue, events);
-    if (!status) status = clm_download(module, queue);
+    if (!status) status = clm_download(module, queue, end);
     if (status) return clm_abandon(module, queue, status);
     clm_take_off(module);
     return CLMLC_OK;
+}
+
+clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_event *events) {
+    return enqueue(module, queue, events, NULL);
+}
+
+clmlc_status clm_start_run(clmlc_module *module, cl_event *end) {
+    cl_command_queue queue = module->workspace->queue;
+    cl_event event = NULL;
+    TRY(enqueue(module, queue, NULL, &event));
+    /* Without an event to wait for later, wait now. */
+    if (!event) return clm_conclude(module, cl.Finish(queue));
+    cl_int code = cl.Flush(queue);
+    if (!code) {
+        *end = event;
+        return CLMLC_OK;
+    }
+    cl.Finish(queue);
+    cl.ReleaseEvent(event);
+    return clm_conclude(module, code);
 }

@@ -12,6 +12,7 @@ enum { ADRENO_FLUSH_INTERVAL = 10 };
 static clmlc_status create(clmlc_workspace *workspace, const clmlc_model *model, clm_shared **out) {
     clm_shared *shared = *out = calloc(1, sizeof *shared);
     if (!shared) return clm_out_of_memory();
+    shared->references = 1;
     shared->workspace = workspace;
     shared->model = (clmlc_model *)model;
     clm_add(&workspace->references, 1);
@@ -132,9 +133,12 @@ clmlc_status clmlc_module_load(clmlc_workspace *workspace, const clmlc_model *mo
     return status;
 }
 
+void clm_drop_module(clm_shared *shared) {
+    if (!clm_has_inherited_driver() && !clm_add(&shared->references, -1)) release(shared);
+}
+
 void clmlc_module_release(clmlc_module *module) {
-    if (module && module == &module->shared->owner && !clm_has_inherited_driver())
-        release(module->shared);
+    if (module && module == &module->shared->owner) clm_drop_module(module->shared);
 }
 
 clmlc_status clmlc_module_entry(clmlc_module *module, const char *name, clmlc_module **out) {
@@ -169,14 +173,7 @@ clmlc_status clmlc_run(clmlc_module *module) {
 clmlc_status clmlc_start(clmlc_module *module) {
     NEED(module);
     if (clm_profiling_requested()) return clmlc_run(module);
-    cl_command_queue queue = module->workspace->queue;
-    TRY(clm_enqueue_run(module, queue, NULL));
-    /* Without an event to wait for later, wait now. */
-    if (clm_fence(module, &module->live->started)) return clm_conclude(module, cl.Finish(queue));
-    cl_int code = cl.Flush(queue);
-    if (!code) return CLMLC_OK;
-    cl.Finish(queue);
-    return clm_conclude(module, code);
+    return clm_start_run(module, &module->live->started);
 }
 
 clmlc_status clmlc_poll(clmlc_module *module, bool *done) {

@@ -95,6 +95,7 @@ typedef struct clm_held_state {
 typedef struct clm_shared {
     /* What the load gives: a copy of the first entry, so that no entry can release the rest. */
     clmlc_module owner;
+    long references; /* The caller's, and one for each generator. */
     clmlc_workspace *workspace;
     clmlc_model *model;
     clm_variant variant;
@@ -104,11 +105,15 @@ typedef struct clm_shared {
     /* A ring of the runs that nobody has waited for, in the order of the queue. */
     const clmlc_module *flights[CLM_MOST_RUNS_IN_FLIGHT];
     size_t first_flight, flight_count;
+    uint64_t changes; /* Grows with whatever may change the state. */
     bool poisons;
     clm_library libraries[CLM_MOST_BACKENDS]; /* For the model's backends; all loaded, or none. */
     void **borders;                           /* Room for those of any step. */
     char description[256], warning[CLM_CAUSE_BYTES + 256];
 } clm_shared;
+
+/* module.c. Gives up a reference. */
+void clm_drop_module(clm_shared *shared);
 
 /* memory.c. Allocating uploads the constants, and marks the sections that it `was_read`. */
 clmlc_status clm_allocate_tensors(clm_shared *shared, bool *was_read);
@@ -126,14 +131,15 @@ clmlc_status clm_create_ports(clmlc_module *module);
 void clm_release_ports(clmlc_module *module);
 clmlc_status clm_check_inputs(const clmlc_module *module);
 clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue);
-clmlc_status clm_download(clmlc_module *module, cl_command_queue queue);
-/* An event that completes after all that is on the queue. */
-clmlc_status clm_fence(clmlc_module *module, cl_event *event);
+/* `end`, if not NULL, gets an event that completes after all that is on the queue, or NULL. */
+clmlc_status clm_download(clmlc_module *module, cl_command_queue queue, cl_event *end);
+/* Where the next run leaves a first output of a few bytes: apart from that of the run before it. */
+const void *clm_alternate_output(clmlc_module *module);
 
 /* status.c. Clearing and fetching are for the run that is being enqueued. */
 size_t clm_status_bytes(const clm_plan *plan);
 clmlc_status clm_clear_status(clmlc_module *module, cl_command_queue queue);
-clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue);
+clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue, cl_event *event);
 /* Of the run that has ended at this place in `flights`: 0, or a fault counted from 1. */
 uint32_t clm_fault(const clmlc_module *module, size_t flight);
 /* These three are about the last run, which has succeeded. Copying is for an output that varies. */
@@ -152,6 +158,8 @@ clmlc_status clm_abandon(const clmlc_module *module, cl_command_queue queue, clm
 /* Ends the runs in flight up to this entry's last, given the result of waiting for that. Reports
  * this entry's first failure. Other entries keep theirs. */
 clmlc_status clm_conclude(clmlc_module *module, cl_int code);
+/* The same for all runs but the last on the queue, which the caller knows to have ended well. */
+clmlc_status clm_conclude_all_but_last(clmlc_module *module);
 /* Waits for the runs of all entries, and reports this entry's first failure. */
 clmlc_status clm_wait_for_all(clmlc_module *module);
 clmlc_status clm_state_is_lost(const char *name);
@@ -188,6 +196,8 @@ clmlc_status clm_replay(const clmlc_module *module, const clm_kernel *first);
 
 /* enqueue.c. `events` is NULL, or has room for one for each row of a profile. */
 clmlc_status clm_enqueue_run(clmlc_module *module, cl_command_queue queue, cl_event *events);
+/* Also flushes, and gives an event for the run's end. Or waits for it, and leaves `end` alone. */
+clmlc_status clm_start_run(clmlc_module *module, cl_event *end);
 
 /* profile.c */
 bool clm_profiling_requested(void);

@@ -18,6 +18,7 @@ static const clm_tensor *lost_state(const clmlc_module *module) {
 
 static void lose_results(const clmlc_module *module) {
     module->live->has_run = module->live->status_is_clear = false;
+    module->shared->changes++;
     for (size_t i = 0; i < module->plan->state.count; i++) {
         const clm_tensor *tensor = state_tensor(module, i);
         module->shared->state[tensor->state].is_lost |= tensor->is_written;
@@ -118,6 +119,7 @@ void clm_take_off(const clmlc_module *module) {
     clm_shared *shared = module->shared;
     forget_event(module->live);
     module->live->has_run = true;
+    shared->changes++;
     /* Runs of one entry that follow each other differ only in their status. */
     if (!module->plan->status && shared->flight_count &&
         (*last_flight(shared))->live == module->live)
@@ -138,6 +140,11 @@ clmlc_status clm_abandon(const clmlc_module *module, cl_command_queue queue, clm
 
 clmlc_status clm_conclude(clmlc_module *module, cl_int code) {
     land_up_to(module, code);
+    return report(module);
+}
+
+clmlc_status clm_conclude_all_but_last(clmlc_module *module) {
+    while (module->shared->flight_count > 1) land(module->shared, 0);
     return report(module);
 }
 

@@ -11,6 +11,7 @@ static clmlc_status write_state(clm_shared *shared, size_t index, const unsigned
     unsigned char *zeros = data ? NULL : calloc(MIN(bytes, CLM_CHUNK_BYTES) + 1, 1);
     if (!data && !zeros) return clm_out_of_memory();
     cl_int code = 0;
+    shared->changes++;
     for (size_t offset = 0, size; offset < bytes && !code; offset += size) {
         size = MIN(bytes - offset, CLM_CHUNK_BYTES);
         code = cl.EnqueueWriteBuffer(queue, state->buffer, true, offset, size,

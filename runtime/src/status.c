@@ -28,13 +28,13 @@ clmlc_status clm_clear_status(clmlc_module *module, cl_command_queue queue) {
                      "clear the status");
 }
 
-clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue) {
+clmlc_status clm_fetch_status(clmlc_module *module, cl_command_queue queue, cl_event *event) {
     const clm_plan *plan = module->plan;
     if (!plan->status) return CLMLC_OK;
     uint32_t *words = next_words(module);
     module->live->last_status = words;
     return clm_check(cl.EnqueueReadBuffer(queue, module->objects[plan->status - plan->tensors],
-                                          false, 0, clm_status_bytes(plan), words, 0, NULL, NULL),
+                                          false, 0, clm_status_bytes(plan), words, 0, NULL, event),
                      "read the status");
 }
 

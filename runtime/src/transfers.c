@@ -88,30 +88,38 @@ clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue) {
     return CLMLC_OK;
 }
 
-clmlc_status clm_download(clmlc_module *module, cl_command_queue queue) {
-    for (size_t i = 0; i < module->plan->outputs.count; i++) {
-        clm_port *port = &module->outputs[i];
-        port->has_value = true;
-        port->is_staged = port->staged && !port->bound;
-        if (port->is_staged)
-            TRY(clm_check(cl.EnqueueReadBuffer(queue, port->own, false, 0, port->bytes,
-                                               port->staged, 0, NULL, NULL),
-                          "read an output"));
-    }
-    return clm_fetch_status(module, queue);
+/* A read, since LiteRT found the events of markers unreliable on Adreno. */
+static void fence(clmlc_module *module, cl_command_queue queue, cl_event *event) {
+    cl_int code = 0;
+    cl_mem *buffer = &module->live->fence;
+    if (!*buffer)
+        *buffer = cl.CreateBuffer(module->workspace->context, CL_MEM_READ_WRITE, FENCE_BYTES, NULL,
+                                  &code);
+    if (code || cl.EnqueueReadBuffer(queue, *buffer, false, 0, FENCE_BYTES, module->staging, 0,
+                                     NULL, event))
+        *event = NULL;
 }
 
-/* A read, since LiteRT found the events of markers unreliable on Adreno. */
-clmlc_status clm_fence(clmlc_module *module, cl_event *event) {
-    cl_int code = 0;
-    cl_mem *fence = &module->live->fence;
-    if (!*fence)
-        *fence = cl.CreateBuffer(module->workspace->context, CL_MEM_READ_WRITE, FENCE_BYTES, NULL,
-                                 &code);
-    if (!code)
-        code = cl.EnqueueReadBuffer(module->workspace->queue, *fence, false, 0, FENCE_BYTES,
-                                    module->staging, 0, NULL, event);
-    return clm_check(code, "start the model");
+clmlc_status clm_download(clmlc_module *module, cl_command_queue queue, cl_event *end) {
+    size_t count = module->plan->outputs.count, reads = module->plan->status != NULL;
+    for (clm_port *port = module->outputs; port < module->outputs + count; port++) {
+        port->has_value = true;
+        port->is_staged = port->staged && !port->bound;
+        reads += port->is_staged;
+    }
+    if (end && !reads) fence(module, queue, end);
+    for (const clm_port *port = module->outputs; port < module->outputs + count; port++)
+        if (port->is_staged)
+            TRY(clm_check(cl.EnqueueReadBuffer(queue, port->own, false, 0, port->bytes,
+                                               port->staged, 0, NULL, --reads ? NULL : end),
+                          "read an output"));
+    return clm_fetch_status(module, queue, end);
+}
+
+const void *clm_alternate_output(clmlc_module *module) {
+    clm_port *port = module->outputs;
+    port->staged = module->staging + ((port->staged - module->staging) ^ (STAGING_ALIGNMENT / 2));
+    return port->staged;
 }
 
 static clmlc_status find_port(clmlc_module *module, bool is_input, size_t index, clm_port **port) {

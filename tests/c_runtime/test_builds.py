@@ -57,7 +57,7 @@ def test_loads_an_artifact_on_aarch64(case, tmp_path):
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc"]
     android = ["-DANDROID=ON", f"-DCMAKE_C_FLAGS=-D__ANDROID__ {SMALL_PAGES}"]
     folder = cmake(tmp_path / "build", *cross, *android)
-    for name in ("libclmlc.so", "clmlc-runner", "classify", "stream"):
+    for name in ("libclmlc.so", "clmlc-runner", "classify", "stream", "generate"):
         assert page_size(folder / name) == 16384
     emulated = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "clmlc-runner")
     plan, model = internals(case).plan, tmp_path / "m.clmlc"
