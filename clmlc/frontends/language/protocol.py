@@ -1,4 +1,4 @@
-"""The names by which a runtime drives a compiled language model. `runtime/src/generator.c` has
+"""The names by which a runtime drives a compiled language model. `runtime/src/language.c` has
 them too, and files keep them, so they never change."""
 
 DECODE, SAMPLE, PREFILL, SCORE = ENTRIES = ("decode", "sample", "prefill", "score")
@@ -7,6 +7,8 @@ TOKEN, POSITION = "token", "position"
 """int32 state. A step feeds the token at that position, and leaves the next of both."""
 NEXT = "next"
 """A step's output: the token that it chose."""
+NO_TOKEN = -1
+"""What a step chooses from logits that hold a NaN, or nothing but minus infinity."""
 TEMPERATURE, TOP_K, TOP_P, SEED = "temperature", "top_k", "top_p", "seed"
 """The state that `sample` reads."""
 TOKENS, START = "tokens", "start"
