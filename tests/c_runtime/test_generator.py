@@ -106,7 +106,7 @@ def sampled_in_python(module, prompt, count, temperature, top_k, top_p, seed):
 def test_every_conversation_goes_on_as_from_a_fresh_start(tmp_path, precision, slack):
     path = saved(compiled(precision), tmp_path)
     program, module = sanitized(C_TESTS / "generator.c"), clmlc.load(path)
-    lines = succeed(program, path, stop_token(), POISON).stdout.splitlines()
+    lines = succeed(program, path, stop_token(), POISON, CLMLC_POISON=0).stdout.splitlines()
     assert len(lines) == 24
     for line in lines:
         temperature, top_k, top_p, seed, prompted, *tokens = json.loads(

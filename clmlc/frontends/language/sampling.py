@@ -16,7 +16,7 @@ from clmlc.frontends.language.protocol import NO_TOKEN
 from clmlc.graph import Node, constant, elementwise
 from clmlc.ops import movement
 from clmlc.ops.cast_and_select import BitCast, cast, where
-from clmlc.ops.gather import iota, take
+from clmlc.ops.gather import iota
 from clmlc.ops.random import uniform
 from clmlc.ops.reduction import arg_reduce, reduce
 
@@ -30,8 +30,10 @@ _SIGN = 2**31
 
 
 def likeliest(logits: Node) -> Node:
-    token = _first_largest(logits)
-    return _unless_broken(token, take(movement.reshape(logits, (-1,)), token, 0))
+    """One reduction also finds a NaN: it reads a row of the NaNs alone, and then the logits."""
+    is_read = elementwise("logical_or", elementwise("isnan", logits), [[False], [True]])
+    place = _first_largest(movement.reshape(where(is_read, logits, -math.inf), (1, -1)))
+    return elementwise("maximum", place - logits.shape[1], NO_TOKEN)
 
 
 def drawn(
@@ -40,7 +42,9 @@ def drawn(
     weights = kept_weights(logits, temperature, top_k, top_p)
     # Of waits that are exponential at these rates, each is the shortest as often as its share.
     waits = -elementwise("log1p", -uniform(weights.shape, seed, position))
-    return _unless_broken(_first_largest(weights / waits), reduce("max", logits, [-1]))
+    # The peak is NaN if any logit is.
+    is_sound = elementwise("greater", reduce("max", logits, [-1]), -math.inf)
+    return where(is_sound, _first_largest(weights / waits), NO_TOKEN)
 
 
 def kept_weights(logits: Node, temperature: Node, top_k: Node, top_p: Node) -> Node:
@@ -88,8 +92,3 @@ def _float_at(rank: Node) -> Node:
 
 def _first_largest(x: Node) -> Node:
     return cast(arg_reduce("max", x, -1, keepdims=False), "int32")
-
-
-def _unless_broken(token: Node, peak: Node) -> Node:
-    """The peak is NaN if any logit is."""
-    return where(elementwise("greater", peak, -math.inf), token, NO_TOKEN)
