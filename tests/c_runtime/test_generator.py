@@ -16,7 +16,7 @@ from clmlc.graph import constant
 from clmlc.plan import Artifact, artifact
 from clmlc.plan.blobs import Blob
 from clmlc.runtime.module import artifact_of
-from tests.support.c_programs import call, sanitized, succeed
+from tests.support.c_programs import call, calls, layered, sanitized, succeed
 from tests.support.decoders import seeded_decoder
 from tests.support.paths import C_TESTS, ROOT
 
@@ -76,8 +76,13 @@ def stop_token():
 
 
 @functools.cache
-def compiled(precision="float32"):
-    module = clmlc.compile(functions_of(decoder(), CONTEXT, precision), precision=precision)
+def compiled(precision="float32", has_checks=False):
+    """With checks, the poison is a row that the embedding lacks, so each entry can fail."""
+    shorter = evolve(decoder(), embedding=constant(decoder().embedding.value[:POISON]))
+    functions = functions_of(shorter if has_checks else decoder(), CONTEXT, precision)
+    for function in functions.values() if has_checks else ():
+        function.status = None
+    module = clmlc.compile(functions, precision=precision)
     attachments = attachments_of(LanguageSource(decoder(), (7000, stop_token()), {}), CONTEXT)
     return Artifact(artifact_of(module).entries, {k: Blob.of(v) for k, v in attachments.items()})
 
@@ -100,22 +105,25 @@ def sampled_in_python(module, prompt, count, temperature, top_k, top_p, seed):
 
 
 @pytest.mark.parametrize(
-    ("precision", "slack"),
-    [("float32", 1e-5), pytest.param("float16_acc32", 0.02, marks=pytest.mark.slow)],
+    ("options", "slack"),
+    [
+        ((), 1e-5),
+        (("float32", True), 1e-5),
+        pytest.param(("float16_acc32",), 0.02, marks=pytest.mark.slow),
+    ],
 )
-def test_every_conversation_goes_on_as_from_a_fresh_start(tmp_path, precision, slack):
-    path = saved(compiled(precision), tmp_path)
+def test_every_conversation_goes_on_as_from_a_fresh_start(tmp_path, options, slack):
+    path = saved(compiled(*options), tmp_path)
     program, module = sanitized(C_TESTS / "generator.c"), clmlc.load(path)
-    lines = succeed(program, path, stop_token(), POISON, CLMLC_POISON=0).stdout.splitlines()
-    assert len(lines) == 24
+    printed = succeed(program, path, stop_token(), POISON, **layered(tmp_path / "log")).stdout
+    lines = printed.splitlines()
+    assert len(lines) == 24 and calls(tmp_path / "log", "replay")
     for line in lines:
-        temperature, top_k, top_p, seed, prompted, *tokens = json.loads(
-            f"[{line.replace(' ', ',')}]"
-        )
+        temperature, top_k, top_p, seed, prompted, *tokens = map(json.loads, line.split())
         logits = numpy_logits(tokens[:-1])[prompted - 1 :]
         chosen = logits[range(len(logits)), tokens[prompted:]]
         assert (chosen >= np.sort(logits)[:, -(top_k or 1)] - slack).all(), line
-        if temperature and precision == "float32":
+        if temperature and not options:
             settings = temperature, top_k, top_p, seed
             assert tokens == sampled_in_python(module, tokens[:prompted], len(chosen), *settings)
 
@@ -125,6 +133,8 @@ def test_the_example_prints_tokens_up_to_a_stop(tmp_path):
     expected = greedy([0], 6)[1:]
     printed = succeed(*command, 20, 0, 0).stdout
     assert list(map(int, printed.split())) == expected[: expected.index(stop_token())]
+    profiled = succeed(*command, 20, 0, 0, CLML_PROFILING=1)
+    assert profiled.stdout == printed and "Device time" in profiled.stderr
     assert "ids are 0 to 100" in call(*command, 20, 0, 101).stderr
     assert "Usage" in call(*command, 20, "warm", 1).stderr
 

@@ -31,7 +31,7 @@ def test_every_device_gives_the_same_numbers(numbers, seed, stream):
     bits = mixed(mixed((np.arange(np.prod(SHAPE), dtype=np.uint64) + key) % 2**32) ^ key)
     found = numbers(seed, stream)
     np.testing.assert_allclose(found, (bits + 0.5) / 2**32, 2e-7)
-    assert 0 < found.min() and found.max() < 1
+    assert found.min() > 0 and found.max() < 1
 
 
 def test_neighbouring_places_seeds_and_streams_are_independent(numbers):

@@ -48,7 +48,7 @@ def drawn(
 
 
 def kept_weights(logits: Node, temperature: Node, top_k: Node, top_p: Node) -> Node:
-    """Each token's probability over the likeliest one's, or 0 if it is dropped. Zeros may follow."""
+    """Each token's probability over the highest, or 0 if it is dropped. Padding may follow."""
     peak = reduce("max", logits, [-1])
     logits = movement.pad_axis(logits, 1, (0, -logits.shape[1] % (4 * _PARTS)), -math.inf)
     spare = elementwise("relu", logits.shape[1] - top_k)

@@ -38,7 +38,8 @@ static cl_int write_buffer(cl_command_queue queue, cl_mem buffer, cl_uint blocks
     calls.waits += blocks;
     if (bytes == CHUNK * sizeof *tokens && ++calls.chunks == calls.cancelling_chunk)
         cancel_on_another_thread();
-    return driver.EnqueueWriteBuffer(queue, buffer, blocks, offset, bytes, data, waits, list, event);
+    return driver.EnqueueWriteBuffer(queue, buffer, blocks, offset, bytes, data, waits, list,
+                                     event);
 }
 
 static cl_int read_buffer(cl_command_queue queue, cl_mem buffer, cl_uint blocks, size_t offset,
@@ -203,6 +204,7 @@ int main(int length, char **words) {
     CHECK(language->stop_token_count == 2 && language->stop_tokens[1] == stop);
     REFUSED(next(), "no prompt");
 
+    OK(clmlc_set_recording(module, true, NULL));
     driver = cl;
     cl.EnqueueWriteBuffer = write_buffer, cl.EnqueueReadBuffer = read_buffer;
     cl.Finish = finish, cl.WaitForEvents = wait_for;
