@@ -2,10 +2,15 @@
 
 import math
 import statistics
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import names
+
+Row = tuple[str, bool]
+"""A line of figures, and whether they meet their goal."""
 
 # The row, the one that it is held against, the networks, and the most in the mean and for any.
 _GOALS = (
@@ -50,3 +55,13 @@ def of(results: dict[str, Any]) -> list[Goal]:
         if ratios := {name: own / base for name, (own, base) in times.items() if own and base}:
             goals.append(Goal(f'"{engine}" over "{other}"', ratios, *bounds))
     return goals
+
+
+def print_rows(rows: Iterable[Row]) -> None:
+    """Exits with 1 if any misses its goal."""
+    missed = 0
+    for text, is_met in rows:
+        print(f"{text}{'' if is_met else '  MISSED'}", flush=True)
+        missed += not is_met
+    if missed:
+        sys.exit(f"{missed} miss their goal.")

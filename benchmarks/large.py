@@ -24,9 +24,8 @@ import numpy as np
 
 import clmlc
 from benchmarks.large_models import SOURCES, Stack, torch_module
-from clmlc.files import c_sources
+from benchmarks.programs import built
 from clmlc.runtime.drivers import opencl_environment
-from clmlc.runtime.remote.building import host_compiler
 from clmlc.testing import assert_close
 
 _WIDTH, _ONE_LAYER = 4096, Stack(7904, 1, "float32")
@@ -101,13 +100,9 @@ def _load_in_c(program: Path, stack: Stack, path: Path) -> tuple[Cost, np.ndarra
 
 def _build_loader(folder: Path) -> Path | None:
     try:
-        compiler, root = host_compiler(), c_sources()
+        return built("large_load", folder)
     except clmlc.Error:
         return None
-    sources = [Path(__file__).with_name("large_load.c"), *root.glob("src/*.c")]
-    flags = ["-std=c11", "-O2", "-pthread", f"-I{root / 'include'}"]
-    subprocess.check_call([*compiler, *flags, *sources, "-o", folder / "load", "-ldl"])
-    return folder / "load"
 
 
 def measure(source: str, stack: Stack, target: str, loader: Path | None) -> dict[str, Cost]:

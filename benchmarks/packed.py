@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import re
 import statistics
-import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import clmlc
+from benchmarks.goals import Row, print_rows
 from benchmarks.names import NETWORKS, TITLES
 from benchmarks.networks import inputs_of, model_file
 from clmlc import ir
@@ -29,9 +29,6 @@ from clmlc.ops.matmul import matmul
 from clmlc.ops.quantization import dequantize_blocks
 from clmlc.plan import Role
 from clmlc.testing import assert_close
-
-Row = tuple[str, bool]
-"""A line of figures, and whether they meet their goal."""
 
 _TARGETS = ("opencl", "opencl -device=adreno")
 _HALF = "float16_acc32"
@@ -187,7 +184,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=("matvec", "rows", "networks", "mesa"))
     parser.add_argument("--networks", nargs="*", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--targets", nargs="+", default=list(_TARGETS))
-    arguments, missed = parser.parse_args(), 0
+    arguments = parser.parse_args()
     parts = {
         "matvec": matvec(arguments.targets),
         "rows": against_halves(_MANY_ROWS, arguments.targets),
@@ -195,12 +192,7 @@ def main() -> None:
         "mesa": mesa(arguments.networks),
     }
     print(f"Times are of {clmlc.workspace().device}")
-    for part in arguments.only or parts:
-        for text, is_met in parts[part]:
-            print(f"{text}{'' if is_met else '  MISSED'}", flush=True)
-            missed += not is_met
-    if missed:
-        sys.exit(f"{missed} miss their goal.")
+    print_rows(row for part in arguments.only or parts for row in parts[part])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python -m benchmarks.quantisation_quality [--networks resnet18 ...] [--only qual
 
 import argparse
 import math
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import clmlc
+from benchmarks.goals import print_rows
 from benchmarks.names import NETWORKS, TITLES
 from clmlc.compiler.preparation import prepare
 from clmlc.demo import classify, zoo
@@ -114,13 +114,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(_SIZED))
     parser.add_argument("--only", choices=("quality", "sizes"))
-    arguments, missed = parser.parse_args(), 0
-    for part, rows in {"quality": _quality(), "sizes": _sizes(arguments.networks)}.items():
-        for text, is_met in rows if arguments.only in (None, part) else ():
-            print(f"{text}{'' if is_met else '  MISSED'}", flush=True)
-            missed += not is_met
-    if missed:
-        sys.exit(f"{missed} miss their goals.")
+    arguments = parser.parse_args()
+    parts = {"quality": _quality(), "sizes": _sizes(arguments.networks)}
+    print_rows(
+        row for part, rows in parts.items() if arguments.only in (None, part) for row in rows
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from clmlc.frontends.language.description import Decoder, LanguageSource
 from clmlc.graph import Function, Input, Node, Shape, State, Status, TensorType, elementwise
 from clmlc.ops.gather import iota, take
 
-CHUNK = 128
+CHUNK = 64
 """Tokens. A longer run would keep a phone's GPU from drawing the screen."""
 _SCORED_ROWS = 8
 _HIDDEN = "hidden"
@@ -65,7 +65,7 @@ class _Entries:
         tokens = _variable(protocol.TOKENS, (self._chunk,), "int32")
         start = _variable(protocol.START, (1,), "int32")
         hidden, updates, bounded = self._through_layers(tokens, start)
-        # With the result first, as in a step, both join the projections in one order and share them.
+        # The result comes first, as in a step, so that both join Q, K and V alike and share them.
         return _function([tokens, start], {}, {self._hidden: hidden, **updates}, bounded)
 
     def score(self) -> Function:

@@ -21,7 +21,7 @@ from clmlc.backends.opencl.templates.traffic import (
     writing,
 )
 from clmlc.backends.overflow import most_tensors
-from clmlc.graph import Input, Node, TensorType
+from clmlc.graph import Input, Node, TensorType, post_order
 from clmlc.ops.attention import Attention, Band
 from clmlc.plan import round_up
 from clmlc.storage.placement import Placement
@@ -175,6 +175,7 @@ def _outside_the_product(
     # Where few members have different columns, the next ones are at other keys.
     apart = 4 * np.maximum(_SLICES_A_LINE / sizes.across, 1)
     values = reading(spec, value, column, quads * 4 * slices, ((column, apart), None))
+    values = _as_far_as_filled(spec, value, values)
     steps, count = ((last, 4), (last - 1, rows)), rows * slices / sizes.along
     if spec.own:
         return masks + values + storing(spec, spec.own[0], last + 1, count, [(last + 1, 4), None])
@@ -190,4 +191,16 @@ def _scoring(spec: KernelSpec, product: ScoreProduct, config: Config, turns: Cou
     # Sharers read neighbouring slices of one key.
     apart_in_depth = np.where(config["sharers"] > 1, 4, 8)
     step = (keys.depth_axis, apart_in_depth) if is_staggered else (keys.token_axis, 4)
-    return traffic + reading(spec, keys.node, axis, 4 * turns, (step, None))
+    of_keys = reading(spec, keys.node, axis, 4 * turns, (step, None))
+    return traffic + _as_far_as_filled(spec, keys.node, of_keys)
+
+
+def _as_far_as_filled(spec: KernelSpec, node: Node, traffic: Traffic) -> Traffic:
+    """A cache is read up to a position, and may hold both the keys and the values."""
+    scores = spec.anchor.args[0]
+    if not isinstance(scores.op, Band) or all(x.is_constant for x in scores.args[1:]):
+        return traffic
+    views = post_order([node], operands=lambda n: n.args[:1] * (n in spec.group.nodes))
+    share = min(view.type.size for view in views) / views[0].type.size
+    share *= float(_keys_walked(spec, scores.shape[-2])) / scores.shape[-1]
+    return evolve(traffic, accesses=tuple(evolve(a, size=a.size * share) for a in traffic.accesses))
