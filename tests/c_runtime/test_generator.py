@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,7 +23,8 @@ from tests.support.paths import C_TESTS, ROOT
 
 pytestmark = pytest.mark.needs("cc")
 
-CONTEXT, POISON = 300, 100
+CONTEXT, CHUNK, POISON = 300, 128, 100
+"""programs/generator.c counts chunks of this size."""
 
 
 @functools.cache
@@ -79,7 +81,8 @@ def stop_token():
 def compiled(precision="float32", has_checks=False):
     """With checks, the poison is a row that the embedding lacks, so each entry can fail."""
     shorter = evolve(decoder(), embedding=constant(decoder().embedding.value[:POISON]))
-    functions = functions_of(shorter if has_checks else decoder(), CONTEXT, precision)
+    with mock.patch("clmlc.frontends.language.functions.CHUNK", CHUNK):
+        functions = functions_of(shorter if has_checks else decoder(), CONTEXT, precision)
     for function in functions.values() if has_checks else ():
         function.status = None
     module = clmlc.compile(functions, precision=precision)
