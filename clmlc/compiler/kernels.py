@@ -22,7 +22,7 @@ from clmlc.passes.limits import check_runnable
 from clmlc.passes.pairing import pair_with_producers
 from clmlc.passes.patches import patches_as_product
 from clmlc.passes.precision import storage_types
-from clmlc.passes.quantizing import quantize_weights
+from clmlc.passes.quantizing import prepared, quantize_weights
 from clmlc.passes.reshapes import as_roll
 from clmlc.passes.row_storage import block_rows
 from clmlc.passes.scopes import assign_scopes
@@ -37,9 +37,9 @@ from clmlc.passes.views import share_storage
 
 def before_quantizing(source: Function, options: Options) -> Function:
     """The graph whose weights `weights=` rounds. Reordering their channels would cut blocks."""
-    if options.target.libs:
-        return simplify(source, options.opt_level)
-    return _restated(source, options)
+    has_libs = options.target.libs
+    function = simplify(source, options.opt_level) if has_libs else _restated(source, options)
+    return prepared(function, options.weights, options.keep_float32)
 
 
 def quantized_for_libraries(source: Function, options: Options) -> tuple[Function, Options]:
@@ -71,6 +71,7 @@ def partition_into_kernels(
     function, options = quantized_for_libraries(function, options)
     function = _restated(function, options)
     if options.weights:
+        function = prepared(function, options.weights, options.keep_float32)
         function = quantize_weights(function, options.weights, options.keep_float32)
     note("simplify", function)
     function = decompose(function, target.max_arguments)

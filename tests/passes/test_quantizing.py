@@ -7,19 +7,23 @@ import scipy.linalg
 from attrs import evolve
 
 import clmlc
+from clmlc.compiler.kernels import before_quantizing
+from clmlc.compiler.preparation import prepare
 from clmlc.frontends.language.functions import functions_of
 from clmlc.graph import constant
 from clmlc.graph.lazy import Borrowed
 from clmlc.graph.quantized import quantized_of
+from clmlc.ir import interpret
 from clmlc.passes.quantizing import rounding
 from clmlc.passes.quantizing.rounding import quantized
 from clmlc.runtime.module import artifact_of
 from clmlc.storage.words import packed_operand
 from clmlc.target import Target
+from tests.support.comparing import assert_same
 from tests.support.decoders import seeded_decoder
 from tests.support.float_weights import choices_of, dense, mixed_network, trained
 from tests.support.large_models import count_as_large
-from tests.support.onnx_builder import Model
+from tests.support.onnx_builder import Model, onnxruntime_outputs
 
 STORAGES = pytest.mark.parametrize("storage", ["int8", "int4"])
 
@@ -242,3 +246,29 @@ def test_all_entries_share_a_tied_vocabulary():
     of_vocabulary = [tensor for tensor in words if 2051 in tensor.shape]
     assert len(of_vocabulary) == 6 and len({tensor.data for tensor in of_vocabulary}) == 1
     assert all(("8-bit" in tensor.layout) == (2051 in tensor.shape) for tensor in words)
+
+
+def _after_a_norm(has_another_reader=False):
+    """Every 16th input is 12 times as large as the others, and its weights as much smaller."""
+    m = Model()
+    m.opset, sizes = 23, np.where(np.arange(80) % 16, 1, 12)
+    factor = m.const(sizes * m.rng.uniform(0.5, 1.5, 80), np.float32)
+    x = m.RMSNormalization(m.input(37, 80), factor)
+    gate, up = (
+        m.MatMul(x, m.const(m.rng.standard_normal((80, 50)) / 9 / sizes[:, None], np.float32))
+        for _ in range(2)
+    )
+    y = dense(m, m.Mul(m.Tanh(gate), up), 50, 33, "down")
+    return m, m.proto(y, *[m.Relu(x)] * has_another_reader)
+
+
+def test_a_norm_makes_up_for_evened_weights():
+    errors = []
+    for has_another_reader in (False, True):
+        m, model = _after_a_norm(has_another_reader)
+        function, options = prepare(model, weights="int4")
+        expected = onnxruntime_outputs(model, m.feeds)
+        assert_same(interpret(before_quantizing(function, options), m.feeds), expected, 1e-5)
+        name, module = next(iter(expected)), clmlc.compile(model, weights="int4")
+        errors.append(np.std(module.run(m.feeds)[name] - expected[name]) / np.std(expected[name]))
+    assert errors[0] < 0.2 and errors[0] < errors[1] / 2

@@ -8,16 +8,17 @@ from attrs import evolve, frozen
 from clmlc.graph import Function, Node, Pointwise
 from clmlc.graph.quantized import quantized_of
 from clmlc.ops.movement import Reshape, Take, Transpose
+from clmlc.passes.quantizing.balancing import balanced
 from clmlc.passes.quantizing.formulas import is_formula
 from clmlc.passes.quantizing.rounding import CODE_RANGES, quantized
-from clmlc.passes.quantizing.vocabulary import vocabulary_layers
+from clmlc.passes.quantizing.vocabulary import before_layers, vocabulary_layers
 from clmlc.storage.words import weight_axes
 
 STORAGES = tuple(CODE_RANGES)
 _FEWEST_WEIGHTS, _FEWEST_CHANNELS = 1024, 4
 _FEWEST_TERMS, _NARROWEST_TABLE = 8, 16
 """Fewer terms fill no word. A narrower table holds boxes, colours or coordinates."""
-_FIXED = _SMALL, _NOT_TRAINED = "too small to gain", "not trained"
+_SMALL, _NOT_TRAINED = "too small to gain", "not trained"
 
 _Users = Mapping[Node, Sequence[Node]]
 
@@ -46,27 +47,51 @@ def with_choices(function: Function, choices: Iterable[Choice]) -> Function:
     return function.substituted(dict(pair for own in choices for pair in own.rebuilt_layers()))
 
 
+def prepared(function: Function, storage: str | None, pins: Collection[str]) -> Function:
+    """With the same results, and weights that lose less."""
+    if storage != "int4":
+        return function
+    uses = _uses(function, storage, pins)
+    coarse = {layer for use in uses if use.storage == "int4" for layer in use.layers}
+    # The last layer may be tied to a table, of which it would become a second copy.
+    return balanced(function, coarse & before_layers(function, coarse))
+
+
 def choose(function: Function, storage: str, pins: Collection[str]) -> list[Choice]:
     """In the order of their first layers."""
+    choices = []
+    for use in _uses(function, storage, pins):
+        weight = use.weight
+        rounded = quantized(weight, use.summed, use.channel, use.storage) if use.storage else None
+        if rounded:
+            rounded = evolve(rounded, name=weight.name, origins=weight.origins)
+        reason = "" if rounded else use.objection or "not finite"
+        choices.append(Choice(weight, use.layers, rounded, reason))
+    return choices
+
+
+@frozen
+class _Use:
+    weight: Node
+    summed: int
+    channel: int
+    layers: tuple[Node, ...]
+    objection: str
+    storage: str | None
+
+
+def _uses(function: Function, storage: str, pins: Collection[str]) -> Iterator[_Use]:
     users, roots = function.users(), set(function.roots)
     readers: dict[tuple[Node, int, int], list[Node]] = defaultdict(list)
     for node in users:
-        if use := _weight_of(node):
-            readers[use].append(node)
-    reasons = {use: _objection(*use, users, roots, pins) for use in readers}
-    trained = {
-        layer: use for use in readers if reasons[use] not in _FIXED for layer in readers[use]
-    }
-    choices, of_words = [], vocabulary_layers(function, trained)
-    for (weight, summed, channel), layers in readers.items():
-        reason = reasons[weight, summed, channel]
+        if key := _weight_of(node):
+            readers[key].append(node)
+    objections = {key: _objection(*key, users, roots, pins) for key in readers}
+    trained = (key for key in readers if objections[key] not in (_SMALL, _NOT_TRAINED))
+    of_words = vocabulary_layers(function, {own: key for key in trained for own in readers[key]})
+    for key, layers in readers.items():
         own = storage if of_words.isdisjoint(layers) else "int8"
-        rounded = None if reason else quantized(weight, summed, channel, own)
-        if rounded:
-            rounded = evolve(rounded, name=weight.name, origins=weight.origins)
-        reason = "" if rounded else reason or "not finite"
-        choices.append(Choice(weight, tuple(layers), rounded, reason))
-    return choices
+        yield _Use(*key, tuple(layers), objections[key], None if objections[key] else own)
 
 
 def _weight_of(layer: Node) -> tuple[Node, int, int] | None:

@@ -4,7 +4,7 @@ No later layer averages out the noise in the logits. Each entry is judged alone,
 or a weight that they share is stored twice.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from clmlc.graph import Function, Node
 from clmlc.ops.matmul import MatMul
@@ -17,11 +17,7 @@ def vocabulary_layers(
     function: Function, layers: Mapping[Node, tuple[Node, int, int]]
 ) -> set[Node]:
     """Of the trained layers, each with its weight, its summed axis and that of its outputs."""
-    users, feeding = function.users(), set[Node]()
-    for node in reversed(list(users)):
-        # The chosen token may go round again, but as an integer.
-        if node.type.is_float and any(user in layers or user in feeding for user in users[node]):
-            feeding.add(node)
+    feeding = before_layers(function, layers)
     sizes = {
         layer: (weight.shape[channel], weight.shape[summed])
         for layer, (weight, summed, channel) in layers.items()
@@ -33,3 +29,12 @@ def vocabulary_layers(
     # An entry that only fills a cache has the table, and leaves the output layer to another.
     tables = (layer for layer in sizes if isinstance(layer.op, Take))
     return last | {table for table in tables if function.state or sizes[table] in tied}
+
+
+def before_layers(function: Function, layers: Collection[Node]) -> set[Node]:
+    """The floats that go into any of these. A chosen token may go round again, as an integer."""
+    users, found = function.users(), set[Node]()
+    for node in reversed(list(users)):
+        if node.type.is_float and any(user in layers or user in found for user in users[node]):
+            found.add(node)
+    return found
