@@ -67,7 +67,8 @@ class Blocks:
 
         def turned(linear: Linear, factor: Node | None, part: str) -> Node:
             normed = _norm(decoder, heads(linear, part), factor)
-            return rotate(normed, *self._cos_and_sin(layer), decoder.pairs_neighbours)
+            cos, sin = self._cos_and_sin(layer)
+            return rotate(normed, cos, sin, decoder.pairs_neighbours)
 
         query = _named(turned(layer.query, layer.query_norm, "query"), f"{name}.turned")
         # One cache holds the keys' heads and then the values', so that one launch writes both.
@@ -76,9 +77,11 @@ class Blocks:
         cache = _named(
             update_slice(cache, cast(rows, cache.dtype), {1: self._start}), f"{name}.cache"
         )
+        keys, values = movement.split(cast(cache, "float32"), [decoder.key_heads] * 2, 0)
         mixed = attention(
             movement.transpose(query, (1, 0, 2)),
-            *movement.split(cast(cache, "float32"), [decoder.key_heads] * 2, 0),
+            keys,
+            values,
             scale=decoder.score_scale,
             before=layer.window and layer.window - 1,
             after=0,

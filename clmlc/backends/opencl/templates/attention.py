@@ -203,4 +203,4 @@ def _as_far_as_filled(spec: KernelSpec, node: Node, traffic: Traffic) -> Traffic
     views = post_order([node], operands=lambda n: n.args[:1] * (n in spec.group.nodes))
     share = min(view.type.size for view in views) / views[0].type.size
     share *= float(_keys_walked(spec, scores.shape[-2])) / scores.shape[-1]
-    return evolve(traffic, accesses=tuple(evolve(a, size=a.size * share) for a in traffic.accesses))
+    return evolve(traffic, accesses=tuple(evolve(a, size=int(a.size * share)) for a in traffic.accesses))
