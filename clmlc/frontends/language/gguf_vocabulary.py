@@ -40,7 +40,7 @@ _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}"
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
 # llama.cpp knows the case of ASCII's letters only.
-_UPPER, _LOWER = r"(?:(?![a-z])\p{L})", r"(?:(?![A-Z])\p{L})"
+_UPPER, _LOWER = r"(?:(?![a-z])[\p{L}\p{M}])", r"(?:(?![A-Z])[\p{L}\p{M}])"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 _SPLITTINGS = {
     name: splitting

@@ -1,0 +1,141 @@
+"""Text to tokens and back. Only a chat template can spell a marker, such as the end of a turn."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Collection, Sequence
+
+import tokenizers
+
+from clmlc.errors import InputError, ModelError
+from clmlc.llm.authorship import own_part, plain
+
+_HTML = (
+    "a b blockquote body caption code div em footer h[1-6] html i iframe img li s span strong sub "
+    "sup table tbody td tfoot th thead tr u ul"
+)
+_PROSE = re.compile(rf"(?:[^\W_]|[\s▁])*|</?(?:{_HTML.replace(' ', '|')})>")
+"""Vocabularies also add words, runs of blanks and HTML's tags, which ordinary text has to reach."""
+_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
+_BROKEN = "\ufffd"
+
+
+class Tokenizer:
+    def __init__(self, definition: bytes, stop_tokens: Collection[int], template: str) -> None:
+        try:
+            self._whole = tokenizers.Tokenizer.from_buffer(definition)
+        except Exception as error:  # The package raises nothing narrower.
+            raise ModelError(f"Cannot read the model's tokenizer: {error}") from error
+        self._whole.no_padding()
+        self._whole.no_truncation()
+        added = self._whole.get_added_tokens_decoder()
+        self._unspoken = {number for number, token in added.items() if token.special}
+        self._markers: dict[int, str] = {
+            number: token.content
+            for number, token in added.items()
+            if token.special
+            or number in stop_tokens
+            or not _PROSE.fullmatch(token.content)
+            or (token.content.strip() and _names(template, token.content))
+        }
+        # No normaliser changes digits.
+        self._secret = f"{secrets.randbelow(10**30):030}"
+
+    def encode(self, text: str, framed: bool) -> list[int]:
+        """If `framed`, with what the model wants around any text, such as its first token."""
+        own, text = own_part(text), plain(text)
+        try:
+            text.encode()
+        except UnicodeError:
+            raise InputError("The text has a lone surrogate, which is no character.") from None
+        whole = self._encoded(self._whole, text, framed)
+        if all(own[start:end] == text[start:end] for _, start, end in self._markers_in(whole)):
+            return whole.ids
+        pieces, done = [], 0
+        for number, start, end in self._markers_in(self._encoded(self._whole, own, False)):
+            found, marker = text[start:end], self._markers[number]
+            if found == own[start:end] and marker in found:
+                pieces += text[done:start], found.replace(marker, self._alias(number), 1)
+                done = end
+        return self._encoded(self._sealed, "".join([*pieces, text[done:]]), framed).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._whole.decode(list(tokens), skip_special_tokens=True)
+
+    def is_spoken(self, token: int) -> bool:
+        """A model's table may have more rows than its tokenizer has tokens."""
+        return token not in self._unspoken and self._whole.id_to_token(token) is not None
+
+    def is_byte(self, token: int) -> bool:
+        return bool(_BYTE.fullmatch(self._whole.id_to_token(token)))
+
+    def _encoded(self, by: tokenizers.Tokenizer, text: str, framed: bool) -> tokenizers.Encoding:
+        try:
+            return by.encode(text, add_special_tokens=framed)
+        except Exception as error:
+            raise InputError(f"The model's tokenizer cannot encode this text: {error}") from error
+
+    def _markers_in(self, encoding: tokenizers.Encoding) -> list[tuple[int, int, int]]:
+        """Those of the frame have an empty span."""
+        pairs = zip(encoding.ids, encoding.offsets, strict=True)
+        return [(number, *span) for number, span in pairs if number in self._markers]
+
+    def _alias(self, number: int) -> str:
+        return f"{self._secret}{number:010}"
+
+    @functools.cached_property
+    def _sealed(self) -> tokenizers.Tokenizer:
+        """The same tokenizer, but that its markers have names which no text can hold."""
+        definition = json.loads(self._whole.to_str())
+        aliases = {text: self._alias(number) for number, text in self._markers.items()}
+        for token in definition["added_tokens"]:
+            if token["content"] in aliases:
+                token |= {"content": aliases[token["content"]], "single_word": False}
+        model = definition["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {aliases.get(text, text): n for text, n in model["vocab"].items()}
+        else:
+            model["vocab"] = [(aliases.get(text, text), score) for text, score in model["vocab"]]
+        if "merges" in model:
+            merges = model["merges"]
+            model["merges"] = [m for m in merges if aliases.keys().isdisjoint((*m, "".join(m)))]
+        if model.get("unk_token") in aliases:
+            model["unk_token"] = aliases[model["unk_token"]]
+        return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+def _names(template: str, word: str) -> bool:
+    """A word counts where it starts or ends a literal or a line, not inside a system prompt."""
+    edge = r"""(?:["'{}\n]|\\n|^|$)"""
+    return word in template and bool(
+        re.search(rf"{edge}\s*{re.escape(word)}(?!\w)|(?<!\w){re.escape(word)}\s*{edge}", template)
+    )
+
+
+class TextStream:
+    """Gives text as soon as no later token can change it. The pieces join to the whole decoding."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+        """The text goes on from the tokens `before`, and so keeps its leading space."""
+        self._tokenizer = tokenizer
+        whole = (t for t in reversed(before) if tokenizer.is_spoken(t) and self._ends_well([t]))
+        self._given = [token for token in [next(whole, None)] if token is not None]
+        self._waiting: list[int] = []
+
+    def push(self, token: int) -> list[str]:
+        if not self._tokenizer.is_spoken(token):
+            return []
+        self._waiting.append(token)
+        return self.flush() if self._ends_well(self._given + self._waiting) else []
+
+    def flush(self) -> list[str]:
+        decode = self._tokenizer.decode
+        text = decode(self._given + self._waiting)[len(decode(self._given)) :]
+        self._given, self._waiting = self._waiting, []
+        return [text] if text else []
+
+    def _ends_well(self, tokens: list[int]) -> bool:
+        # One bad byte token spoils the whole run of them, even the characters before it.
+        tokenizer = self._tokenizer
+        return not tokenizer.is_byte(tokens[-1]) and not tokenizer.decode(tokens).endswith(_BROKEN)
