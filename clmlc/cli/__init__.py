@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from clmlc.cli import clml, common, debugging, demo, evaluation, inspection, models, tuning
+from clmlc.cli import chat, clml, common, debugging, demo, evaluation, inspection, models, tuning
 from clmlc.errors import Error
 from clmlc.version import VERSION
 
@@ -24,6 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("demo")(demo.demo)
+app.command("chat")(chat.chat)
 app.command("compile")(models.compile_model)
 app.command("run")(models.run)
 app.command("bench")(models.bench)

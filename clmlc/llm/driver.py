@@ -15,8 +15,8 @@ from clmlc.runtime.state import IS_LOST
 
 T = TypeVar("T")
 
-_MOST_STEPS = 4
-"""So few tokens cost less one by one than as a chunk."""
+_CHUNK_TOKENS_A_STEP = 16
+"""A chunk costs as much however few of its tokens are real. The C runtime has the same rule."""
 
 
 class Driver:
@@ -51,7 +51,7 @@ class Driver:
             before = tokens[:-1]
             reused = self._keep_common(before)
             while (start := len(self._held)) < len(before) and not is_cancelled():
-                if len(before) - start > _MOST_STEPS:
+                if len(before) - start > self._chunk // _CHUNK_TOKENS_A_STEP:
                     self._prefill(before[start : start + self._chunk])
                 else:
                     self._step(before[start], settings)
