@@ -40,7 +40,8 @@ class Tokenizer:
             or (token.content.strip() and _names(template, token.content))
         }
         # No normaliser changes digits.
-        self._secret = f"{secrets.randbelow(10**30):030}"
+        secret = f"{secrets.randbelow(10**30):030}"
+        self._aliases = {text: f"{secret}{number:010}" for number, text in self._markers.items()}
 
     def encode(self, text: str, framed: bool) -> list[int]:
         """If `framed`, with what the model wants around any text, such as its first token."""
@@ -50,15 +51,18 @@ class Tokenizer:
         except UnicodeError:
             raise InputError("The text has a lone surrogate, which is no character.") from None
         whole = self._encoded(self._whole, text, framed)
-        if all(own[start:end] == text[start:end] for _, start, end in self._markers_in(whole)):
+        pairs = zip(whole.ids, whole.offsets, strict=True)
+        spans = [slice(*span) for number, span in pairs if number in self._markers]
+        if all(own[span] == text[span] for span in spans):
             return whole.ids
-        pieces, done = [], 0
-        for number, start, end in self._markers_in(self._encoded(self._whole, own, False)):
-            found, marker = text[start:end], self._markers[number]
-            if found == own[start:end] and marker in found:
-                pieces += text[done:start], found.replace(marker, self._alias(number), 1)
-                done = end
-        return self._encoded(self._sealed, "".join([*pieces, text[done:]]), framed).ids
+
+        def renamed(found: re.Match[str]) -> str:
+            is_own = own[found.start() : found.end()] == found[0]
+            return self._aliases[found[0]] if is_own else found[0]
+
+        longest_first = sorted(self._aliases, key=len, reverse=True)
+        text = re.sub("|".join(map(re.escape, longest_first)), renamed, text)
+        return self._encoded(self._sealed, text, framed).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._whole.decode(list(tokens), skip_special_tokens=True)
@@ -76,19 +80,10 @@ class Tokenizer:
         except Exception as error:
             raise InputError(f"The model's tokenizer cannot encode this text: {error}") from error
 
-    def _markers_in(self, encoding: tokenizers.Encoding) -> list[tuple[int, int, int]]:
-        """Those of the frame have an empty span."""
-        pairs = zip(encoding.ids, encoding.offsets, strict=True)
-        return [(number, *span) for number, span in pairs if number in self._markers]
-
-    def _alias(self, number: int) -> str:
-        return f"{self._secret}{number:010}"
-
     @functools.cached_property
     def _sealed(self) -> tokenizers.Tokenizer:
         """The same tokenizer, but that its markers have names which no text can hold."""
-        definition = json.loads(self._whole.to_str())
-        aliases = {text: self._alias(number) for number, text in self._markers.items()}
+        definition, aliases = json.loads(self._whole.to_str()), self._aliases
         for token in definition["added_tokens"]:
             if token["content"] in aliases:
                 token |= {"content": aliases[token["content"]], "single_word": False}
