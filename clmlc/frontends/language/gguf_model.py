@@ -91,6 +91,8 @@ def read_model(path: Path) -> LanguageSource:
     own = {key.removeprefix(prefix): x for key, x in metadata.items() if key.startswith(prefix)}
     tensors = Tensors(path, stored)
     rows = stored[_EMBEDDING].shape[0] if _EMBEDDING in stored else 0
+    if rows and isinstance(tokens := general.get("tokenizer.ggml.tokens"), list):
+        rows = len(tokens)
     outline = _outline(name, Settings(own, path, prefix), tensors, rows)
     embedding = tensors.take(_EMBEDDING, table := (rows, outline.width))
     output = tensors.take(_OUTPUT, table) if _OUTPUT in tensors else embedding
