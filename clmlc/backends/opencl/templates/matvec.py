@@ -15,6 +15,7 @@ from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates import base
 from clmlc.backends.opencl.templates.base import Choices, Config, Knobs
 from clmlc.backends.opencl.templates.matmul import Lefts, MatrixProduct, has_few_packed_rows
+from clmlc.backends.opencl.templates.offsets import add_offsets
 from clmlc.backends.opencl.templates.product import Turns
 from clmlc.backends.opencl.templates.tile import Problem, Tile
 from clmlc.backends.opencl.templates.traffic import Traffic, reading, unpacking
@@ -102,19 +103,24 @@ class MatrixVector(MatrixProduct):
         def scales(k: Expr, column: Expr) -> Expr:
             return kernel.read_scales4(right, (*batch, k, column))
 
-        def words(first: Expr) -> list[Expr]:
-            starts = (first + n * _packed(kernel.spec).per_word for n in range(config["words"]))
-            return [
-                kernel.read_words4(right, (*batch, k, c)) for k in starts for c in tile.channels
-            ]
+        def operands(first: Expr) -> list[Expr]:
+            packed = _packed(kernel.spec)
+            hooks = [kernel.read_steps4]
+            # What serves a whole output is read once, before the loop.
+            if packed.has_blocks:
+                hooks += [kernel.read_scales4, *[kernel.read_offsets4] * bool(packed.offsets)]
+            starts = [first + n * packed.per_word for n in range(config["words"])]
+            places = itertools.product(hooks, starts, tile.channels)
+            return [read(right, (*batch, k, column)) for read, k, column in places]
 
         block = _block(kernel.spec)
-        for slices in tile.over_turns(words if config["ahead"] else None):
+        for slices in tile.over_turns(operands if config["ahead"] else None):
             for _, same in itertools.groupby(slices, lambda own: own[0] // block):
                 sharing = list(same)
                 with tile.scaled_by(functools.partial(scales, sharing[0][0])):
                     for k, lanes in sharing:
                         tile.accumulate(lefts(k), lanes, functools.partial(steps, k))
+                add_offsets(tile, (*batch, sharing[0][0]), [(lefts(k), n) for k, n in sharing])
 
 
 def _packed(spec: KernelSpec) -> PackedWeight:

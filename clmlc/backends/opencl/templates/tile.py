@@ -9,6 +9,7 @@ from attrs import frozen
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count
+from clmlc.backends.opencl.emitter import reads_of
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, ceil_div
@@ -24,6 +25,8 @@ Slices = Sequence[tuple[Expr, int]]
 
 DEEPEST_SPLIT = 64
 """NVIDIA allows no more along the third axis of a work-group. One tile of rows needs only two."""
+_LONG_SUM = 64
+"""One item would take longer to add so many parts than several do, with another barrier."""
 _DEEP = 256
 """After sums of so many terms, a loop over the tile costs next to nothing."""
 
@@ -72,6 +75,18 @@ def stages_of(problem: Problem, config: Config) -> tuple[Stage, Stage]:
 
 def stage_bytes(problem: Problem, config: Config) -> Count:
     return 16 * config["split"] * sum(stage.cells for stage in stages_of(problem, config))
+
+
+def _distinct_reads(
+    values: Callable[[Expr], list[Expr]], turns: int, length: int
+) -> Callable[[Expr], list[Expr]]:
+    """The same ones in every turn, though at a known place more of them would coincide."""
+
+    def reads(first: Expr) -> list[Expr]:
+        return [read for value in values(first) for read in reads_of(value)]
+
+    kept = {read: n for n, read in enumerate(reads(expr.variable("turn", turns) * length))}
+    return lambda first: list(map(reads(first).__getitem__, kept.values()))
 
 
 class Tile:
@@ -182,12 +197,12 @@ class Tile:
     def over_turns(self, ahead: Callable[[Expr], list[Expr]] | None = None) -> Iterator[Slices]:
         """Writes the loop. Yields the slices of a turn, and then those that are left.
 
-        `ahead(first input channel)` lists the reads of a turn that the one before it is to start.
+        `ahead(first input channel)` lists the values of a turn whose reads the one before starts.
         """
         problem, unroll = self._problem, self._config["unroll"]
         length, turns = 4 * problem.slices_a_turn, problem.whole_turns
         if turns and not self._staged:
-            ahead = ahead if turns > self._split else None
+            ahead = _distinct_reads(ahead, turns, length) if ahead and turns > self._split else None
             held = self.kernel.hold(ahead(expr.clamp(self._part, turns) * length)) if ahead else []
             with self.kernel.loop("slice", turns, self._part, self._split, unroll) as turn:
                 if ahead:
@@ -277,13 +292,14 @@ class Tile:
             for n in range(chunk):
                 kernel.line(f"{cell(self._part, n)} = {kernel.code(self.sums.result(first + n))};")
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            left = self._add_some_parts(cell, chunk)
             # The items that shared the depth now share the tile's sums.
             with (
                 kernel.block(""),
                 kernel.loop("share", chunk, self._part, self._split) as number,
             ):
                 kernel.line("float4 total = (float4)(0);")
-                with kernel.loop("other", self._split) as other:
+                with kernel.loop("other", left) as other:
                     kernel.line(f"total += {cell(other, number)};")
                 if self.sums.in_half:
                     # As `Sums.redo_overflows`, but the item must still reach the barriers.
@@ -291,3 +307,17 @@ class Tile:
                         write(number + first, None)
                 with kernel.block("else") if self.sums.in_half else nullcontext():
                     write(number + first, vector_named("total"))
+
+    def _add_some_parts(self, cell: Callable[[Expr, Expr], str], sums: int) -> int:
+        """Into the first parts, where items would be idle. Returns how many are left."""
+        kernel, left = self.kernel, 8 if self._split == _LONG_SUM else 16
+        if self._split < max(_LONG_SUM, left * sums):
+            return self._split
+        with kernel.only_if(self._part < left * sums):
+            own, number = expr.unravel(expr.clamp(self._part, left * sums), (left, sums))
+            kernel.line("float4 total = (float4)(0);")
+            with kernel.loop("other", self._split // left) as other:
+                kernel.line(f"total += {cell(other * left + own, number)};")
+            kernel.line(f"{cell(own, number)} = total;")
+        kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        return left
