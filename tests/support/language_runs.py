@@ -29,12 +29,9 @@ def their_greedy_tokens(model, prompt, count):
     """It goes on past a stop token."""
     import torch
 
-    tokens, fed, cache = [], list(prompt), None
-    for _ in range(count):
-        result = model(torch.tensor([fed]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-        fed, cache = [int(result.logits[0, -1].argmax())], result.past_key_values
-        tokens += fed
-    return tokens
+    ids = torch.tensor([list(prompt)])
+    greedy = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **greedy)[0, -count:].tolist()
 
 
 def interpreted_logits(decoder, tokens):
