@@ -24,6 +24,7 @@ from clmlc.plan.blobs import Blob
 from clmlc.runtime import cache
 from clmlc.runtime.module import Module, artifact_of
 from clmlc.runtime.selection import resolve_target
+from clmlc.version import VERSION
 
 FOLDER = "language-models"
 MOST_FILES, MOST_BYTES = 8, 16 * 10**9
@@ -34,6 +35,19 @@ _ABANDONED_SECONDS = 3600
 _LARGEST_HASHED_BYTES = 1 << 20
 _FILE_OPTIONS = ("tuning", "calibration")
 _KEY = "cache_key"
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _digests_of_code(package: Path) -> list[str]:
+    paths = sorted(path for kind in ("py", "json") for path in package.rglob(f"*.{kind}"))
+    return [VERSION, *(_digest(path) for path in paths if os.access(path, os.R_OK))]
+
+
+_COMPILER = _digests_of_code(Path(__file__).parents[1])
+"""Taken now: a process goes on with the code that it imported, also after an upgrade."""
 
 
 def compiled_once(source: Path, options: Mapping[str, Any]) -> Module:
@@ -56,15 +70,14 @@ def _key(source: Path, options: Mapping[str, Any]) -> bytes | None:
     target = resolve_target(options.get("target", DEFAULT_TARGET), options.get("device"))
     if set(target.libs) - set(plugins.BUILT_IN):
         return None
-    package, home = Path(__file__).parents[1], source if source.is_dir() else source.parent
-    own = sorted(path for kind in ("py", "json") for path in package.rglob(f"*.{kind}"))
+    home = source if source.is_dir() else source.parent
     try:
         facts = [
             repr(target),
             {n: x for n, x in options.items() if n not in ("target", "device", *_FILE_OPTIONS)},
             {name: _identity(Path(options[name])) for name in _FILE_OPTIONS if name in options},
             {os.path.relpath(path, home): _identity(path) for path in _files_of(source)},
-            list(map(_digest, own)),
+            _COMPILER,
             list(map(metadata.version, ("gguf", "numpy", "tokenizers"))),
         ]
         text = json.dumps(facts, sort_keys=True, default=operator.index)
@@ -94,10 +107,6 @@ def _identity(path: Path) -> object:
         return _digest(path)
     times = status.st_mtime_ns, status.st_ctime_ns
     return os.path.realpath(path), status.st_ino, status.st_size, times
-
-
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _read(path: Path, key: bytes) -> Artifact | None:

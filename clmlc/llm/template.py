@@ -35,7 +35,7 @@ class ChatTemplate:
         """Up to where the answer starts. The text knows its `own_part`."""
         if not isinstance(variables, Mapping | None):
             raise InputError("variables= must be a dict, such as {'enable_thinking': False}.")
-        known = {"tools": None, "documents": None, "add_generation_prompt": True}
+        known: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
         known |= self._special_tokens | _as_data(dict(variables or {}), "variables")
         known["messages"] = _checked(messages)
         try:
@@ -84,7 +84,7 @@ class _Generation(Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    concat = staticmethod(joined)  # type: ignore[assignment]
+    concat = staticmethod(joined)
 
     def __init__(self) -> None:
         extensions = [loopcontrols, _Generation]

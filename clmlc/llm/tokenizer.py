@@ -72,7 +72,7 @@ class Tokenizer:
         return token not in self._unspoken and self._whole.id_to_token(token) is not None
 
     def is_byte(self, token: int) -> bool:
-        return bool(_BYTE.fullmatch(self._whole.id_to_token(token)))
+        return bool(_BYTE.fullmatch(self._whole.id_to_token(token) or ""))
 
     def _encoded(self, by: tokenizers.Tokenizer, text: str, framed: bool) -> tokenizers.Encoding:
         try:

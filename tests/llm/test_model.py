@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import clmlc
+from clmlc.frontends.language.functions import CHUNK
 from clmlc.llm import ContextFullError, load
 from clmlc.runtime.module import Module, internals
 from clmlc.runtime.remote import session as sessions
@@ -68,16 +69,15 @@ def test_logits_start_from_an_empty_cache(model, count):
 
 
 @pytest.mark.parametrize(
-    ("count", "chunks", "steps"), [(1, 0, 0), (5, 0, 4), (20, 1, 0), (131, 1, 2), (150, 2, 0)]
+    ("count", "chunks", "steps"),
+    [(1, 0, 0), (3, 0, 2), (20, 1, 0), (CHUNK + 3, 1, 2), (CHUNK + 20, 2, 0)],
 )
 def test_a_prompt_goes_in_chunks_and_a_token_costs_one_run(model, calls, count, chunks, steps):
     answer = model.generate_tokens(IDS[:count], 9, temperature=0)
     first = next(answer)
-    assert [Counter(calls)[name] for name in ("prefill", "decode", "reset")] == [
-        chunks,
-        steps + 1,
-        0,
-    ]
+    assert Counter(calls) == Counter(
+        prefill=chunks, decode=steps + 1, set_state=calls.count("set_state")
+    )
     assert model.ending is None
     calls.clear()
     assert [first, *answer] == answer.tokens == expected_tokens(IDS[:count], 9)

@@ -81,9 +81,11 @@ def test_each_file_of_the_model_counts(compiles, folder, monkeypatch):
 
 def test_the_sources_of_clmlc_count(compiles, tmp_path, monkeypatch):
     (source := tmp_path / "package" / "llm" / "module_cache.py").parent.mkdir(parents=True)
-    monkeypatch.setattr(module_cache, "__file__", str(source))
     for text in "ab":
         source.write_text(text)
+        monkeypatch.setattr(
+            module_cache, "_COMPILER", module_cache._digests_of_code(source.parents[1])
+        )
         assert [compiles(), compiles()] == [True, False]
 
 

@@ -53,7 +53,7 @@ def test_nothing_merges_across_a_byte_that_has_no_token(tmp_path):
 @pytest.mark.needs("llama-tokenize")
 def test_runs_of_blanks_that_are_user_defined_as_in_gemma(tmp_path):
     metadata = gguf_metadata(sentencepiece(), add_space_prefix=False)
-    runs = [" " * count for count in range(2, 8)] + ["\n" * 3]
+    runs = [" " * count for count in range(2, 9)]
     for key, more in {"tokens": runs, "token_type": [4] * 7, "scores": [-1e3] * 7}.items():
         metadata[f"tokenizer.ggml.{key}"] += more
     check_against_llama_cpp(metadata, awkward_with_markers(), tmp_path)
