@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 
 from clmlc.arrays import Array
-from clmlc.errors import Error, StateError
+from clmlc.errors import Error, RunError, StateError
 from clmlc.frontends.language import protocol
 from clmlc.llm.settings import Settings
 from clmlc.runtime.module import Module
@@ -32,6 +33,8 @@ class Driver:
         """The tokens whose keys and values are right, however the last call ended."""
         self._poised: tuple[int, int, Settings | None] | None = None
         """The token, position and settings on the device, if they are known."""
+        self._is_spoilt = False
+        """A NaN in the cache can reach any later token."""
 
     def build(self, settings: Settings) -> None:
         """The kernels that a generation needs, so that its times are those of its runs."""
@@ -72,6 +75,7 @@ class Driver:
                     found = score.run({protocol.FIRST_ROW: [first]})[protocol.LOGITS]
                     part = logits[start : start + len(chunk)][first : first + rows]
                     part[:] = found[: len(part)]
+                    self._is_spoilt |= bool(np.isnan(found).any())
 
         self._recovering(work)
         return logits
@@ -79,12 +83,13 @@ class Driver:
     def _recovering(self, work: Callable[[], T]) -> T:
         with self._lock:
             try:
-                try:
-                    return work()
-                except StateError:
-                    self.forget()
-                    self._module.reset()
-                    return work()
+                if not self._is_spoilt:
+                    with suppress(StateError):
+                        return work()
+                self.forget()
+                self._module.reset()
+                self._is_spoilt = False
+                return work()
             except Error as error:
                 # That advice is for a module. Here the next call follows it by itself.
                 error.args = (error.args[0].removesuffix(IS_LOST),)
@@ -114,6 +119,12 @@ class Driver:
             types = {tensor.name: tensor.dtype for tensor in entry.state}
             entry.set_state({name: np.array([x], types[name]) for name, x in state.items()})
         chosen = int(entry.run({})[protocol.NEXT][0])
+        if chosen == protocol.NO_TOKEN:
+            self._is_spoilt = True
+            raise RunError(
+                f"The model gave NaN for the token after {position + 1} others. Check its weights, "
+                "or load it in float32."
+            )
         self._held.append(token)
         self._poised = chosen, position + 1, settings
         return chosen

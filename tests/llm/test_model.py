@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import clmlc
 from clmlc.frontends.language.functions import CHUNK
@@ -13,10 +14,12 @@ from clmlc.runtime.module import Module, internals
 from clmlc.runtime.remote import session as sessions
 from tests.support.chat_models import (
     CONTEXT,
+    OPTIONS,
     expected_answer,
     expected_logits,
     expected_tokens,
     with_attachments,
+    write_model,
 )
 from tests.support.small_models import tanh_module
 from tests.support.vocabularies import sentencepiece
@@ -203,6 +206,19 @@ def test_generations_take_turns_without_harm(model):
         for thread in threads:
             getattr(thread, act)()
     assert [tuple(answer.tokens) for answer in answers] == alone
+
+
+def test_a_nan_fails_its_own_generation_only(tmp_path):
+    weights = load_file(path := write_model(tmp_path) / "model.safetensors")
+    weights["model.embed_tokens.weight"][bad := 401] = np.nan
+    save_file(weights, path)
+    model = load(tmp_path, **OPTIONS)
+    for temperature in (0, 1):
+        with pytest.raises(clmlc.RunError, match="NaN for the token after 31 others"):
+            next(model.generate_tokens([*IDS[:20], bad, *IDS[:10]], temperature=temperature))
+        check_greedy(model, IDS[:3], 20)
+    assert np.isnan(model.logits([1, 2, 3, bad])[3]).all()
+    check_greedy(model, [1, 2])
 
 
 def test_using_the_module_does_not_spoil_the_next_answer(model):
