@@ -167,8 +167,8 @@ def _input() -> Any:
     """Bytes that are no text get as far as `_readable`."""
     if sys.stdin is None:
         raise InputError("stdin is closed. Give the message with --prompt.")
-    if isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.errors != "surrogateescape":
-        sys.stdin.reconfigure(errors="surrogateescape")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape", newline=None)
     return sys.stdin
 
 

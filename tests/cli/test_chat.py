@@ -88,7 +88,7 @@ def test_in_the_c_runtime(saved, desk, link, monkeypatch):
 
 
 def test_piped_lines_are_turns(saved):
-    result = chat(saved, *GREEDY, typed="\ufeffé\r\n\r\nthe".encode())
+    result = chat(saved, *GREEDY, typed="\ufeffé\r\rthe\r\n".encode())
     assert result.stdout == shown("é") + shown("é", expected_answer(["é"], 6), "the")
     assert chat(saved, "--prompt", "-", *GREEDY, typed=b"a\r\nthe\r\n").stdout == shown("a\nthe")
 
