@@ -20,6 +20,8 @@ from clmlc.ops.derived import derived
 
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _HALF_EXPONENT = 0x7C00
+_BYTES_AT_ONCE = 2**17
+"""They stay in the cache while they are decoded."""
 
 
 def gguf_tensor(name: str, extent: Extent, shape: Shape, kind: gguf.GGMLQuantizationType) -> Node:
@@ -95,7 +97,10 @@ class _Codes(Lazy):
         blocks = slice(first, -(-box[-1].stop // self._length))
         raw = self._stored.read((*box[:-1], blocks, slice(0, self._size)))
         *outer, count = shape_of(box)
-        codes = self._decode(raw.reshape(-1, self._size))
+        raw, step = raw.reshape(-1, self._size), _BYTES_AT_ONCE // self._size
+        codes = np.empty((len(raw), self._length), self.dtype)
+        for start in range(0, len(raw), step):
+            codes[start : start + step] = self._decode(raw[start : start + step])
         return codes.reshape(*outer, -1)[..., lead : lead + count]
 
 
