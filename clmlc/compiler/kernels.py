@@ -2,9 +2,11 @@
 
 from attrs import evolve
 
+from clmlc.backends.opencl.gates import join_gates
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.packings import knowing
 from clmlc.backends.opencl.templates import UNPACKING
+from clmlc.backends.opencl.templates.matvec import has_one_row
 from clmlc.backends.overflow import most_tensors
 from clmlc.backends.stages import Stages
 from clmlc.compiler.options import Options
@@ -107,4 +109,10 @@ def partition_into_kernels(
         function, scoped = store_updates(function, scoped)
         note("state", function, scoped)
     specs = KernelSpec.of_all(scoped, device, options.precision, options.sparse)
+    if (
+        options.opt_level
+        and "matvec" not in options.unusable_templates
+        and not options.forced_templates
+    ):
+        specs = join_gates(specs, has_one_row, function.roots)
     return function, knowing(specs, options.packings)

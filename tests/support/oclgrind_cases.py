@@ -10,9 +10,11 @@ from clmlc.runtime.module import internals
 from tests.fuzz import oclgrind
 from tests.fuzz.checking import check
 from tests.fuzz.generator import draw_case, layer_case
+from tests.support.attention_layers import grouped, scores_of
 from tests.support.hybrid_layers import hybrid
 from tests.support.knobs import check_knobs
 from tests.support.onnx_builder import Model
+from tests.support.packed_layers import gated
 from tests.support.product_layers import check_staged
 from tests.support.targets import BUFFERS, TEXTURES
 from tests.support.template_layers import check_random_knobs
@@ -46,6 +48,20 @@ def teams(name, target, team):
     check_knobs(m, [y], name, target, "float32", team, **wanted)
 
 
+def few_queries(target, team, sharers, parts):
+    m = Model()
+    q, k, v = grouped(m, 2, 139, 22, 10)
+    y = m.MatMul(m.Softmax(scores_of(m, q, k)), v)
+    knobs = {"team": int(team), "sharers": int(sharers), "parts": int(parts)}
+    check_knobs(m, [y], "attention", target, **knobs)
+
+
+def gated_layer(target, split):
+    m = Model()
+    y = gated(m, "int4 blocks")
+    check_knobs(m, [y], "matvec", target, fused=1, ahead=1, split=int(split), tile_c=1)
+
+
 def faulty(fault):
     target, old, new = FAULTS[fault]
     m = Model()
@@ -63,7 +79,7 @@ def faulty(fault):
 if __name__ == "__main__":
     assert_clean = oclgrind.instrument()
     try:
-        works = {w.__name__: w for w in (template, graphs, layers, teams, check_staged, faulty)}
-        works[sys.argv[1]](*sys.argv[2:])
+        works = (template, graphs, layers, teams, few_queries, gated_layer, check_staged, faulty)
+        {work.__name__: work for work in works}[sys.argv[1]](*sys.argv[2:])
     finally:
         assert_clean()

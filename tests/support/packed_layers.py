@@ -62,6 +62,13 @@ def _transposed(m, form):
     return m.ConvTranspose(x, packed(m, (38, 7, 3, 2), 0, 1, form), m.weight(7), strides=[2, 2])
 
 
+def gated(m, form, depth=1101, activation="Sigmoid", is_gate_first=True):
+    x = m.Tanh(m.input(1, 1, depth))
+    gate, up = (m.Add(m.MatMul(x, packed(m, (depth, 21), 0, 1, form)), m.weight(21)) for _ in "gu")
+    factors = [m.Mul(getattr(m, activation)(gate), gate), up]
+    return m.Mul(*factors[:: 1 if is_gate_first else -1])
+
+
 def _look_up(m, form):
     return m.Gather(packed(m, (23, 77), 1, 0, form), m.input(value=[[22, 0, -3], [5, 5, 13]]))
 

@@ -77,6 +77,8 @@ class Kernel(Emitter):
         self._global_size: tuple[int, ...] = ()
         self._local_size: tuple[int, ...] = ()
         self._cooperative = False
+        self.beside: dict[Node, Expr] = {}
+        """Other members whose four elements are known at the index of the next write."""
         self._joined = joined_parts(spec.group) if writes_root else None
 
     def grid(
@@ -111,7 +113,7 @@ class Kernel(Emitter):
 
     def read_given(self, node: Node, index: Index, source: Node, value: Expr) -> Expr:
         """Like `read`, where the one element of `source` that it takes is known."""
-        return self._trace(node, index, _Override(source, value))
+        return self._trace(node, index, _Override({source: value}))
 
     def read4(
         self, node: Node, index: Index, axis: int, padded: Sequence[int] = (), valid: Expr = ALWAYS
@@ -176,7 +178,10 @@ class Kernel(Emitter):
         exists = [ALWAYS if axis is None else lane[axis] < source.shape[axis] for lane in lanes]
         if self._joined:
             lanes = list(map(self._joined.in_whole, lanes))
-        traces, stores = [_Override(source, one) for one in given], []
+        traces, stores = [_Override({source: one}) for one in given], []
+        for node, vector in self.beside.items():
+            for lane, trace in enumerate(traces):
+                trace.given[node] = expr.lane(vector, lane)
         for result, moves in self._moves.items():
             targets = [landing(moves, lane) for lane in lanes]
             values = [self._trace(result, *pair) for pair in zip(targets, traces, strict=True)]
@@ -260,7 +265,7 @@ class Kernel(Emitter):
         item = expr.ravel([positions[a] for a in axes], counts)
         with self.block(""), self.loop("copy", joined.other_slices, item, math.prod(counts)) as n:
             lanes = four_lanes(joined.other_slice(n), axis)
-            never_own = _Override(joined.own, expr.const(0, "float32"))
+            never_own = _Override({joined.own: expr.const(0, "float32")})
             exists = [lane[axis] < joined.whole.shape[axis] for lane in lanes]
             for result, moves in self._moves.items():
                 targets = [landing(moves, lane) for lane in lanes]
@@ -323,8 +328,8 @@ class Kernel(Emitter):
         return first.args[0] if first.op == "lane" else None
 
     def _trace(self, node: Node, index: Index, known: dict[tuple[Node, Index], Expr]) -> Expr:
-        if isinstance(known, _Override) and node is known.node:
-            return known.value
+        if isinstance(known, _Override) and node in known.given:
+            return known.given[node]
         if node.is_literal:
             return expr.const(node.value.item(), node.dtype)
         if (node, index) not in known:
@@ -340,11 +345,11 @@ class Kernel(Emitter):
 
 
 class _Override(dict[tuple[Node, Index], Expr]):
-    """A trace in which one node's value is given."""
+    """A trace in which the values of some nodes are given."""
 
-    def __init__(self, node: Node, value: Expr) -> None:
+    def __init__(self, given: dict[Node, Expr]) -> None:
         super().__init__()
-        self.node, self.value = node, value
+        self.given = given
 
 
 def _layer_names(group: Group) -> Iterator[str]:

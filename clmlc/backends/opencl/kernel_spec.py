@@ -7,12 +7,12 @@ from typing import Any
 from attrs import evolve, frozen
 
 from clmlc.backends.external import is_region
-from clmlc.backends.overflow import may_overflow
+from clmlc.backends.overflow import may_overflow, most_tensors
 from clmlc.graph import Group, Node, post_order
 from clmlc.graph.lanes import source_axis
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor, ScopedGroup, place
-from clmlc.storage.words import PackedWeight, packed_operand
+from clmlc.storage.words import PackedWeight, arguments_for, packed_operand
 from clmlc.target import Target
 
 _LONG_FUNCTIONS = ("gelu", "gelu_tanh", "erf", "tanh", "softplus", "power", "sin", "cos")
@@ -102,6 +102,12 @@ class KernelSpec:
     @property
     def priced_in_half(self) -> bool:
         return self.target.profile.hardware.has_half_arithmetic and self.computes_in_half
+
+    def has_room_for(self, temporaries: int) -> bool:
+        """Among the arguments of its kernel."""
+        return arguments_for(self.tensors) + temporaries <= most_tensors(
+            self.target, self.precision
+        )
 
     def with_tensors(self, *tensors: DeviceTensor) -> "KernelSpec":
         return evolve(self, tensors={**self.tensors, **{t.node: t for t in tensors}})

@@ -22,7 +22,8 @@ _SAMPLES = 61
 def knowing(specs: Sequence[KernelSpec], packings: Packings) -> list[KernelSpec]:
     if not packings:
         return list(specs)
-    return [evolve(spec, packed=packings.get(_weight_of(spec), frozenset())) for spec in specs]
+    forms = ((packings.get(weight, ()) for weight in _weights_of(spec)) for spec in specs)
+    return [evolve(s, packed=frozenset().union(*own)) for s, own in zip(specs, forms, strict=True)]
 
 
 def with_those_of(
@@ -30,7 +31,7 @@ def with_those_of(
 ) -> Packings:
     known = dict(packings)
     for spec, template, config in layers:
-        if weight := _weight_of(spec):
+        for weight in _weights_of(spec):
             known[weight] = known.get(weight, frozenset()) | _forms(spec, template, config)
     return known
 
@@ -49,13 +50,11 @@ def _forms(spec: KernelSpec, template: Template, config: Config) -> frozenset[Pl
     return frozenset(t.placement for node, t in placed.tensors.items() if node.is_constant)
 
 
-def _weight_of(spec: KernelSpec) -> Hashable:
-    """A few elements of its largest constant. A false match costs speed, and nothing else."""
-    constants = [node for node in spec.group.inputs if node.is_constant]
-    if not (constants and spec.group.anchor):
-        return None
-    weight = max(constants, key=lambda node: node.type.size)
-    return weight.type, _few_elements(weight)
+def _weights_of(spec: KernelSpec) -> list[Hashable]:
+    """A few elements of its largest constants. A false match costs speed, and nothing else."""
+    constants = [node for node in spec.group.inputs if node.is_constant and spec.group.anchor]
+    largest = max((node.type.size for node in constants), default=0)
+    return [(node.type, _few_elements(node)) for node in constants if node.type.size == largest]
 
 
 @remembered

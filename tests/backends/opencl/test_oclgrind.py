@@ -59,6 +59,21 @@ def test_teams_and_parts(tmp_path, name, target, team):
 
 
 @mostly_slow(
+    "case",
+    [
+        ("few_queries", BUFFERS, 16, 4, 2),
+        ("few_queries", TEXTURES, 32, 2, 4),
+        ("gated_layer", BUFFERS, 128),
+        ("gated_layer", TEXTURES, 64),
+    ],
+    quick=[0],
+)
+def test_kernels_of_decoding(tmp_path, case):
+    result = grind(tmp_path, *case)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@mostly_slow(
     "layer, settings",
     itertools.product(STAGED, [(BUFFERS, "float32", 2, 2), (TEXTURES, "float16", 4, 1)]),
     quick=[2],

@@ -88,6 +88,21 @@ def test_products(tmp_path, rng, kind, name, rows, target):
     assert_packed(module, kind, shape, size)
 
 
+@covering(
+    ("kind", BLOCK_TYPES),
+    ("words, split", [(1, 1), (2, 4), (8, 2)]),
+    ("target", [TEXTURES, BUFFERS]),
+)
+def test_gated_layers_that_read_ahead(tmp_path, rng, kind, words, split, target):
+    shape = (21, depth_of(kind))
+    (gate, gates, _), (up, ups, _) = (random_tensor(tmp_path, kind, shape, n) for n in range(2))
+    x, data = variable((1, shape[1])), rng.standard_normal((1, shape[1]), np.float32) + 1
+    function = function_of(x, (linear(x, gate) + 0.5) * linear(x, up))
+    module = with_knobs(function, "matvec", target, words=words, split=split, ahead=1, fused=1)
+    expected = (data @ gates.T + 0.5) * (data @ ups.T)
+    assert_close(module.run({"x": data})["y0"], expected, TIGHT["float32"])
+
+
 @one_in(3, "kind", BLOCK_TYPES)
 @pytest.mark.parametrize(("rows", "precision"), [(1, "float16_acc32"), (19, "float16")])
 def test_half_precisions(tmp_path, rng, kind, rows, precision):

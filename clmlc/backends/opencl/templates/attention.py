@@ -20,13 +20,11 @@ from clmlc.backends.opencl.templates.traffic import (
     storing,
     writing,
 )
-from clmlc.backends.overflow import most_tensors
 from clmlc.graph import Input, Node, TensorType, post_order
 from clmlc.ops.attention import Attention, Band
 from clmlc.plan import round_up
 from clmlc.storage.placement import Placement
 from clmlc.storage.tensors import DeviceTensor
-from clmlc.storage.words import arguments_for
 
 _LARGEST_TEAM, _SLICES_A_LINE = 128, 8
 _FEW_QUERIES, _MOST_PARTS, _SHORTEST_PART, _MOST_SHARERS = 8, 32, 32, 16
@@ -45,7 +43,7 @@ class RunningSoftmax(Template):
         threads, widest = spec.target.max_threads, ceil_div(max(keys, columns), 4)
         teams = base.powers_to(min(base.power_above(max(widest, 4)), threads, _LARGEST_TEAM))
         is_short = queries.count <= _FEW_QUERIES
-        has_room = arguments_for(spec.tensors) + 2 <= most_tensors(spec.target, spec.precision)
+        parts = min(keys // _SHORTEST_PART, _MOST_PARTS) if is_short and spec.has_room_for(2) else 1
         shares = min(product.depth // 4, _MOST_SHARERS) if product and is_short else 1
         return {
             "tile_x": list(range(1, min(rows, 8) + 1)),
@@ -54,7 +52,7 @@ class RunningSoftmax(Template):
             "group_rows": base.powers_to(min(base.power_above(rows), threads)),
             "unroll": [1, 2, 4] if is_short else [1, 2],
             "sharers": base.powers_to(shares),
-            "parts": base.powers_to(min(keys // _SHORTEST_PART, _MOST_PARTS) * is_short * has_room),
+            "parts": base.powers_to(parts),
         }
 
     def shortlist(self, spec: KernelSpec) -> list[Choices]:
@@ -203,4 +201,6 @@ def _as_far_as_filled(spec: KernelSpec, node: Node, traffic: Traffic) -> Traffic
     views = post_order([node], operands=lambda n: n.args[:1] * (n in spec.group.nodes))
     share = min(view.type.size for view in views) / views[0].type.size
     share *= float(_keys_walked(spec, scores.shape[-2])) / scores.shape[-1]
-    return evolve(traffic, accesses=tuple(evolve(a, size=int(a.size * share)) for a in traffic.accesses))
+    return evolve(
+        traffic, accesses=tuple(evolve(a, size=int(a.size * share)) for a in traffic.accesses)
+    )

@@ -21,7 +21,7 @@ Knobs = dict[str, Sequence[Any]]
 Choices = tuple[tuple[str, ...], tuple[tuple[Any, ...], ...]]
 """The names of some knobs, and the combinations of their values."""
 
-LAYOUT_KNOBS = ("weights", "side", "parts", "stage")
+LAYOUT_KNOBS = ("weights", "side", "parts", "stage", "fused")
 """The knobs that `place` may read, or on which `needs` may branch."""
 
 

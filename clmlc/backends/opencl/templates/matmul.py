@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from clmlc import expr
 from clmlc.backends.cost.needs import Count
+from clmlc.backends.opencl.gates import twin_of
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, Knobs, ceil_div
@@ -27,8 +28,7 @@ class MatrixProduct(ProductTemplate):
     may_be_half = True
 
     def accepts(self, spec: KernelSpec) -> bool:
-        anchor = spec.group.anchor
-        return anchor is not None and isinstance(anchor.op, MatMul) and anchor.type.is_float
+        return is_float_product(spec) and not twin_of(spec)
 
     def competes(self, spec: KernelSpec) -> bool:
         """For so few rows, `matvec` has each of these tiles."""
@@ -127,6 +127,11 @@ class MatrixProduct(ProductTemplate):
 
         for k, lanes in tile.over_depth():
             tile.accumulate(lefts(k), lanes, functools.partial(right_slice, k))
+
+
+def is_float_product(spec: KernelSpec) -> bool:
+    anchor = spec.group.anchor
+    return anchor is not None and isinstance(anchor.op, MatMul) and anchor.type.is_float
 
 
 def has_few_packed_rows(spec: KernelSpec, most: int) -> bool:

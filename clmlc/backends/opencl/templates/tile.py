@@ -10,6 +10,7 @@ from attrs import frozen
 from clmlc import expr
 from clmlc.backends.cost.needs import Count
 from clmlc.backends.opencl.emitter import reads_of
+from clmlc.backends.opencl.gates import twin_of
 from clmlc.backends.opencl.kernel import Kernel
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.templates.base import Config, ceil_div
@@ -17,7 +18,7 @@ from clmlc.backends.opencl.templates.staging import Stage, StagedOperand, Staged
 from clmlc.backends.opencl.templates.sums import Sums, vector_named
 from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
-from clmlc.graph import Index
+from clmlc.graph import Index, Node
 from clmlc.graph.types import replace_at
 
 Slices = Sequence[tuple[Expr, int]]
@@ -121,8 +122,16 @@ class Tile:
         per_batch = (problem.batches, columns // problem.batches)
         self.batch, self._column = expr.unravel(expr.clamp(column, columns), per_batch)
         self.sums = Sums(kernel, problem.rows_per_item * self._width, may_be_half)
+        self._twin, count = twin_of(kernel.spec), len(self.sums.names)
+        self._sides = {kernel.spec.anchor: self.sums}
+        if self._twin:
+            self._sides[self._twin] = Sums(kernel, count, may_be_half, "twin")
         parts = (
-            (self._split > 1) * math.prod(self._group) * len(self.sums.names) // config["rounds"]
+            (self._split > 1)
+            * math.prod(self._group)
+            * len(self._sides)
+            * count
+            // config["rounds"]
         )
         if cells := max(parts, stage_bytes(problem, config) // 16 if self._staged else 0):
             kernel.local_arrays.append(f"__local float4 shared[{cells}];")
@@ -134,6 +143,13 @@ class Tile:
 
     def _channel(self, number: Expr | int) -> Expr:
         return expr.clamp(self._column * self._width + number, self._problem.slices) * 4
+
+    def each_product(self) -> Iterator[Node]:
+        """Yields the anchor's weight and any twin's. Meanwhile, the sums are that product's."""
+        for product, sums in self._sides.items():
+            self.sums = sums
+            yield product.args[1]
+        self.sums = self._sides[self.kernel.spec.anchor]
 
     def weights(self, index: Index, axis: int) -> Expr:
         """Four of the anchor's, along `axis`, as the sums need them."""
@@ -262,10 +278,13 @@ class Tile:
             self._add_parts(write_sum)
             return
         self.sums.redo_overflows(write_sum)
-        if self.kernel.spec.has_long_tail and self._problem.depth * self._problem.taps >= _DEEP:
+        is_deep = self._problem.depth * self._problem.taps >= _DEEP
+        if self.kernel.spec.has_long_tail and is_deep and not self._twin:
             self.sums.write_in_a_loop(write_sum)
             return
         for number in range(len(self.sums.names)):
+            if self._twin:
+                self.kernel.beside[self._twin] = self._sides[self._twin].result(number)
             write_sum(expr.const(number), self.sums.result(number))
 
     def _scaled(self, total: Expr | None, channel: Expr) -> Expr | None:
@@ -281,7 +300,7 @@ class Tile:
     def _add_parts(self, write: Callable[[Expr, Expr | None], None]) -> None:
         kernel, count = self.kernel, len(self.sums.names)
         chunk = count // self._config["rounds"]
-        shape = (self._split, chunk, self._group[0] * self._group[1])
+        shape = (self._split, len(self._sides) * chunk, self._group[0] * self._group[1])
 
         def cell(part: Expr, number: Expr | int) -> str:
             return f"shared[{kernel.code(expr.ravel((part, number, self._position), shape))}]"
@@ -289,10 +308,10 @@ class Tile:
         for first in range(0, count, chunk):
             if first:
                 kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
-            for n in range(chunk):
-                kernel.line(f"{cell(self._part, n)} = {kernel.code(self.sums.result(first + n))};")
+            for n, (sums, own) in enumerate(itertools.product(self._sides.values(), range(chunk))):
+                kernel.line(f"{cell(self._part, n)} = {kernel.code(sums.result(first + own))};")
             kernel.line("barrier(CLK_LOCAL_MEM_FENCE);")
-            left = self._add_some_parts(cell, chunk)
+            left = self._add_some_parts(cell, shape[1])
             # The items that shared the depth now share the tile's sums.
             with (
                 kernel.block(""),
@@ -301,6 +320,11 @@ class Tile:
                 kernel.line("float4 total = (float4)(0);")
                 with kernel.loop("other", left) as other:
                     kernel.line(f"total += {cell(other, number)};")
+                if self._twin:
+                    kernel.line("float4 twin = (float4)(0);")
+                    with kernel.loop("another", left) as other:
+                        kernel.line(f"twin += {cell(other, number + chunk)};")
+                    kernel.beside[self._twin] = vector_named("twin")
                 if self.sums.in_half:
                     # As `Sums.redo_overflows`, but the item must still reach the barriers.
                     with kernel.rarely_if("overflowed(total)"):
