@@ -1,7 +1,7 @@
 """clmlc compiles neural networks for Qualcomm Adreno GPUs.
 
-The names here are public, and so are those of `clmlc.byoc`, `clmlc.ir`, `clmlc.onnx_backend`,
-`clmlc.preprocess` and `clmlc.testing`. Every other module is internal.
+The names here are public, and so are those of `clmlc.byoc`, `clmlc.ir`, `clmlc.llm`,
+`clmlc.onnx_backend`, `clmlc.preprocess` and `clmlc.testing`. Every other module is internal.
 """
 
 import importlib
@@ -22,7 +22,7 @@ from clmlc.errors import (
 from clmlc.version import VERSION
 
 if TYPE_CHECKING:
-    from clmlc import byoc, ir, onnx_backend, preprocess, testing
+    from clmlc import byoc, ir, llm, onnx_backend, preprocess, testing
     from clmlc.calibration.calibrate import calibrate
     from clmlc.compiler.compile import compile, partition_for_clml
     from clmlc.debug.doctor import doctor
@@ -52,6 +52,7 @@ __all__ = [
     "doctor",
     "inspect",
     "ir",
+    "llm",
     "load",
     "onnx_backend",
     "partition_for_clml",

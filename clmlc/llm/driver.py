@@ -11,7 +11,7 @@ from clmlc.arrays import Array
 from clmlc.errors import Error, RunError, StateError
 from clmlc.frontends.language import protocol
 from clmlc.llm.settings import Settings
-from clmlc.runtime.module import Module
+from clmlc.runtime.module import Module, internals
 from clmlc.runtime.state import IS_LOST
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class Driver:
         """The tokens whose keys and values are right, however the last call ended."""
         self._poised: tuple[int, int, Settings | None] | None = None
         """The token, position and settings on the device, if they are known."""
+        self._ledger, self._writes = internals(module).shared.ledger, 0
         self._is_spoilt = False
         """A NaN in the cache can reach any later token."""
 
@@ -40,10 +41,6 @@ class Driver:
         """The kernels that a generation needs, so that its times are those of its runs."""
         for name in (protocol.PREFILL, _step_entry(settings)):
             _ = self._entries[name].device
-
-    def forget(self) -> None:
-        with self._lock:
-            self._held, self._poised = [], None
 
     def next_token(
         self, tokens: list[int], settings: Settings, is_cancelled: Callable[[], bool]
@@ -82,11 +79,14 @@ class Driver:
 
     def _recovering(self, work: Callable[[], T]) -> T:
         with self._lock:
+            if self._ledger.writes != self._writes:
+                # The module has served another user.
+                self._held, self._poised = [], None
             try:
                 if not self._is_spoilt:
                     with suppress(StateError):
                         return work()
-                self.forget()
+                self._held, self._poised = [], None
                 self._module.reset()
                 self._is_spoilt = False
                 return work()
@@ -94,6 +94,8 @@ class Driver:
                 # That advice is for a module. Here the next call follows it by itself.
                 error.args = (error.args[0].removesuffix(IS_LOST),)
                 raise
+            finally:
+                self._writes = self._ledger.writes
 
     def _keep_common(self, tokens: list[int]) -> int:
         if self._held != tokens:

@@ -37,7 +37,7 @@ class Model:
                 "The module is not a whole language model. Give a hub name, a model's folder, a "
                 ".gguf file, or a .clmlc file that was compiled from one of them with all entries."
             )
-        self._module, self._driver = module, Driver(module)
+        self.module, self._driver = module, Driver(module)
         self._facts = Facts.of(self._attachments[protocol.FACTS])
         self.context, self.stop_tokens = self._facts.context, self._facts.stop_tokens
         self.vocabulary_size = self._facts.vocabulary
@@ -45,15 +45,9 @@ class Model:
         self._generations: list[weakref.ref[Generation[Any]]] = []
 
     @property
-    def module(self) -> Module:
-        """The model forgets what its cache holds, since you may change the module's state."""
-        self._driver.forget()
-        return self._module
-
-    @property
     def device(self) -> Device:
         """Loads the model."""
-        return self._module.entry(protocol.PREFILL).device
+        return self.module.entry(protocol.PREFILL).device
 
     @property
     def ending(self) -> Ending | None:
@@ -144,10 +138,10 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """A `.clmlc` file with the tokenizer and the chat template, which `load` takes."""
-        self._module.save(path)
+        self.module.save(path)
 
     def __repr__(self) -> str:
-        module = self._module
+        module = self.module
         return f"<clmlc.llm.Model: context {self.context}, {module.precision}, {module.target!r}>"
 
     def _start(self, ids: Tokens, settings: Settings, stream: Stream[T]) -> Generation[T]:

@@ -17,6 +17,8 @@ class StateLedger:
     def __init__(self) -> None:
         self.changed: set[str] = set()
         """What may differ from its initial value."""
+        self.writes = 0
+        """Counts them, for whoever remembers what the state holds."""
         self._lost: dict[str, str] = {}
         self._unsettled: tuple[Plan, Callable[[], object]] | None = None
 
@@ -46,6 +48,7 @@ class StateLedger:
         self._settle()
         marks = dict.fromkeys(names, if_cut_short)
         self.changed.update(marks)
+        self.writes += bool(marks)
         self._lost.update(marks)
         yield
         for name in marks:

@@ -108,10 +108,11 @@ def write_folder(folder, config, tensors=None, dtype="float32", shards=1):
     return folder
 
 
-def write_gguf(path, config, metadata=(), tensors=(), **writer_options):
+def write_gguf(path, config, metadata=(), tensors=(), weights=None, **writer_options):
     """The model that `write_folder` writes, in float32 and with no vocabulary.
 
     `metadata` and `tensors` add to the file or replace, by GGUF's names; None leaves one out.
+    `weights`, by transformers' names, stand for the seeded ones.
     `llama-quantize` takes the file, and makes blocks of rows whose size they divide.
     """
     name = {"mistral": "llama", "gemma3_text": "gemma3"}.get(kind := config["model_type"], kind)
@@ -123,7 +124,7 @@ def write_gguf(path, config, metadata=(), tensors=(), **writer_options):
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind
             )
-    for key, array in {**_converted(config, name), **dict(tensors)}.items():
+    for key, array in {**_converted(config, name, weights), **dict(tensors)}.items():
         if array is not None:
             array, kind = array if isinstance(array, tuple) else (array, None)
             writer.add_tensor(key, array, raw_dtype=kind)
@@ -158,11 +159,11 @@ def _metadata(config):
     }
 
 
-def _converted(config, architecture):
+def _converted(config, architecture, weights):
     (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, size = gguf.get_tensor_name_map(known, config["num_hidden_layers"]), _head_size(config)
     tensors = {}
-    for name, array in seeded_tensors(config).items():
+    for name, array in (weights or seeded_tensors(config)).items():
         if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
             halves = array.reshape(-1, 2, size // 2, *array.shape[1:])
             array = halves.swapaxes(1, 2).reshape(array.shape)

@@ -170,11 +170,11 @@ def _add_block(tile: Tile, weight: Node, batch: Index, slices: Slices, lefts: Le
 
 
 def _for_both(needs: Needs, config: Config) -> Needs:
-    """`turns` has counted the twin's reads."""
+    """`turns` has counted the twin's reads. Its words arrive while the anchor's are in use."""
     return evolve(
         needs,
         multiply_adds=2 * needs.multiply_adds,
-        registers=needs.registers + config["tile_c"] * (config["tile_x"] + 1.5),
+        registers=needs.registers + config["tile_c"] * (config["tile_x"] + config["words"] + 1.5),
         local_bytes=2 * needs.local_bytes,
         local_accesses=2 * needs.local_accesses,
     )
