@@ -10,7 +10,7 @@ from clmlc import ir
 from clmlc.backends.opencl.kernel_spec import KernelSpec
 from clmlc.backends.opencl.pricing import Schedule, ranked
 from clmlc.backends.opencl.scheduling import choose_schedules
-from clmlc.backends.opencl.templates import TEMPLATES, UNPACKING, Template
+from clmlc.backends.opencl.templates import TEMPLATES, UNPACKING, Config, Template
 from clmlc.backends.stages import Stages
 from clmlc.compiler.kernels import partition_into_kernels
 from clmlc.compiler.options import DEFAULT_TARGET
@@ -22,7 +22,7 @@ from clmlc.debug.integer_check import ARITHMETIC, share_wrong
 from clmlc.errors import DeviceError, UnreachableError
 from clmlc.frontends.state import with_state
 from clmlc.graph import Node, Shape, constant
-from clmlc.graph.quantized import grid_of
+from clmlc.graph.quantized import Quantized, grid_of
 from clmlc.ir import nn
 from clmlc.ops.attention import attention
 from clmlc.ops.movement import split
@@ -50,6 +50,15 @@ def _packed(bits: int, shape: Shape, blocks: Shape) -> Node:
     return dequantize_blocks(constant(codes), constant(scales), constant(zeros), blocks)
 
 
+def _with_high_bits(shape: Shape) -> Node:
+    """As GGUF's types have them, with offsets."""
+    random, grid = np.random.default_rng(shape), grid_of(shape, (1, 32))
+    codes = constant(random.integers(32, size=shape, dtype=np.uint8))
+    zeros = constant(np.zeros(grid, np.float32))
+    scales, offsets = (constant(random.uniform(-0.1, 0.1, grid), "float32") for _ in range(2))
+    return constant(Quantized(codes, scales, zeros, (1, 32), "float32", offsets, (5, 0)))
+
+
 def _finished(x: Node) -> Node:
     return nn.leaky_relu(nn.bias_add(x, _weights(x.shape[1])), 0.5)
 
@@ -63,6 +72,18 @@ def _reduced(x: Node) -> Node:
 def _attended(x: Node) -> Node:
     q, k, v = split(nn.dense(ir.reshape(x, (2, 77, 18)), _weights(46, 18) * 0.3), (12, 12, 22), -1)
     return attention(q, k, v, after=0)
+
+
+def _decoded(x: Node) -> Node:
+    """One query in each of six heads, of which three share their keys."""
+    keys, values = split(ir.tanh(ir.reshape(x, (2, 77, 18))) * _weights(1, 1, 18), (16, 2), -1)
+    return attention(ir.var("query", (6, 1, 16)), keys, values)
+
+
+def _gated(x: Node) -> Node:
+    row = ir.reshape(x, (1, 2772))
+    gate, up = (nn.dense(row, _packed(4, (21, 2772), (1, 32)) * n) * 256 for n in (1, -0.5))
+    return ir.sigmoid(gate) * up
 
 
 def _suppressed(x: Node) -> Node:
@@ -79,16 +100,22 @@ def _overwritten(x: Node) -> Node:
 
 
 def _unpacked(x: Node) -> Node:
-    """Each way to read words: by tiles, for one row and in a look-up; with 4 and with 8 bits."""
+    """Each way to read words: by tiles, for one row and in a look-up; with 4, 5 and 8 bits."""
     y = ir.reshape(nn.conv2d(x, _packed(8, (38, 22, 1, 1), (1, 22, 1, 1))) * 16, (-1, 76))
     y = nn.dense(y, _packed(4, (21, 76), (1, 32))) * 256
     y = nn.dense(ir.reshape(y, (1, -1)), _packed(8, (45, 1323), (1, 16))) * 4
+    y = nn.dense(nn.dense(y, _packed(4, (128, 45), (1, 32))) * 256, _with_high_bits((45, 128)))
     rows = ir.const([3, 0, 8], "int32") + ir.var("position", (), "int32") * 0
     return nn.softmax(y + ir.take(_packed(4, (9, 45), (1, 32)), rows, 0) * 256, 0)
 
 
 _DEMANDING = {"tile_x": 2, "tile_c": 2, "split": 2, "team": 4, "side": 4}
 """So small a layer might get none of these by default, and a real one would."""
+_FOR_ONE_TOKEN: dict[str, tuple[Callable[[Node], Node], Config]] = {
+    "attention": (_decoded, {"team": 16, "sharers": 4, "parts": 2}),
+    "matvec": (_gated, {"split": 64, "fused": 1}),
+}
+"""A second layer, for the knobs that only a language model's steps have."""
 # At the usual shape, Intel's CPU runtime takes half a minute to build the input transform.
 _SHAPES = {"winograd": (1, 22, 13, 11)}
 # Each other takes a tensor of shape (2, 22, 9, 7): no side fills a tile or a slice of four.
@@ -162,15 +189,20 @@ def _judged(
     return error, "" if error <= tolerance else problem
 
 
-def _demanding(spec: KernelSpec, template: Template) -> Schedule:
+def _demanding(spec: KernelSpec, template: Template, wanted: Config) -> Schedule:
     knobs = template.knobs(spec)
-    fixed = {name: value for name, value in _DEMANDING.items() if value in knobs.get(name, ())}
+    fixed = {name: value for name, value in wanted.items() if value in knobs.get(name, ())}
     return next(ranked(spec, [template], fixed))
 
 
 def _error_of(template: Template, textures: bool, precision: str, device: DeviceRequest) -> float:
     """Of this template's steps alone, so that one bad template does not condemn the others."""
     steps = _checked(layer_for(template), template, textures, precision, device)
+    if template.name in _FOR_ONE_TOKEN:
+        layer, wanted = _FOR_ONE_TOKEN[template.name]
+        result = layer(ir.var("x", (2, 22, 9, 7)))
+        function = ir.Function(ir.free_vars(result), result)
+        steps += _checked(function, template, textures, precision, device, wanted)
     return max(step.error for step in steps if step.template == template.name)
 
 
@@ -189,13 +221,14 @@ def _checked(
     textures: bool,
     precision: str,
     device: DeviceRequest,
+    wanted: Config = _DEMANDING,
 ) -> list[StepCheck]:
     target = f"{DEFAULT_TARGET} -textures={textures:d}"
     source, options = prepare(layer, target, precision=precision)
     function, specs = partition_into_kernels(source, options)
     kernels = [
-        (spec, _demanding(spec, template) if template and template.accepts(spec) else default)
-        for spec, default in choose_schedules(specs, None)
+        (spec, _demanding(spec, template, wanted) if template and template.accepts(spec) else usual)
+        for spec, usual in choose_schedules(specs, None)
     ]
     stages = Stages()
     plan = generate(function, kernels, options, stages)

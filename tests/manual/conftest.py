@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 import clmlc
-from tests.support import tflite_builder
+from tests.support import chat_models, tflite_builder
 
 SHAPE = (1, 3, 224, 224)
 
@@ -55,6 +55,7 @@ def stand_ins(tmp_path_factory):
     clmlc.compile(folder / "model.onnx").save(folder / "model.clmlc")
     m = tflite_builder.Model(folder / "model.tflite")
     m.save(m.RELU(m.input(1, 4)))
+    chat_models.write_model(folder / "chat-model")
     for name in ("in.npz", "quiet.npz", "loud.npz"):
         np.savez(folder / name, x=np.ones(SHAPE, np.float32))
     for name in ("phone.jsonl", "model.tuning.jsonl"):

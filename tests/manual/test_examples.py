@@ -30,6 +30,7 @@ ONLY_PARSED = {
     "--sdk": "needs Qualcomm's SDK",
     "--scheduler": "needs a cluster",
     "demo": "downloads a model",
+    "HuggingFaceTB/": "downloads a model",
     "adreno-setup": "downloads Mesa",
     "--adreno": "needs that download",
     "CLMLC_CLML=simulator": "builds the simulator, which takes seconds",
@@ -41,7 +42,7 @@ NOT_RUN = {
     "kotlin": "needs Android's tools",
     "cmake": "needs Android's tools",
 }
-SHORTER = {"seconds=120": "seconds=0.1"}
+SHORTER = {"seconds=120": "seconds=0.1", "HuggingFaceTB/SmolLM2-135M-Instruct": "./chat-model"}
 
 
 def examples(*languages):
