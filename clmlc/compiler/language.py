@@ -35,5 +35,5 @@ def expanded(
         raise OptionError(
             f"A context of {context:,} is too long: {model} takes at most {longest:,} tokens."
         )
-    functions = functions_of(source.decoder, context, options.precision)
+    functions = functions_of(source.decoder, context, options.precision, options.weights)
     return functions, evolve(options, context=context), attachments_of(source, context)

@@ -252,10 +252,11 @@ def _of_look_up(look_up: Node, op: Take) -> list[_Way]:
         return result
 
     others = (axis for axis in range(table.type.rank) if axis != op.axis)
-    return [
-        *(_Way(axis, 4, functools.partial(side_by_side, axis)) for axis in others),
-        _Way(op.axis, 1, from_the_part_that_has_it),
-    ]
+    ways = [_Way(axis, 4, functools.partial(side_by_side, axis)) for axis in others]
+    if op.axis == table.type.rank - 1 > 0:
+        # Columns are cut as a product's are, which may have the same matrix.
+        return [_Way(op.axis, 4, from_the_part_that_has_it), *ways]
+    return [*ways, _Way(op.axis, 1, from_the_part_that_has_it)]
 
 
 def _joined(user: Node, position: int) -> _Way:

@@ -239,7 +239,7 @@ def test_a_vocabulary_keeps_8_bits(outputs, table, head):
 
 def test_all_entries_share_a_tied_vocabulary():
     decoder = seeded_decoder(layers=1, vocabulary=2051)
-    functions = functions_of(evolve(decoder, output=decoder.embedding), 16, "float32")
+    functions = functions_of(evolve(decoder, output=decoder.embedding), 16, "float32", "int4")
     module = clmlc.compile(functions, weights="int4")
     plans = artifact_of(module).entries.values()
     words = [t for plan in plans for t in plan.tensors if "-bit codes" in t.layout]

@@ -8,6 +8,7 @@ from attrs import evolve
 
 from clmlc.frontends.language.description import Decoder, Layer, Linear
 from clmlc.graph import Node, constant, elementwise, post_order
+from clmlc.graph.quantized import quantized_of
 from clmlc.ops import movement
 from clmlc.ops.attention import attention
 from clmlc.ops.cast_and_select import cast
@@ -37,9 +38,14 @@ class Blocks:
         self.bounded: set[str] = set()
         """The inputs of layers that fit a half whatever the text. Nothing else is sure to."""
 
-    def embedded(self, tokens: Node) -> Node:
-        rows = take(self._decoder.embedding, tokens, 0) * self._decoder.embedding_scale
-        return _named(rows, "embedding")
+    def embedded(self, tokens: Node, will_be_packed: bool) -> Node:
+        table = self._decoder.embedding
+        if table is self._decoder.output and not (will_be_packed or quantized_of(table)):
+            # A packed table lies as its product's weight does in any case. Floats do only so.
+            rows = movement.transpose(take(_by_inputs(table), tokens, 1))
+        else:
+            rows = take(table, tokens, 0)
+        return _named(rows * self._decoder.embedding_scale, "embedding")
 
     def layer(self, number: int, x: Node, cache: Node) -> tuple[Node, Node]:
         """The tokens' new features, and the cache with their keys and values."""
@@ -111,9 +117,12 @@ def _norm(decoder: Decoder, x: Node, factor: Node | None) -> Node:
 
 
 def _linear(x: Node, linear: Linear, name: str) -> Node:
-    weight = evolve(derived(movement.transpose(linear.weight)), name=linear.weight.name)
-    product = matmul(x, weight)
+    product = matmul(x, _by_inputs(linear.weight))
     return _named(product + linear.bias if linear.bias else product, name)
+
+
+def _by_inputs(weight: Node) -> Node:
+    return evolve(derived(movement.transpose(weight)), name=weight.name)
 
 
 def _named(result: Node, name: str) -> Node:

@@ -22,9 +22,12 @@ _SETTINGS = {
 }
 
 
-def functions_of(decoder: Decoder, context: int, precision: str) -> dict[str, Function]:
+def functions_of(
+    decoder: Decoder, context: int, precision: str, weights: str | None = None
+) -> dict[str, Function]:
     """By entry, each with its state."""
-    entries = _Entries(decoder, context, "float32" if precision == "float32" else "float16")
+    cache_type = "float32" if precision == "float32" else "float16"
+    entries = _Entries(decoder, context, cache_type, bool(weights))
     return {
         protocol.DECODE: entries.step(is_greedy=True),
         protocol.SAMPLE: entries.step(is_greedy=False),
@@ -43,7 +46,8 @@ def _variable(name: str, shape: Shape, dtype: str) -> Node:
 
 
 class _Entries:
-    def __init__(self, decoder: Decoder, context: int, cache_type: str) -> None:
+    def __init__(self, decoder: Decoder, context: int, cache_type: str, packs: bool) -> None:
+        self._packs = packs
         self._decoder, self._context, self._chunk = decoder, context, min(CHUNK, context)
         self._hidden = _variable(_HIDDEN, (self._chunk, decoder.embedding.shape[1]), "float32")
         shape = (2 * decoder.key_heads, context, 2 * len(decoder.layers[0].frequencies))
@@ -76,7 +80,7 @@ class _Entries:
 
     def _through_layers(self, tokens: Node, start: Node) -> tuple[Node, dict[Node, Node], set[str]]:
         blocks = Blocks(self._decoder, self._context, start, tokens.type.size)
-        x, caches = blocks.embedded(tokens), {}
+        x, caches = blocks.embedded(tokens, self._packs), {}
         for number, cache in enumerate(self._caches):
             x, caches[cache] = blocks.layer(number, x, cache)
         return x, caches, blocks.bounded

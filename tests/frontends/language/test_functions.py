@@ -14,12 +14,14 @@ from clmlc.testing import assert_close
 from tests.support.decoders import seeded_decoder
 from tests.support.language_runs import device_logits, interpreted_logits
 from tests.support.sweeps import mostly_slow
+from tests.support.targets import TEXTURES
 
 TOKENS = np.random.default_rng(0).integers(101, size=21).tolist()
 
 
 def compiled(decoder, precision="float16_acc32", **options):
-    return clmlc.compile(functions_of(decoder, 96, precision), precision=precision, **options)
+    functions = functions_of(decoder, 96, precision, options.get("weights"))
+    return clmlc.compile(functions, precision=precision, **options)
 
 
 def times(factor, node):
@@ -59,6 +61,17 @@ def test_entries_share_each_packed_weight():
     }
     assert len(words["decode"]) >= 12
     assert words["sample"] >= words["decode"] == words["prefill"] | words["score"]
+
+
+@pytest.mark.parametrize("limit", ["", " -max_allocation=600000"])
+def test_entries_and_a_tied_table_share_each_float_weight(limit):
+    decoder = seeded_decoder(128, 1, hidden=1024, vocabulary=4000)
+    decoder = evolve(decoder, output=decoder.embedding)
+    module = compiled(decoder, target=TEXTURES + limit)
+    tensors = (t for plan in artifact_of(module).entries.values() for t in plan.tensors)
+    stored = {(id(t.data), t.scope): t.nbytes for t in tensors if t.role is Role.CONSTANT}
+    assert sum(stored.values()) < 1.02 * 2 * 128 * (4000 + 3 * 1024 + 384)
+    assert_close(device_logits(module, TOKENS), interpreted_logits(decoder, TOKENS), 3e-3)
 
 
 def test_a_layer_takes_ten_launches_and_a_step_has_no_check():

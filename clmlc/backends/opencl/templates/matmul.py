@@ -42,6 +42,9 @@ class MatrixProduct(ProductTemplate):
 
     def default_weights(self, spec: KernelSpec) -> list[str]:
         """For one row they are read once, and TVM and LiteRT keep floats in a buffer then."""
+        if spec.packed:
+            # Whether to keep another entry's form is for the estimates to say.
+            return self.weight_choices(spec)[::-1]
         is_reread = math.prod(_axes(spec)[1]) > 1 or spec.anchor.args[1] in spec.packed_weights
         return ["texture" if spec.target.textures and is_reread else "buffer"]
 
