@@ -65,6 +65,8 @@ _WITHOUT_EFFECT = {
     "rope.scaling.original_context_length",
     "tensor_data_layout",
 }
+_FOR_IMAGES = ("mm.", "vision.")
+"""Google's files have such keys, for an encoder that is in a file of its own."""
 _NEUTRAL = {
     "attention.causal": True,
     "attn_logit_softcapping": 0,
@@ -106,7 +108,8 @@ def _outline(name: str, settings: Settings, tensors: Tensors, vocabulary: int) -
     for key, value in _NEUTRAL.items():
         settings.allow(key, value)
     for key in sorted(settings.values.keys() - _READ - _WITHOUT_EFFECT - _NEUTRAL.keys()):
-        raise settings.unsupported(key)
+        if not key.startswith(_FOR_IMAGES):
+            raise settings.unsupported(key)
     width, layers = settings.count("embedding_length"), settings.count("block_count")
     heads = settings.count("attention.head_count")
     key_heads = settings.count("attention.head_count_kv", heads)

@@ -80,6 +80,12 @@ def test_a_tensor_is_refused_by_name(tensors, message, tmp_path):
         read(write_gguf(tmp_path / "m.gguf", LLAMA, tensors=tensors))
 
 
+def test_the_keys_of_an_image_encoder_are_passed_over(tmp_path):
+    """Google's files of Gemma 3 have them, though the encoder is in a file of its own."""
+    keys = {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.attention.head_count": 16}
+    assert read(write_gguf(tmp_path / "m.gguf", CONFIGS["gemma3"], keys)).decoder.heads == 6
+
+
 def test_layers_that_a_list_makes_windowed(tmp_path):
     pattern = {"gemma3.attention.sliding_window_pattern": [False, True, True]}
     layers = read(write_gguf(tmp_path / "m.gguf", CONFIGS["gemma3"], pattern)).decoder.layers
