@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from clmlc import ModelError
 from clmlc.frontends.language.vocabulary import stop_tokens_of_gguf, text_of_folder, text_of_gguf
+from clmlc.llm.template import ChatTemplate
 from tests.support.vocabularies import (
     CHATML,
     awkward_text,
@@ -78,6 +79,37 @@ def test_the_template_its_tokens_and_the_stops():
     named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     assert json.loads(text["tokenizer_config.json"]) == named
     assert stop_tokens_of_gguf(metadata) == (2, 4, 6, 20)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "start", "expected"),
+    [
+        (sentencepiece, {}, "", "<s>"),
+        (sentencepiece, {}, "{{- bos_token }}", "<s>"),
+        (sentencepiece, {}, "<s>", "<s>"),
+        (sentencepiece, {"add_bos_token": False}, "", ""),
+        (byte_level, {"pre": "llama-bpe"}, "", "<s>"),
+        (byte_level, {"pre": "qwen2"}, "", ""),
+    ],
+)
+def test_a_chat_has_the_first_token_once_if_the_file_asks_for_it(make, settings, start, expected):
+    rest = "  {% for m in messages %}\n<|user|>{{ m.content }}{% endfor %}"
+    template = f"{start}{{# #}}\n{rest}" if start else rest
+    text = text_of_gguf(gguf_metadata(make(), **settings) | {"tokenizer.chat_template": template})
+    own = ChatTemplate(text["chat_template.jinja"].decode(), {"bos_token": "<s>"})
+    assert own.render([{"role": "user", "content": "a"}]) == f"{expected}<|user|>a"
+
+
+@pytest.mark.parametrize(
+    ("kinds", "end", "is_stop"),
+    [([4, 4], 4, False), ([1, 1], 4, False), ([3, 4], 4, True), ([1, 1], 2, True)],
+)
+def test_the_tag_that_ends_struck_text_ends_no_answer(kinds, end, is_stop):
+    """Gemma's and Qwen's `</s>` is HTML."""
+    metadata = gguf_metadata(sentencepiece(), eos_token_id=end)
+    metadata["tokenizer.ggml.token_type"][1:3] = kinds
+    assert (2 in stop_tokens_of_gguf(metadata)) == is_stop
+    assert tokenizer_of(metadata).decode([2]) == ("" if is_stop else "</s>")
 
 
 @pytest.mark.parametrize("metadata", [{}, {"tokenizer.ggml.model": "none"}])

@@ -17,11 +17,14 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 """As templates call them, and as GGUF does."""
 _ENDINGS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
-    | {"<end_of_turn>", "<eos>", "</s>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"}
+    | {"<end_of_turn>", "<eos>", "<EOT>", "<\uff5cend▁of▁sentence\uff5c>"}
     | {"<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<fim_pad>", "<reponame>"}
 )
 """A file names one last token, and chat models have several. llama.cpp knows them by their text."""
+_TAGS = ("<s>", "</s>")
+"""Llama's first and last token. In Gemma's and Qwen's vocabularies they are HTML."""
 _ENDING_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_FIRST_TOKEN = "{{ bos_token }}{# Jinja drops this line's end. #}\n"
 
 
 @frozen
@@ -69,7 +72,10 @@ class GgufVocabulary:
         self._tokens: list[str] = self._list("tokens", str)
         self._kinds: list[int] = self._for_each_token("token_type", int, _NORMAL)
         stops = {self._id(key) for key in _ENDING_KEYS}
-        stops |= {number for number, text in enumerate(self._tokens) if text in _ENDINGS}
+        tags = (number for number, text in enumerate(self._tokens) if text in _TAGS)
+        are_markers = any(number in stops or self._kinds[number] == _CONTROL for number in tags)
+        self._endings = _ENDINGS | {_TAGS[1]} if are_markers else _ENDINGS
+        stops |= {number for number, text in enumerate(self._tokens) if text in self._endings}
         self.stop_tokens = tuple(sorted(stop for stop in stops if stop is not None))
         self._ids = {
             text: number
@@ -89,17 +95,28 @@ class GgufVocabulary:
             for text, number in self._ids.items()
             if self._is_control(number) or self._kinds[number] == _USER_DEFINED
         ]
-        return {"version": "1.0", "added_tokens": added, **parts}
+        return {"version": "1.0", "added_tokens": added, "post_processor": self._framing(), **parts}
+
+    def template(self) -> object:
+        """llama.cpp starts a chat as it starts any text, so Unsloth takes that out of templates."""
+        template, first = self._metadata.get("tokenizer.chat_template"), self._ends().get("bos")
+        if not (template and isinstance(template, str)) or first is None:
+            return template
+        is_written = "bos_token" in template or self._tokens[first] in template
+        return template if is_written else _FIRST_TOKEN + template
 
     def _is_control(self, number: int) -> bool:
-        return self._kinds[number] in (_CONTROL, _UNKNOWN) or self._tokens[number] in _ENDINGS
+        return self._kinds[number] in (_CONTROL, _UNKNOWN) or self._tokens[number] in self._endings
+
+    def _splitting(self) -> _Splitting:
+        if (name := self._value("pre", str, "default")) not in _SPLITTINGS:
+            raise ModelError(unknown(f"pre-tokenizer ({_PREFIX}pre)", name, sorted(_SPLITTINGS)))
+        return _SPLITTINGS[name]
 
     def _byte_level(self) -> _Json:
         from tokenizers.pre_tokenizers import ByteLevel
 
-        if (name := self._value("pre", str, "default")) not in _SPLITTINGS:
-            raise ModelError(unknown(f"pre-tokenizer ({_PREFIX}pre)", name, sorted(_SPLITTINGS)))
-        splitting = _SPLITTINGS[name]
+        splitting = self._splitting()
         bytes_ = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         steps = [_split(pattern, "Isolated") for pattern in splitting.patterns]
         steps.append({**bytes_, "use_regex": False})
@@ -111,7 +128,6 @@ class GgufVocabulary:
         model = {"vocab": self._ids, "merges": merges, "ignore_merges": splitting.takes_whole_words}
         return {
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "post_processor": self._framing(splitting.adds_bos),
             "decoder": bytes_,
             "model": {"type": "BPE", **model},
         }
@@ -126,7 +142,6 @@ class GgufVocabulary:
         stand_in = self.named_tokens().get("unk_token")
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "post_processor": self._framing(adds_bos=True),
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {"type": "BPE", **model, "unk_token": stand_in},
         }
@@ -146,13 +161,21 @@ class GgufVocabulary:
         )
         return [(left, right) for *_, left, right in ranked]
 
-    def _framing(self, adds_bos: bool) -> _Json | None:
-        ends = {}
+    def _ends(self) -> dict[str, int]:
+        """The tokens that go around a text."""
+        ends, adds_bos = {}, self._is_sentencepiece or self._splitting().adds_bos
         for role, default in (("bos", adds_bos), ("eos", False)):
             if self._value(f"add_{role}_token", bool, default):
                 if (number := self._id(role)) is None:
                     raise ModelError(f"The GGUF file lacks {_PREFIX}{role}_token_id.")
-                ends[role] = {"id": role, "ids": [number], "tokens": [self._tokens[number]]}
+                ends[role] = number
+        return ends
+
+    def _framing(self) -> _Json | None:
+        ends = {
+            role: {"id": role, "ids": [number], "tokens": [self._tokens[number]]}
+            for role, number in self._ends().items()
+        }
         if not ends:
             return None
 

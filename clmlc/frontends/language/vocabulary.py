@@ -18,8 +18,8 @@ def text_of_gguf(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     if not has_vocabulary(metadata):
         return {}
     vocabulary = GgufVocabulary(metadata)
-    template = metadata.get("tokenizer.chat_template")
-    return _attachments(_json(vocabulary.tokenizer()), vocabulary.named_tokens(), template)
+    tokenizer = _json(vocabulary.tokenizer())
+    return _attachments(tokenizer, vocabulary.named_tokens(), vocabulary.template())
 
 
 def stop_tokens_of_gguf(metadata: Mapping[str, Any]) -> tuple[int, ...]:
