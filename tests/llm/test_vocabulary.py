@@ -160,8 +160,11 @@ def test_a_token_that_only_the_config_adds(tmp_path):
     [
         ("tokenizer.json", b"{", "Cannot read the tokenizer in"),
         ("tokenizer.json", b"\xff", "Cannot read .*tokenizer.json"),
-        ("tokenizer_config.json", b"{", "is not JSON"),
-        ("tokenizer_config.json", b"[]", "must hold a JSON object"),
+        ("tokenizer.json", b"version https://git-lfs.github.com", "git lfs pull"),
+        ("chat_template.jinja", b"<!DOCTYPE html>", "is a web page"),
+        ("tokenizer_config.json", b"", "is damaged"),
+        ("tokenizer_config.json", b"{", "is damaged"),
+        ("tokenizer_config.json", b"[]", "no JSON object"),
         ("tokenizer_config.json", b'{"chat_template": 3}', "must be text"),
     ],
 )
@@ -169,6 +172,20 @@ def test_damaged_folders(name, content, message, tmp_path):
     (write_tokenizer(tmp_path, byte_level()) / name).write_bytes(content)
     with pytest.raises(ModelError, match=message):
         text_of_folder(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_link_that_leads_nowhere_is_not_an_absent_file(name, tmp_path):
+    (path := write_tokenizer(tmp_path, byte_level()) / name).unlink(missing_ok=True)
+    path.symlink_to("../../blobs/gone")
+    with pytest.raises(ModelError, match=f"Cannot read .*{name}"):
+        text_of_folder(tmp_path)
+
+
+def test_a_template_that_only_a_processor_saved(tmp_path):
+    write_tokenizer(tmp_path, byte_level(), None)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "own"}')
+    assert text_of_folder(tmp_path)["chat_template.jinja"] == b"own"
 
 
 def test_another_kind_of_tokenizer_file_is_named(tmp_path):

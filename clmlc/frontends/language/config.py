@@ -1,11 +1,13 @@
 """A folder's config.json, in its old and new spellings, as transformers understands it."""
 
 import json
+import os
 from pathlib import Path
 
 from attrs import evolve
 
 from clmlc.errors import ModelError
+from clmlc.frontends.formats import refuse_non_model
 from clmlc.frontends.language import frequencies
 from clmlc.frontends.language.architectures import BY_MODEL_TYPE, WINDOW_PERIOD, Architecture
 from clmlc.frontends.language.outline import Outline, check_sizes
@@ -42,16 +44,29 @@ _ROTARY_KEYS = {
 }
 
 
-def read_json(path: Path) -> Settings:
+def read_file(path: Path) -> bytes:
     try:
-        values = json.loads(path.read_bytes())
+        content = path.read_bytes()
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    if content:
+        refuse_non_model(path, content[:512])
+    return content
+
+
+def read_json(path: Path) -> Settings:
+    try:
+        values = json.loads(read_file(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is damaged: {error}. Get the model again.") from error
     if not isinstance(values, dict):
         raise ModelError(f"{path} is damaged: it holds no JSON object. Get the model again.")
     return Settings(values, path)
+
+
+def optional_json(path: Path) -> Settings:
+    """A link that leads nowhere, as in a copy of the hub's cache, is an error."""
+    return read_json(path) if os.path.lexists(path) else Settings({}, path)
 
 
 def read_config(folder: Path) -> tuple[Outline, Settings]:

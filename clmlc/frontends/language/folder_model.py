@@ -1,7 +1,6 @@
 """A language model in a folder, as transformers saves it."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from clmlc.frontends.language import protocol
-from clmlc.frontends.language.config import read_config, read_json
+from clmlc.frontends.language.config import optional_json, read_config
 from clmlc.frontends.language.description import LanguageSource
 from clmlc.frontends.language.outline import Outline, Tensors, decoder_of
 from clmlc.frontends.language.safetensors_files import stored_in
@@ -83,8 +82,7 @@ def _are_equal(first: Node, second: Node) -> bool:
 
 def _stop_tokens(folder: Path, config: Settings, text: Mapping[str, bytes]) -> Iterator[int]:
     yield from config.tokens("eos_token_id")
-    if os.path.lexists(folder / GENERATION_CONFIG):
-        yield from read_json(folder / GENERATION_CONFIG).tokens("eos_token_id")
+    yield from optional_json(folder / GENERATION_CONFIG).tokens("eos_token_id")
     if text and (end := json.loads(text[protocol.SPECIAL_TOKENS]).get("eos_token")):
         token = Tokenizer.from_buffer(text[protocol.TOKENIZER]).token_to_id(end)
         yield from () if token is None else (token,)

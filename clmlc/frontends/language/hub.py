@@ -10,15 +10,7 @@ from clmlc.frontends.language.config import CONFIG, read_config
 from clmlc.frontends.language.folder_model import GENERATION_CONFIG
 from clmlc.frontends.language.gguf_file import parts_of
 from clmlc.frontends.language.safetensors_files import INDEX, WEIGHTS, no_safetensors, shards_in
-
-_TEXT_FILES = (
-    GENERATION_CONFIG,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+from clmlc.frontends.language.vocabulary import TEXT_FILES
 
 
 def downloaded(name: str) -> Path:
@@ -59,7 +51,7 @@ class _Repository:
         folder = self.file(CONFIG).parent
         # An unsupported model is refused before its weights are fetched.
         read_config(folder)
-        for name in _TEXT_FILES:
+        for name in (GENERATION_CONFIG, *TEXT_FILES):
             self._has(name)
         if self._has(WEIGHTS):
             return folder

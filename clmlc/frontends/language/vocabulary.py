@@ -1,14 +1,19 @@
 """The attachments that turn text into tokens, from a model's folder or from GGUF's metadata."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from clmlc.errors import ModelError
 from clmlc.frontends.language import protocol
+from clmlc.frontends.language.config import optional_json, read_file
 from clmlc.frontends.language.gguf_vocabulary import GgufVocabulary, has_vocabulary
 
+_CONFIG, _OLD_NAMES = "tokenizer_config.json", "special_tokens_map.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"
+TEXT_FILES = (protocol.TOKENIZER, _CONFIG, _OLD_NAMES, protocol.TEMPLATE, _PROCESSOR_TEMPLATE)
 _UNREAD_TOKENIZERS = ("tokenizer.model", "vocab.json", "tekken.json")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -35,12 +40,13 @@ def text_of_folder(folder: Path) -> dict[str, bytes]:
                 "transformers writes one: AutoTokenizer.from_pretrained(F).save_pretrained(F)."
             )
         return {}
-    config = _settings(folder / "tokenizer_config.json")
+    config = dict(optional_json(folder / _CONFIG).values)
     if "added_tokens_decoder" not in config:
         # The older file, which transformers then prefers.
-        config |= _settings(folder / "special_tokens_map.json")
+        config |= optional_json(folder / _OLD_NAMES).values
     named = _named_tokens(config)
     template = _read(folder / protocol.TEMPLATE) or config.get("chat_template")
+    template = template or optional_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
     if isinstance(template, list):
         defaults = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
         template = next(defaults, {}).get("template")
@@ -89,21 +95,9 @@ def _with_added_tokens(text: str, config: Mapping[str, Any], named: Mapping[str,
 
 def _read(path: Path) -> str | None:
     try:
-        return path.read_text("utf-8-sig")
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
+        return read_file(path).decode("utf-8-sig") if os.path.lexists(path) else None
+    except UnicodeError as error:
         raise ModelError(f"Cannot read {path}: {error}") from error
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(_read(path) or "{}")
-    except ValueError as error:
-        raise ModelError(f"{path} is not JSON: {error}") from error
-    if not isinstance(settings, dict):
-        raise ModelError(f"{path} must hold a JSON object.")
-    return settings
 
 
 def _json(value: object) -> bytes:
