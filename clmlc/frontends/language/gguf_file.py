@@ -6,6 +6,7 @@
 import math
 import re
 import struct
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,12 @@ def parts_of(name: str) -> list[str]:
     if not (match := _PART.fullmatch(name)):
         return [name]
     return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(int(match[2]))]
+
+
+def choice_among(model: object, files: Iterable[str]) -> str | None:
+    """Advice for a folder or a repository, if any of its files are GGUF."""
+    firsts = sorted(f for f in files if f.endswith(".gguf") and parts_of(f)[:1] == [f])
+    return f"Give {model}/FILE, with one of {', '.join(firsts)}." if firsts else None
 
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:

@@ -8,7 +8,7 @@ from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_loa
 from clmlc.errors import ModelError
 from clmlc.frontends.language.config import CONFIG, read_config
 from clmlc.frontends.language.folder_model import GENERATION_CONFIG
-from clmlc.frontends.language.gguf_file import parts_of
+from clmlc.frontends.language.gguf_file import choice_among, parts_of
 from clmlc.frontends.language.safetensors_files import INDEX, WEIGHTS, no_safetensors, shards_in
 from clmlc.frontends.language.vocabulary import TEXT_FILES
 
@@ -56,7 +56,7 @@ class _Repository:
         if self._has(WEIGHTS):
             return folder
         if not self._has(INDEX):
-            raise self._failure or no_safetensors(self.name)
+            raise self._failure or no_safetensors(self.name, self._listing())
         for name in shards_in(folder / INDEX):
             self.file(name)
         return folder
@@ -64,12 +64,14 @@ class _Repository:
     def file(self, name: str) -> Path:
         if path := self._fetched(name):
             return path
-        choices: list[str] = []
+        advice = choice_among(self.name, self._listing()) or "Check the name."
+        raise ModelError(f"{self.name} on Hugging Face has no {name}. {advice}")
+
+    def _listing(self) -> list[str]:
+        """Only for advice, so a failure does not matter."""
         with suppress(Exception):
-            choices = [f for f in list_repo_files(self.name) if f.endswith(".gguf")]
-        firsts = ", ".join(f for f in choices if parts_of(f)[0] == f)
-        advice = f"Give {self.name}/FILE, with one of {firsts}" if firsts else "Check the name"
-        raise ModelError(f"{self.name} on Hugging Face has no {name}. {advice}.")
+            return list_repo_files(self.name)
+        return []
 
     def _has(self, name: str) -> bool:
         """Once the hub is out of reach, only the cache counts.

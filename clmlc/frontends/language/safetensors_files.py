@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from clmlc.errors import ModelError
 from clmlc.frontends.formats import refuse_non_model
 from clmlc.frontends.language.config import CONFIG, read_json
+from clmlc.frontends.language.gguf_file import choice_among
 from clmlc.frontends.language.outline import StoredTensor
 from clmlc.frontends.weight_files import Extent, find_weights, lazy_tensor
 from clmlc.graph import Node, Shape, constant
@@ -23,11 +25,12 @@ _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _LENGTH_BYTES = 8
 
 
-def no_safetensors(model: object) -> ModelError:
-    return ModelError(
-        f"{model} has no {WEIGHTS}, and no {INDEX}. clmlc reads no pickled weights, such as "
-        "pytorch_model.bin. Load the model in transformers, and write it with save_pretrained."
+def no_safetensors(model: object, files: Iterable[str]) -> ModelError:
+    advice = choice_among(model, files) or (
+        "clmlc reads no pickled weights, such as pytorch_model.bin. Load the model in "
+        "transformers, and write it with save_pretrained."
     )
+    return ModelError(f"{model} has no {WEIGHTS}, and no {INDEX}. {advice}")
 
 
 def shards_in(index: Path) -> list[str]:
@@ -44,7 +47,7 @@ def stored_in(folder: Path) -> dict[str, StoredTensor]:
     elif os.path.lexists(folder / INDEX):
         names = shards_in(folder / INDEX)
     else:
-        raise no_safetensors(folder)
+        raise no_safetensors(folder, (path.name for path in folder.glob("*")))
     stored: dict[str, StoredTensor] = {}
     for name in names:
         own = _stored_in_file(folder / name, find_weights(folder / CONFIG, name, 0, None))

@@ -46,6 +46,11 @@ def located(model: object) -> Path:
             "Give a language model as a name on Hugging Face, a folder or a GGUF file, not as a "
             f"{type(model).__name__}."
         )
+    if not (is_hub_name(model) or os.path.lexists(model)):
+        raise ModelError(
+            f"There is no such file or folder as {model}. Check the path. Name a model on Hugging "
+            "Face as OWNER/MODEL or OWNER/MODEL/FILE.gguf, from a folder that has no OWNER in it."
+        )
     if not is_language_model(model):
         format_of(Path(model))
         raise ModelError(

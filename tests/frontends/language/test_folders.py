@@ -96,6 +96,9 @@ def test_pickled_weights_are_not_read(tmp_path):
     (write_folder(tmp_path, LLAMA) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelError, match=r"no model\.safetensors.*save_pretrained"):
         read(tmp_path)
+    (tmp_path / "q4.gguf").touch()
+    with pytest.raises(ModelError, match=r"FILE, with one of q4\.gguf"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from clmlc.frontends.language.sources import read
+from clmlc import ModelError
+from clmlc.frontends.language.sources import located, read
 from tests.support.language_files import CONFIGS, write_folder, write_gguf
 from tests.support.processes import run_cli, run_forked
 
@@ -122,7 +123,11 @@ def test_what_cannot_be_had_is_explained(hub):
     write_folder(hub.root / "phi", LLAMA | {"model_type": "phi3"})
     (hub.root / "blocks").mkdir()
     write_gguf(hub.root / "blocks" / "q4.gguf", LLAMA)
+    # Unsloth's repositories of GGUF files have a config.json.
+    (write_folder(hub.root / "mixed", LLAMA) / "model.safetensors").unlink()
+    write_gguf(hub.root / "mixed" / "q8.gguf", LLAMA)
     expected = {
+        "me/mixed": "Give me/mixed/FILE, with one of q8.gguf",
         "me/gated": "is gated. Accept its terms",
         "me/absent": "no such file or folder as me/absent, and Hugging Face has no model",
         "me/pickled": "has no model.safetensors",
@@ -132,7 +137,21 @@ def test_what_cannot_be_had_is_explained(hub):
     }
     for error, message in zip(hub.locate(*expected), expected.values(), strict=True):
         assert message in error
-    assert hub.fetched == {"pickled/config.json", "phi/config.json", "blocks/"}
+    assert hub.fetched == {
+        *("pickled/config.json", "phi/config.json", "mixed/config.json"),
+        *("pickled/", "blocks/", "mixed/"),
+    }
+
+
+@pytest.mark.parametrize(
+    "name", ["https://huggingface.co/me/tiny", "me/tiny-GGUF:Q4_K_M", "tiny", "here/tiny"]
+)
+def test_other_ways_to_name_a_model_are_told_ours(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("here").mkdir()
+    with pytest.raises(ModelError, match=r"no such file.*OWNER/MODEL/FILE\.gguf") as caught:
+        located(name)
+    assert name in str(caught.value)
 
 
 @pytest.mark.slow
