@@ -3,6 +3,7 @@
 import numpy as np
 
 from clmlc.frontends.language import protocol
+from clmlc.llm.generation import Facts
 from clmlc.runtime.module import Module, artifact_of
 from clmlc.text import text_table
 
@@ -11,7 +12,7 @@ def token_rates(module: Module, runs: int | None) -> dict[str, dict[str, float]]
     """Tokens a second, by entry, with the context empty and full. Empty for any other module."""
     if (facts := artifact_of(module).attachments.get(protocol.FACTS)) is None:
         return {}
-    context = int.from_bytes(bytes(facts.read())[:4], "little")
+    context = Facts.of(bytes(facts.read())).context
     steps = [name for name in (protocol.DECODE, protocol.SAMPLE) if name in module.entries]
     rates = {}
     for name in steps[:1] + [protocol.PREFILL] * (protocol.PREFILL in module.entries):
