@@ -16,7 +16,7 @@ import pytest
 import typer.main
 
 import clmlc
-from clmlc import byoc, ir, onnx_backend, preprocess, testing
+from clmlc import byoc, ir, llm, onnx_backend, preprocess, testing
 from clmlc.backends.cost import calibration_file
 from clmlc.cli import app
 from clmlc.graph.regions import regions_of
@@ -64,7 +64,7 @@ def flags_by_command(command, name=""):
 FLAGS = flags_by_command(typer.main.get_command(app))
 KEYWORDS = arguments(
     *(clmlc.compile, clmlc.tune, clmlc.inspect, onnx_backend.run_node),
-    *(preprocess.Pipeline, preprocess.random_boxes),
+    *(preprocess.Pipeline, preprocess.random_boxes, llm.Model.chat),
 )
 
 
