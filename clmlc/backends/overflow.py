@@ -1,7 +1,7 @@
 """Which half tensors a run has to watch, and what it says when one overflows."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from clmlc.ops.pooling import Pool
 from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.sampled_weights import peak_of
 from clmlc.passes.weights import weights_of
-from clmlc.storage.tensors import DeviceTensor, ScopedGroup
+from clmlc.storage.tensors import DeviceTensor
 from clmlc.target import Target
 
 _REPORT_ARGUMENTS = 2
@@ -40,7 +40,7 @@ def most_tensors(target: Target, precision: str) -> int:
     return target.max_arguments - _REPORT_ARGUMENTS * (precision != "float32")
 
 
-def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
+def may_overflow(kernels: Iterable[tuple[Group, Mapping[Node, DeviceTensor]]]) -> set[Node]:
     """The roots of the kernels that can store a finite value which a half makes an infinity.
 
     Unlike the estimates that chose the halves, these ceilings hold for every input.
@@ -53,12 +53,12 @@ def may_overflow(groups: Iterable[ScopedGroup]) -> set[Node]:
         return ceilings.get(node, math.inf)
 
     found = set()
-    for scoped in groups:
-        ceilings.update((node, _ceiling(node, ceiling)) for node in scoped.group.nodes)
-        for result in scoped.group.results:
+    for group, tensors in kernels:
+        ceilings.update((node, _ceiling(node, ceiling)) for node in group.nodes)
+        for result in group.results:
             # A tensor that is float16 in the model overflows on the CPU too.
-            if scoped.tensors[result].is_narrowed and not ceilings[result] <= LARGEST_HALF:
-                found.add(scoped.group.root)
+            if tensors[result].is_narrowed and not ceilings[result] <= LARGEST_HALF:
+                found.add(group.root)
                 ceilings[result] = LARGEST_HALF
     return found
 

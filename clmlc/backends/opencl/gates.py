@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from attrs import evolve
 
-from clmlc.backends.opencl.kernel_spec import KernelSpec
+from clmlc.backends.opencl.kernel_spec import KernelSpec, watching
 from clmlc.graph import Group, Kind, Node
 from clmlc.passes.fusion import MOST_FUSED_OPS
 from clmlc.storage.placement import Placement
@@ -30,7 +30,9 @@ def join_gates(
                 joined |= {first: None, second: both}
                 del free[first.group.root], free[second.group.root]
                 break
-    return [own for spec in specs if (own := joined.get(spec, spec))]
+    kept = [own for spec in specs if (own := joined.get(spec, spec))]
+    # No watch bounds what is no longer stored, so a later kernel may now need one.
+    return watching(kept) if joined else kept
 
 
 def _joined(first: KernelSpec, second: KernelSpec) -> KernelSpec | None:
@@ -52,8 +54,7 @@ def _joined(first: KernelSpec, second: KernelSpec) -> KernelSpec | None:
     inputs = (node for node in (*first.group.inputs, *second.group.inputs) if node is not middle)
     del tensors[middle]
     group = Group(nodes, tuple(dict.fromkeys(inputs)))
-    watches = first.may_overflow or second.may_overflow
-    both = evolve(second, group=group, tensors=tensors, may_overflow=watches)
+    both = evolve(second, group=group, tensors=tensors)
     return both if both.has_room_for(1) else None
 
 

@@ -43,20 +43,11 @@ class KernelSpec:
     def of_all(
         cls, groups: Sequence[ScopedGroup], target: Target, precision: str, sparse: bool | None
     ) -> list["KernelSpec"]:
-        watched = may_overflow(groups) if precision != "float32" else set()
-        return [
-            cls(
-                scoped.group,
-                dict(scoped.tensors),
-                scoped.uses_textures,
-                target,
-                precision,
-                scoped.is_view,
-                sparse,
-                scoped.group.root in watched,
-            )
-            for scoped in groups
+        specs = [
+            cls(s.group, dict(s.tensors), s.uses_textures, target, precision, s.is_view, sparse)
+            for s in groups
         ]
+        return watching(specs)
 
     @property
     def anchor(self) -> Node:
@@ -134,3 +125,9 @@ class KernelSpec:
         if max(rows.image_size) >= self.target.texture_spatial_limit:
             return tensor
         return DeviceTensor(node, rows, "its kernel's template asks for this folding")
+
+
+def watching(specs: Sequence[KernelSpec]) -> list[KernelSpec]:
+    """All kernels of a function, in their order, each knowing whether it may overflow."""
+    watched = may_overflow((s.group, s.tensors) for s in specs if s.precision != "float32")
+    return [evolve(spec, may_overflow=spec.group.root in watched) for spec in specs]

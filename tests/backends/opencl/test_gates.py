@@ -1,7 +1,9 @@
 """The gate and the up product of one packed row, in one kernel or in two."""
 
+import numpy as np
 import pytest
 
+import clmlc
 from tests.support.knobs import check_knobs
 from tests.support.onnx_builder import Model
 from tests.support.packed_layers import FORMS, gated, packed
@@ -44,3 +46,15 @@ def test_what_stays_apart(case):
     outputs = [m.Mul(m.Relu(gate), up), *[up] * (case == "read twice"), other]
     disabled = ["matvec"] * (case == "no matvec")
     assert products_in_each(m.check(*outputs, disabled_templates=disabled)) == [1, 1]
+
+
+def test_a_later_kernel_watches_what_the_twin_no_longer_bounds():
+    m = Model()
+    x = m.input(value=m.rng.choice([-4e4, 4e4], (1, 96)).astype(np.float32))
+    gate, up = (m.MatMul(x, packed(m, (96, 32), 0, 1, "int4 blocks", 2)) for _ in range(2))
+    wide = m.Mul(m.Mul(m.Sigmoid(gate), up), m.const(1000, "f"))
+    narrow = m.Mul(wide, m.const([[5e-4], [3e-4]], "f"), name="narrow")
+    module = clmlc.compile(m.proto(m.MatMul(narrow, m.weight(32, 8))), precision="float16")
+    assert products_in_each(module) == [2, 2, 1]
+    with pytest.raises(clmlc.RunError, match="'narrow' overflows a half"):
+        module.run(m.feeds)
