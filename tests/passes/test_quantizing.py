@@ -9,6 +9,7 @@ from attrs import evolve
 import clmlc
 from clmlc.compiler.kernels import before_quantizing
 from clmlc.compiler.preparation import prepare
+from clmlc.frontends.language.description import Linear
 from clmlc.frontends.language.functions import functions_of
 from clmlc.graph import constant
 from clmlc.graph.lazy import Borrowed
@@ -272,3 +273,23 @@ def test_a_norm_makes_up_for_evened_weights():
         name, module = next(iter(expected)), clmlc.compile(model, weights="int4")
         errors.append(np.std(module.run(m.feeds)[name] - expected[name]) / np.std(expected[name]))
     assert errors[0] < 0.2 and errors[0] < errors[1] / 2
+
+
+def test_evened_weights_let_no_norm_overflow():
+    """One feature leads in the table, in the norm and in the weights that read it."""
+
+    def leading(node, factor, others=1):
+        return constant(node.value * np.where(np.arange(64), others, factor), "float32")
+
+    decoder = seeded_decoder(layers=1)
+    (layer,) = decoder.layers
+    readers = {
+        name: Linear(leading(getattr(layer, name).weight, 6e-3, 1e-4))
+        for name in ("query", "key", "value")
+    }
+    layer = evolve(layer, attention_norm=leading(layer.attention_norm, 1500), **readers)
+    decoder = evolve(decoder, layers=(layer,), embedding=leading(decoder.embedding, 100))
+    prefill = functions_of(decoder, 16, "float16_acc32", "int4")["prefill"]
+    module = clmlc.compile(prefill, precision="float16_acc32", weights="int4")
+    module.run({"tokens": np.arange(16, dtype=np.int32), "start": np.int32([0])})
+    assert np.isfinite(module.get_state()["hidden"]).all()

@@ -4,6 +4,7 @@ Training gives small weights to the inputs that are large. Beside the others of 
 weight would be rounded to almost nothing, though it counts as much.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -17,6 +18,8 @@ from clmlc.ops.matmul import MatMul
 from clmlc.ops.normalization import Normalize
 
 _LARGEST_FACTOR = 16
+_ROOM = 2.0**15
+"""A language model stores a norm below this as halves, and decides that before this pass."""
 
 
 def balanced(function: Function, layers: Collection[Node]) -> Function:
@@ -37,13 +40,20 @@ def _rebuilt(
     sizes = np.sqrt(sum(_squares_by_input(reader.args[1]) for reader in readers))
     if not (np.isfinite(sizes).all() and (usual := np.median(sizes))):
         return
+    most = _largest_factors(scaled[0].op.pooled_length(normed.shape), scaled[1].value)
     # As halves, so that no order of the sum gives another entry other weights.
-    factors = np.clip(sizes / usual, 1 / _LARGEST_FACTOR, _LARGEST_FACTOR).astype(np.float16)
+    factors = np.clip(sizes / usual, 1 / _LARGEST_FACTOR, most).astype(np.float16)
     factor = _in_place_of(scaled[1], scaled[1] * factors)
     source = evolve(scaled[0] * factor, name=normed.name, origins=normed.origins)
     for reader in readers:
         weight = reader.args[1]
         yield reader, reader.with_args(source, _in_place_of(weight, weight / factors[:, None]))
+
+
+def _largest_factors(pooled: int, own: Array) -> Array:
+    """For each input. A norm that fits a half whatever it is given must go on doing so."""
+    peaks = math.sqrt(pooled) * np.abs(own).max(tuple(range(own.ndim - 1)))
+    return np.asarray(_ROOM / np.clip(peaks, _ROOM / _LARGEST_FACTOR, _ROOM))
 
 
 def _has_own_matrix(layer: Node, users: Mapping[Node, Sequence[Node]]) -> bool:
