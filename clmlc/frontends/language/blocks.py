@@ -8,6 +8,7 @@ from attrs import evolve
 
 from clmlc.frontends.language.description import Decoder, Layer, Linear
 from clmlc.graph import Node, constant, elementwise, post_order
+from clmlc.graph.lazy import Borrowed
 from clmlc.graph.quantized import quantized_of
 from clmlc.ops import movement
 from clmlc.ops.attention import attention
@@ -42,7 +43,7 @@ class Blocks:
         table = self._decoder.embedding
         if table is self._decoder.output and not (will_be_packed or quantized_of(table)):
             # A packed table lies as its product's weight does in any case. Floats do only so.
-            rows = movement.transpose(take(_by_inputs(table), tokens, 1))
+            rows = movement.transpose(take(_by_inputs(_in_whole_slices(table)), tokens, 1))
         else:
             rows = take(table, tokens, 0)
         return _named(rows * self._decoder.embedding_scale, "embedding")
@@ -123,6 +124,15 @@ def _linear(x: Node, linear: Linear, name: str) -> Node:
 
 def _by_inputs(weight: Node) -> Node:
     return evolve(derived(movement.transpose(weight)), name=weight.name)
+
+
+def _in_whole_slices(table: Node) -> Node:
+    """With the rows of zeros that a product's weight gets, so that both have the same bytes."""
+    if not (missing := -table.shape[0] % 4):
+        return table
+    zeros = np.zeros((missing, table.shape[1]), np.float16 if table.is_half else np.float32)
+    whole = movement.concatenate([table, constant(Borrowed(zeros), "float32")], 0)
+    return evolve(derived(whole), name=table.name)
 
 
 def _named(result: Node, name: str) -> Node:

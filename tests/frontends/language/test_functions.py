@@ -63,9 +63,11 @@ def test_entries_share_each_packed_weight():
     assert words["sample"] >= words["decode"] == words["prefill"] | words["score"]
 
 
-@pytest.mark.parametrize("limit", ["", " -max_allocation=600000"])
-def test_entries_and_a_tied_table_share_each_float_weight(limit):
-    decoder = seeded_decoder(128, 1, hidden=1024, vocabulary=4000)
+@pytest.mark.parametrize(
+    ("vocabulary", "limit"), [(4000, ""), (4001, ""), (4003, " -max_allocation=600000")]
+)
+def test_entries_and_a_tied_table_share_each_float_weight(vocabulary, limit):
+    decoder = seeded_decoder(128, 1, hidden=1024, vocabulary=vocabulary)
     decoder = evolve(decoder, output=decoder.embedding)
     module = compiled(decoder, target=TEXTURES + limit)
     tensors = (t for plan in artifact_of(module).entries.values() for t in plan.tensors)
