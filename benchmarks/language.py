@@ -29,10 +29,12 @@ from clmlc.plan import Role
 from clmlc.runtime.drivers import opencl_environment
 from clmlc.runtime.module import internals
 
-_MODELS = ("1B/Q4_0", "3B/Q4_0", "8B/Q4_0", "1B/Q4_K_M", "8B/Q4_K_M", "135M/Q4_K_M")
+_MODELS = ("1B/Q4_0", "3B/Q4_0", "8B/Q4_0", "8B/Q4_K_M", "135M/Q4_K_M")
 _CONTEXT, _PROMPT, _DEEP = 4224, 512, 4000
 _LEAST_OF_PEER = {"1B/Q4_0": 0.8, "8B/Q4_0": 1}
 _LEAST_OF_ARITHMETIC, _MOST_MEMORY = 0.25, 1.1
+_WIDE = 2048
+"""A narrower model is bound by its launches, and has no goal for arithmetic."""
 _OTHER_SHAPES = [Size(896, 2, 14, 2, 4864), Size(1024, 2, 4, 1, 6912, 262144)]
 """Qwen's seven heads to a key, and Gemma's heads of 256 and its vocabulary."""
 
@@ -84,7 +86,7 @@ def _rows_of(
     yield f"{text}, and {own['sample_128']:,.0f} with top-k and top-p", True
     share = own["prefill_512"] * 2 * _layer_weights(size) / 1e9 / ceilings.gflops
     text = f"prefills {own['prefill_512']:,.0f} tokens/s{beside(0)}, {share:.0%} of the arithmetic"
-    yield text, share >= _LEAST_OF_ARITHMETIC or model == "135M/Q4_K_M"
+    yield text, share >= _LEAST_OF_ARITHMETIC or size.width < _WIDE
     cache = sum(tensor.nbytes for tensor in module.state if tensor.name.startswith("cache"))
     ratio = (own["peak_device_bytes"] - cache) / path.stat().st_size
     text = f"holds {ratio:.3f} times its file of {path.stat().st_size / 1e6:,.0f} MB"

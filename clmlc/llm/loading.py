@@ -1,13 +1,11 @@
 """`load`."""
 
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from clmlc.compiler.options import check_names
 from clmlc.compiler.precompiled import as_module, is_compiled
-from clmlc.errors import ModelError
 from clmlc.files import PathLike
-from clmlc.frontends.language.sources import located
+from clmlc.frontends.language.sources import located, require_extra
 from clmlc.llm.module_cache import compiled_once
 from clmlc.runtime.device import DeviceRequest
 from clmlc.runtime.module import Module, artifact_of, internals
@@ -33,10 +31,7 @@ def load(
         context: the most tokens that it holds; by default 2048, or its longest.
         target: as for `clmlc.compile`, and so are the other options. On a CPU, give `opencl`.
     """
-    if not all(map(find_spec, ("jinja2", "tokenizers"))):
-        raise ModelError(
-            'Language models need clmlc\'s `llm` extra. In the checkout, run: pip install ".[llm]"'
-        )
+    require_extra()
     from clmlc.llm.model import Model
 
     check_names(options)

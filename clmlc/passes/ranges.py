@@ -15,6 +15,7 @@ from attrs import evolve, frozen
 from clmlc.graph import Array, Elementwise, Kind, Node, Op
 from clmlc.graph.identity import remembered
 from clmlc.graph.regions import RegionResult
+from clmlc.graph.types import ROOM_IN_A_HALF
 from clmlc.ops.attention import Attention
 from clmlc.ops.bounds import Bounds
 from clmlc.ops.cast_and_select import BitCast, Where
@@ -50,7 +51,6 @@ _DECAY = 16
 _LARGEST_EXPLAINED = 2.0**11
 _SMALLEST_TYPICAL = 2.0**-8
 """Flushing takes less than 1.6% from values of this size."""
-_LARGEST_PEAK = 2.0**15
 _UNBOUNDED = 1e38
 _SMALLEST_OFFSET = 32
 """Halves of this size are 0.03 apart."""
@@ -82,7 +82,7 @@ class Range:
     @property
     def fits_half(self) -> bool:
         vanishes = 0 < self.typical < _SMALLEST_TYPICAL
-        return not (self.peak > _LARGEST_PEAK or vanishes or self.is_fine)
+        return not (self.peak > ROOM_IN_A_HALF or vanishes or self.is_fine)
 
 
 def _around_zero(peak: float, typical: float, depth: int = 0) -> Range:
@@ -232,7 +232,7 @@ class Ranges:
         # A Gram matrix sums terms of one sign, so no root of their number here.
         peak = max(_ORDINARY * terms * typical, left.peak, right.peak)
         are_features = max(left.depth, right.depth) and terms >= FEWEST_TRAINED_TERMS
-        if not are_features or peak > _LARGEST_PEAK:
+        if not are_features or peak > ROOM_IN_A_HALF:
             peak = max(peak, terms * left.peak * right.peak)
         return _around_zero(peak, math.sqrt(terms) * typical)
 

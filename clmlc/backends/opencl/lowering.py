@@ -27,8 +27,8 @@ def lower(kernels: Sequence[tuple[KernelSpec, Schedule | None]]) -> list[Lowered
             spec = template.place(spec, config)
             if (key := _all_that_decides(spec, schedule)) not in generated:
                 generated[key] = spec, _generate(spec, schedule)
-            twin, variants = generated[key]
-            own = dict(zip(twin.tensors.values(), spec.tensors.values(), strict=True))
+            first, variants = generated[key]
+            own = dict(zip(first.tensors.values(), spec.tensors.values(), strict=True))
             steps = tuple(
                 _pending_step(spec, template, [launch.on(own) for launch in launches], needs)
                 for launches, needs in zip(variants, template.needs(spec, config), strict=True)

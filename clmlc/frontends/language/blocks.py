@@ -10,6 +10,7 @@ from clmlc.frontends.language.description import Decoder, Layer, Linear
 from clmlc.graph import Node, constant, elementwise, post_order
 from clmlc.graph.lazy import Borrowed
 from clmlc.graph.quantized import quantized_of
+from clmlc.graph.types import ROOM_IN_A_HALF
 from clmlc.ops import movement
 from clmlc.ops.attention import attention
 from clmlc.ops.cast_and_select import cast
@@ -24,7 +25,6 @@ _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "silu": lambda x: x * elementwise("sigmoid", x),
     "gelu_tanh": lambda x: elementwise("gelu_tanh", x),
 }
-_ROOM_IN_A_HALF = 2**15
 
 
 class Blocks:
@@ -62,7 +62,7 @@ class Blocks:
         return _named(x + _norm(decoder, result, layer.feed_result_norm), name), cache
 
     def _input(self, x: Node, factor: Node, name: str) -> Node:
-        if math.sqrt(x.shape[-1]) * np.abs(factor.value).max() < _ROOM_IN_A_HALF:
+        if math.sqrt(x.shape[-1]) * np.abs(factor.value).max() < ROOM_IN_A_HALF:
             self.bounded.add(name)
         return _named(_norm(self._decoder, x, factor), name)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from clmlc.errors import ModelError
 from clmlc.frontends.language import protocol
 from clmlc.frontends.language.config import optional_json, read_config
 from clmlc.frontends.language.description import LanguageSource
@@ -46,6 +47,11 @@ _UNUSED = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*|.*\.ro
 
 def read_model(folder: Path) -> LanguageSource:
     outline, config = read_config(folder)
+    if (folder / "adapter_config.json").exists() and any(folder.glob("adapter_model.*")):
+        raise ModelError(
+            f"{folder} also holds an adapter, which clmlc does not apply. Merge it with PEFT's "
+            "merge_and_unload() and save to a new folder. If it is merged, remove its files."
+        )
     # A multimodal model has its text half under this name, before or after `model.`.
     stored = {
         name.replace("language_model.", "", 1): tensor

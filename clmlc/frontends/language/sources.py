@@ -18,6 +18,13 @@ _FILE_NAME = re.compile(
 _EXTRA = ("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers")
 
 
+def require_extra() -> None:
+    if not all(map(find_spec, _EXTRA)):
+        raise ModelError(
+            'Language models need clmlc\'s `llm` extra. In the checkout, run: pip install ".[llm]"'
+        )
+
+
 def is_hub_name(model: object) -> bool:
     """Text such as `owner/model`, unless it looks like a path: then a slip is no download."""
     if not (isinstance(model, str) and (match := _HUB_NAME.fullmatch(model))):
@@ -57,11 +64,7 @@ def located(model: object) -> Path:
             f"{model} is no language model. Give a name on Hugging Face, a folder with a "
             "config.json, or a GGUF file."
         )
-    if not all(map(find_spec, _EXTRA)):
-        raise ModelError(
-            f"Reading {model} as a language model needs clmlc's `llm` extra. In the checkout, run: "
-            'pip install ".[llm]"'
-        )
+    require_extra()
     if not is_hub_name(model):
         return Path(model)
     from clmlc.frontends.language.hub import downloaded

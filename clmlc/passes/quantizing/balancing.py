@@ -13,13 +13,12 @@ from attrs import evolve
 from clmlc.graph import Array, Function, Node, lazy
 from clmlc.graph.identity import remembered
 from clmlc.graph.patterns import split_constant
+from clmlc.graph.types import ROOM_IN_A_HALF
 from clmlc.ops.derived import derived
 from clmlc.ops.matmul import MatMul
 from clmlc.ops.normalization import Normalize
 
 _LARGEST_FACTOR = 16
-_ROOM = 2.0**15
-"""A language model stores a norm below this as halves, and decides that before this pass."""
 
 
 def balanced(function: Function, layers: Collection[Node]) -> Function:
@@ -53,7 +52,9 @@ def _rebuilt(
 def _largest_factors(pooled: int, own: Array) -> Array:
     """For each input. A norm that fits a half whatever it is given must go on doing so."""
     peaks = math.sqrt(pooled) * np.abs(own).max(tuple(range(own.ndim - 1)))
-    return np.asarray(_ROOM / np.clip(peaks, _ROOM / _LARGEST_FACTOR, _ROOM))
+    return np.asarray(
+        ROOM_IN_A_HALF / np.clip(peaks, ROOM_IN_A_HALF / _LARGEST_FACTOR, ROOM_IN_A_HALF)
+    )
 
 
 def _has_own_matrix(layer: Node, users: Mapping[Node, Sequence[Node]]) -> bool:

@@ -92,6 +92,14 @@ def test_a_damaged_file(file, change, message, tmp_path):
         read(tmp_path)
 
 
+def test_an_adapter_is_not_passed_over(tmp_path):
+    (write_folder(tmp_path, LLAMA) / "adapter_config.json").write_text("{}")
+    assert read(tmp_path).decoder.layers
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(ModelError, match="holds an adapter"):
+        read(tmp_path)
+
+
 def test_pickled_weights_are_not_read(tmp_path):
     (write_folder(tmp_path, LLAMA) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelError, match=r"no model\.safetensors.*save_pretrained"):

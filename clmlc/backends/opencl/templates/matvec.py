@@ -73,14 +73,17 @@ class MatrixVector(MatrixProduct):
             sums = rows * width * words * _packed(spec).per_word // 4
             if sums <= max(unrolled, _SUMS_OF_A_TURN) and width <= 2 and (unrolled or not ahead):
                 unroll = min(base.power_below(unrolled / sums), 4)
-                turns.append((rows, width, words, ahead, 1, unroll))
+                unrolls = dict.fromkeys([unroll, 1] if twin_of(spec) else [unroll])
+                turns += [(rows, width, words, ahead, 1, n) for n in unrolls]
         # Fusing cost one Adreno 44% of its speed, so where registers are few only tuning does.
         fused = base.each_of({"fused": [0, 1] if unrolled else [0]}) if twin_of(spec) else []
         return [((*names, "rounds", "unroll"), tuple(turns)), *super().shortlist(spec)[1:], *fused]
 
     def allows(self, spec: KernelSpec, config: Config) -> Count:
         twice = {**config, "tile_c": (1 + config.get("fused", 0)) * config["tile_c"]}
-        return super().allows(spec, config) & super().allows(spec, twice)
+        # Unrolled, the turns of two products were up to 8% slower over a whole model on an H100.
+        is_lean = (config["unroll"] == 1) | (not config.get("fused"))
+        return is_lean & super().allows(spec, config) & super().allows(spec, twice)
 
     def place(self, spec: KernelSpec, config: Config) -> KernelSpec:
         spec = super().place(spec, config)

@@ -6,7 +6,6 @@ row for each slice of outputs, whose entries hold a column and a value for each 
 """
 
 import math
-import weakref
 
 import numpy as np
 from attrs import evolve, frozen
@@ -33,7 +32,6 @@ from clmlc.storage.tensors import DeviceTensor
 
 _MOST_DENSITY = 0.6
 _FEWEST_WEIGHTS = 64
-_COUNTED: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
 
 
 @frozen
@@ -86,14 +84,8 @@ class _Layer:
         )
 
 
-def _nonzeros(weight: Node) -> int:
-    if weight not in _COUNTED:
-        _COUNTED[weight] = _count_nonzeros(weight)
-    return _COUNTED[weight]
-
-
 @remembered
-def _count_nonzeros(weight: Node) -> int:
+def _nonzeros(weight: Node) -> int:
     sample = sample_of(weight)
     count = sum(int(np.count_nonzero(piece != 0)) for piece in sample.pieces())
     return count if sample is weight else count * weight.type.size // sample.type.size
