@@ -3,10 +3,13 @@
 import json
 import os
 import subprocess
+import venv
 
 import onnx
 import pytest
 
+from clmlc.runtime.drivers import opencl_environment
+from tests.support.chat_models import write_model
 from tests.support.paths import ROOT
 from tests.support.processes import run_python
 from tests.support.small_models import residual_block
@@ -54,3 +57,16 @@ def test_installs_and_runs_elsewhere(tmp_path, source):
     away = install(tmp_path, source)
     assert "(2, 5, 9, 7)" in run_python("-m", "clmlc", "run", "m.clmlc", **away).stdout
     assert "Egyptian cat" in run_python("-m", "clmlc", "demo", **away).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_the_llm_extra_alone_can_chat(tmp_path):
+    """Beside the tests' own packages, pip chooses other versions than a user gets."""
+    venv.create(tmp_path / "venv", with_pip=True)
+    programs, model = tmp_path / "venv" / "bin", write_model(tmp_path / "model")
+    subprocess.run([programs / "pip", "install", "-q", f"{ROOT}[llm]"], check=True)
+    flags = ["--prompt", "Hello", "--max-tokens", "5", "--temperature", "0"]
+    environment = opencl_environment() | os.environ
+    answer = subprocess.check_output([programs / "clmlc", "chat", model, *flags], env=environment)
+    assert answer.decode() == run_python("-m", "clmlc", "chat", model, *flags).stdout != "\n"
