@@ -9,6 +9,7 @@ from clmlc.errors import RunError
 from clmlc.graph import Elementwise, Group, Kind, Node, post_order
 from clmlc.graph.regions import RegionResult
 from clmlc.graph.rewriting import merged_origins
+from clmlc.graph.types import LARGEST_HALF
 from clmlc.ops.attention import Attention
 from clmlc.ops.cast_and_select import Copy, Where
 from clmlc.ops.convolution import Filter
@@ -16,7 +17,6 @@ from clmlc.ops.matmul import MatMul
 from clmlc.ops.movement import Concatenate, Pad, Take
 from clmlc.ops.normalization import Normalize
 from clmlc.ops.pooling import Pool
-from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.passes.sampled_weights import peak_of
 from clmlc.passes.weights import weights_of
 from clmlc.storage.tensors import DeviceTensor

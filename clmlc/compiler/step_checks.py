@@ -13,7 +13,7 @@ from clmlc.compiler.taps import Tap, read_taps
 from clmlc.graph import Array, Function, Node
 from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.graph.regions import RegionResult
-from clmlc.passes.ranges import LARGEST_HALF
+from clmlc.graph.types import LARGEST_HALF
 from clmlc.plan import KernelStep, Plan
 from clmlc.runtime.device import DeviceRequest
 from clmlc.storage.tensors import DeviceTensor

@@ -10,6 +10,7 @@ from clmlc.expr import Expr
 Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
 
+LARGEST_HALF = 65504.0
 ROOM_IN_A_HALF = 2.0**15
 """A tensor that stays below this may be stored as halves."""
 

@@ -5,7 +5,6 @@ import json
 import operator
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -131,13 +130,7 @@ def _write(path: Path, key: bytes, compiled: Artifact) -> None:
     _make_room(path.parent, size)
     if shutil.disk_usage(path.parent).free < size + _SPARE_BYTES:
         return
-    descriptor, name = tempfile.mkstemp(".tmp", ".clmlc-", path.parent)
-    try:
-        with open(descriptor, "wb") as stream:
-            stream.writelines(chunk for piece in pieces for chunk in piece.chunks())
-        os.replace(name, path)
-    finally:
-        Path(name).unlink(missing_ok=True)
+    cache.write_chunks(path, (chunk for piece in pieces for chunk in piece.chunks()))
 
 
 def _make_room(folder: Path, size: int) -> None:

@@ -33,7 +33,6 @@ from clmlc.ops.sparse import SparseDense
 from clmlc.passes.sampled_weights import peak_of, sample_of
 from clmlc.passes.weights import FEWEST_TRAINED_TERMS, Weights, of_rows, weights_of
 
-LARGEST_HALF = 65504.0
 HALF_STEPS = 2**11
 """A half counts exactly up to here."""
 ROUNDINGS = ("round", "floor", "ceil", "trunc")

@@ -9,7 +9,7 @@ import stat
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,11 +73,15 @@ def read(path: Path) -> bytes | None:
 
 
 def write(path: Path, content: bytes, mode: int = 0o600) -> None:
+    write_chunks(path, [content], mode)
+
+
+def write_chunks(path: Path, chunks: Iterable[bytes | memoryview], mode: int = 0o600) -> None:
     """Unlike `files.replacing`, it follows no link, and takes no mode from the old file."""
     descriptor, name = tempfile.mkstemp(".tmp", ".clmlc-", path.parent)
     try:
         with open(descriptor, "wb") as stream:
-            stream.write(content)
+            stream.writelines(chunks)
         os.chmod(name, mode)
         os.replace(name, path)
     finally:

@@ -19,6 +19,7 @@ from clmlc.graph import Array, Node, Shape, constant
 from clmlc.graph.identity import identity_of, remembered
 from clmlc.graph.lazy import Box, Identity, Lazy, all_of, slabs, with_side
 from clmlc.graph.quantized import Quantized, only_value, quantized_of
+from clmlc.graph.types import LARGEST_HALF
 from clmlc.ops.attention import Attention
 from clmlc.ops.convolution import Filter
 from clmlc.ops.derived import derived
@@ -34,7 +35,7 @@ SMALLEST_HALF = 2.0**-14
 """Adreno has no denormals: smaller values become zero."""
 SMALL_UNIT = 2.0**-10
 """In this unit, every half denormal is a normal half. An Adreno would flush the denormal."""
-_LARGEST_HALF, _BEYOND_A_HALF = float(np.finfo(np.float16).max), 2**13 - 1
+_BEYOND_A_HALF = 2**13 - 1
 _CODES_AT_ONCE = 2**18
 """They stay in the cache while they become words."""
 
@@ -239,7 +240,7 @@ def _half_unit(scales: Node) -> float | None:
         sizes = np.abs(values.astype(np.float32, copy=False))
         is_small = (sizes < SMALLEST_HALF * unit) & (sizes != 0)
         has_spare_bits = np.bitwise_or.reduce(sizes.view(np.uint32)) & _BEYOND_A_HALF
-        return bool(sizes.max() <= _LARGEST_HALF * unit and not (has_spare_bits or is_small.any()))
+        return bool(sizes.max() <= LARGEST_HALF * unit and not (has_spare_bits or is_small.any()))
 
     units = (1.0, SMALL_UNIT)
     return next((u for u in units if all(are_normal_halves(p, u) for p in scales.pieces())), None)

@@ -14,9 +14,9 @@ from clmlc.backends.weight_store import WeightStore
 from clmlc.graph import Array, Function, Group, Node, constant
 from clmlc.graph.interpreter import evaluate, finite_peak
 from clmlc.graph.quantized import quantized_of
+from clmlc.graph.types import LARGEST_HALF
 from clmlc.ops.attention import Band
 from clmlc.ops.cast_and_select import Copy
-from clmlc.passes.ranges import LARGEST_HALF
 from clmlc.plan import Plan
 from clmlc.plan.memory import plan_memory
 from clmlc.plan.status import never_failing

@@ -7,6 +7,7 @@ import numpy as np
 from clmlc.byoc import Composite, Link, Node, Pattern, is_op
 from clmlc.graph import Array, Elementwise
 from clmlc.graph.patterns import per_channel, split_constant
+from clmlc.graph.types import LARGEST_HALF
 from clmlc.ops.convolution import ConvTranspose, Filter
 from clmlc.ops.movement import Concatenate, DepthToSpace, Pad, Transpose
 from clmlc.ops.pooling import Pool
@@ -20,7 +21,6 @@ _MOST_ELEMENTS = 2**28
 _LARGEST_WEIGHT = 2**26
 """In elements. As float32, it fits one allocation of any Adreno."""
 _UNCONFIRMED = "is not confirmed on a CLML driver"
-_LARGEST_HALF = 65504
 _LARGEST_WEIGHTED_WINDOW = 2**14
 """The weights of a larger average are subnormal as halves."""
 DEVIATION = 32
@@ -92,7 +92,7 @@ def _convolution(composite: Composite) -> str | None:
 def _batch_norm(composite: Composite) -> str | None:
     (scale,) = (channel_constant(n, "multiply") for n in composite.nodes if n.op.name == "multiply")
     assert scale is not None
-    fits = np.abs(scale.astype(np.float64)).max(initial=0) * DEVIATION <= _LARGEST_HALF
+    fits = np.abs(scale.astype(np.float64)).max(initial=0) * DEVIATION <= LARGEST_HALF
     return None if fits else "its scale is too large for CLML's batch norm"
 
 

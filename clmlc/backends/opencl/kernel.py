@@ -138,20 +138,14 @@ class Kernel(Emitter):
 
     def read_steps4(self, weight: Node, index: Index) -> Expr:
         """Four outputs of a packed weight, for a kernel that applies their scales to its sums."""
-        packed = self.spec.packed_weights[weight]
-        lanes = four_lanes(index, packed.lane_axis)
-        return vectorize([unpacking.steps_at(packed, lane, self._load) for lane in lanes])
+        return self._unpack4(unpacking.steps_at, weight, index)
 
     def read_scales4(self, weight: Node, index: Index) -> Expr:
-        packed = self.spec.packed_weights[weight]
-        lanes = four_lanes(index, packed.lane_axis)
-        return vectorize([unpacking.scale_at(packed, lane, self._load) for lane in lanes])
+        return self._unpack4(unpacking.scale_at, weight, index)
 
     def read_offsets4(self, weight: Node, index: Index) -> Expr:
         """If a packed weight has offsets, each times the sum of its block's inputs is due too."""
-        packed = self.spec.packed_weights[weight]
-        lanes = four_lanes(index, packed.lane_axis)
-        return vectorize([unpacking.offset_at(packed, lane, self._load) for lane in lanes])
+        return self._unpack4(unpacking.offset_at, weight, index)
 
     def write(
         self, index: Index, axis: int | None, value: Expr | None = None, valid: Expr = ALWAYS
@@ -274,6 +268,11 @@ class Kernel(Emitter):
                 values = [expr.lane(value, lane) for lane in range(4)]
                 for store in self.raw_stores(result, targets, values, exists, ALWAYS):
                     self.store(store)
+
+    def _unpack4(self, part: unpacking.Part, weight: Node, index: Index) -> Expr:
+        packed = self.spec.packed_weights[weight]
+        lanes = four_lanes(index, packed.lane_axis)
+        return vectorize([part(packed, lane, self._load) for lane in lanes])
 
     def _is_input(self, node: Node) -> bool:
         return node in self.spec.tensors and node not in self._moves

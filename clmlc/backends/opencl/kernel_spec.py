@@ -103,6 +103,11 @@ class KernelSpec:
     def with_tensors(self, *tensors: DeviceTensor) -> "KernelSpec":
         return evolve(self, tensors={**self.tensors, **{t.node: t for t in tensors}})
 
+    def with_temporaries(self, *nodes: Node) -> "KernelSpec":
+        """Flat buffers, which one kernel of a template leaves for the next."""
+        flat = (DeviceTensor(n, Placement(n.shape, n.dtype), "not blocked") for n in nodes)
+        return self.with_tensors(*flat)
+
     def with_packed(
         self, node: Node, axis: int, texture: bool, order: tuple[int, ...] | None = None
     ) -> "KernelSpec":

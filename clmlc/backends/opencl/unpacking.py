@@ -13,6 +13,7 @@ from clmlc.graph.types import replace_at
 from clmlc.storage.words import LOW_BITS, WORD, Floats, PackedWeight
 
 Load = Callable[[Node, Index], Expr]
+Part = Callable[[PackedWeight, Index, Load], Expr]
 
 _MANTISSA_BITS, _EXPONENT_OF_ONE = 23, 127
 _HIGH_FIELDS = 16

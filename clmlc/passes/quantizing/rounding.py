@@ -12,7 +12,7 @@ from clmlc.graph import Array, Node, Shape, constant, lazy
 from clmlc.graph.identity import remembered
 from clmlc.graph.lazy import Borrowed, Box, Lazy
 from clmlc.graph.quantized import Quantized, grid_of, spread
-from clmlc.passes.ranges import LARGEST_HALF
+from clmlc.graph.types import LARGEST_HALF
 from clmlc.storage.words import SMALL_UNIT, SMALLEST_HALF
 
 CODE_RANGES = {"int8": (-127, 127), "int4": (-8, 7)}

@@ -23,8 +23,6 @@ from clmlc.backends.opencl.templates.traffic import (
 from clmlc.graph import Input, Node, TensorType, post_order
 from clmlc.ops.attention import Attention, Band
 from clmlc.plan import round_up
-from clmlc.storage.placement import Placement
-from clmlc.storage.tensors import DeviceTensor
 
 _LARGEST_TEAM, _SLICES_A_LINE = 128, 8
 _FEW_QUERIES, _MOST_PARTS, _SHORTEST_PART, _MOST_SHARERS = 8, 32, 32, 16
@@ -83,8 +81,7 @@ class RunningSoftmax(Template):
             Node(Input(), (), TensorType((parts, *rows, n), "float32"), spec.anchor.name + suffix)
             for suffix, n in (("/sums", round_up(columns, 4)), ("/statistics", 2))
         )
-        tensors = (DeviceTensor(n, Placement(n.shape, n.dtype), "not blocked") for n in nodes)
-        return evolve(spec.with_tensors(*tensors), own=nodes)
+        return evolve(spec.with_temporaries(*nodes), own=nodes)
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
         config = {"sharers": 1, "parts": 1, **config}

@@ -138,7 +138,7 @@ class TeamSizes:
         wanted = ceil_div(ceil_div(spec.anchor.shape[-1], 4), config["tile_c"])
         across = np.minimum(2 ** np.ceil(np.log2(wanted)), team)
         widest = np.where(across < team, config["tile_c"], 1)
-        column_tiles, scorers = np.ceil(wanted / across), team // config.get("sharers", 1)
+        column_tiles, scorers = np.ceil(wanted / across), team // config["sharers"]
         sizes = (
             ceil_div(queries.rows, config["tile_x"]),
             across,

@@ -34,8 +34,6 @@ from clmlc.expr import Expr
 from clmlc.expr.vectors import vectorize
 from clmlc.graph import Index, Input, Node, Shape, TensorType
 from clmlc.ops.reduction import RowOp, Summary
-from clmlc.storage.placement import Placement
-from clmlc.storage.tensors import DeviceTensor
 
 _LONGEST_SERIAL_SUM = 4096
 """Rounding errors grow with the length of a sum, so longer ones are split on every device."""
@@ -134,8 +132,7 @@ class Rows(Template):
         shape = (*geometry.rows, geometry.part_sizes(config)[0])
         types = enumerate(TensorType(shape, dtype) for dtype in geometry.op.summary_types)
         nodes = tuple(Node(Input(), (), kind, f"{name}{number}") for number, kind in types)
-        tensors = (DeviceTensor(n, Placement(shape, n.dtype), "not blocked") for n in nodes)
-        return evolve(spec.with_tensors(*tensors), own=nodes)
+        return evolve(spec.with_temporaries(*nodes), own=nodes)
 
     def needs(self, spec: KernelSpec, config: Config) -> list[Needs]:
         geometry, size = _geometry(spec), config["team"]
