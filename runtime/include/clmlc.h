@@ -129,6 +129,10 @@ typedef struct clmlc_entry {
  * Overwriting it between calls does not affect modules, and a later load from this model fails if
  * the file then differs. To replace it at any moment, rename the new file over it. */
 CLMLC_API clmlc_status clmlc_model_open(const char *path, clmlc_model **out);
+/* The same for `length` bytes of an open file, from any `offset`, such as an uncompressed asset of
+ * an APK. A length of UINT64_MAX is the rest of the file. You may close the descriptor at once. */
+CLMLC_API clmlc_status clmlc_model_from_descriptor(int descriptor, uint64_t offset, uint64_t length,
+                                                   clmlc_model **out);
 /* Copies no weights: `data` must stay as it is until the last clmlc_module_load or
  * clmlc_model_attachment of this model has returned. You may free it then. */
 CLMLC_API clmlc_status clmlc_model_from_memory(const void *data, size_t bytes, clmlc_model **out);
@@ -151,6 +155,10 @@ CLMLC_API clmlc_status clmlc_model_attachment(const clmlc_model *model, const ch
  * estimate where the model uses CLML, whose layouts are the driver's. */
 CLMLC_API uint64_t clmlc_model_peak_memory(const clmlc_model *model,
                                            const clmlc_workspace *workspace);
+
+/* Fails as a load would if the model exceeds the device's memory, images or work-groups. It
+ * allocates and builds nothing, so the driver may still refuse a load. */
+CLMLC_API clmlc_status clmlc_model_fits(const clmlc_model *model, const clmlc_workspace *workspace);
 
 /* A module is a model on a device. Loading allocates, builds and binds; running only enqueues.
  * Loads on several threads take turns at building. It holds every entry, and acts as the first. */
@@ -183,6 +191,20 @@ CLMLC_API clmlc_status clmlc_get_output_shape(clmlc_module *module, size_t index
  * result or the tensor's own; the rest is then filled with -1, which is NaN in a float. */
 CLMLC_API clmlc_status clmlc_get_output(clmlc_module *module, size_t index, void *data,
                                         size_t bytes);
+
+/* Your memory for the input or output of this index. `bytes` is as for the calls above. */
+typedef struct clmlc_span {
+    size_t index;
+    void *data;
+    size_t bytes;
+} clmlc_span;
+
+/* Sets these inputs, runs and gets these outputs, with no copy on the host: the driver reads and
+ * writes your memory. Only an output that varies is copied, and needs the tensor's own `bytes`.
+ * After a failure the outputs hold no result, and the inputs have to be given again. */
+CLMLC_API clmlc_status clmlc_run_with(clmlc_module *module, const clmlc_span *inputs,
+                                      size_t input_count, const clmlc_span *outputs,
+                                      size_t output_count);
 
 /* Enqueues one run and returns. The next call on this entry that waits for it reports its failure.
  * Runs of all entries take place in the order of their calls, and 64 may be in flight. */

@@ -1,7 +1,6 @@
 /* Builds the kernel of each step, fits its work-group to the device and binds its arguments. */
 #include <stdlib.h>
 #include <string.h>
-#include <string.h>
 
 #include "module.h"
 
@@ -34,6 +33,28 @@ static bool fit_work_group(size_t *sizes, size_t axes, size_t limit, const size_
     }
 }
 
+static clmlc_status too_large(const clm_step *step, const clm_device *device) {
+    return clm_fail(CLMLC_ERROR_DEVICE,
+                    "Step '%.200s' needs a larger work-group than %s allows it. Compile with a "
+                    "lower -max_num_threads.",
+                    step->name, device->label);
+}
+
+static bool may_fit(const clm_launch *launch, const clm_device *device) {
+    size_t sizes[3], axes = launch->global_size.count, most = (size_t)device->facts.max_work_group;
+    for (size_t axis = 0; axis < axes; axis++) sizes[axis] = launch->local_size.at[axis];
+    return !launch->cooperative || !fit_work_group(sizes, axes, most, device->max_item_sizes);
+}
+
+clmlc_status clm_check_work_groups(const clm_plan *plan, const clm_device *device) {
+    for (const clm_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
+        bool fits = step->is_external;
+        for (size_t i = 0; i < step->launch_count; i++) fits |= may_fit(&step->launches[i], device);
+        if (!fits) return too_large(step, device);
+    }
+    return CLMLC_OK;
+}
+
 static clmlc_status try_launch(clmlc_workspace *workspace, const clm_step *step,
                                const clm_launch *launch, source *sources, clm_kernel *kernel) {
     const clm_device *device = &workspace->device;
@@ -57,10 +78,7 @@ static clmlc_status try_launch(clmlc_workspace *workspace, const clm_step *step,
     }
     bool shrunk = fit_work_group(kernel->local_size, axes, limit, device->max_item_sizes);
     if (launch->cooperative && (shrunk || local_bytes > device->facts.local_bytes))
-        return clm_fail(CLMLC_ERROR_DEVICE,
-                        "Step '%.200s' needs a larger work-group than %s allows it. Compile with "
-                        "a lower -max_num_threads.",
-                        step->name, device->label);
+        return too_large(step, device);
     return CLMLC_OK;
 }
 

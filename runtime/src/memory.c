@@ -34,14 +34,17 @@ static uint64_t peak_bytes(const clm_memory *memory, const clm_device *device) {
     return device_bytes(memory, arena_is_usable(memory, device) && !is_refused);
 }
 
+static bool can_fall_back(const clmlc_model *model) {
+    for (size_t i = 0; i < model->entry_count; i++)
+        if (model->entries[i].plan.fallback) return true;
+    return false;
+}
+
 uint64_t clmlc_model_peak_memory(const clmlc_model *model, const clmlc_workspace *workspace) {
     if (!model) return 0;
     const clm_device *device = workspace ? &workspace->device : NULL;
     uint64_t most = peak_bytes(&model->memory[CLM_AS_COMPILED], device);
-    bool can_fall_back = false;
-    for (size_t i = 0; i < model->entry_count; i++)
-        can_fall_back |= model->entries[i].plan.fallback != NULL;
-    for (clm_variant other = CLM_FALLBACKS; can_fall_back && other < CLM_VARIANTS; other++)
+    for (clm_variant other = CLM_FALLBACKS; can_fall_back(model) && other < CLM_VARIANTS; other++)
         most = MAX(most, peak_bytes(&model->memory[other], device));
     return most;
 }
@@ -68,14 +71,14 @@ static clmlc_status check_object(const clm_tensor *tensor, const clm_device *dev
     return CLMLC_OK;
 }
 
-static clmlc_status check_fit(const clm_shared *shared, bool on_arena) {
-    const clmlc_model *model = shared->model;
-    const clm_memory *memory = memory_of(shared);
-    const clm_device *device = &shared->workspace->device;
+static clmlc_status check_fit(const clmlc_model *model, clm_variant variant,
+                              const clm_device *device, bool on_arena) {
+    const clm_memory *memory = &model->memory[variant];
     for (size_t entry = 0; entry < model->entry_count; entry++) {
-        const clm_plan *plan = shared->entries[entry].plan;
+        const clm_plan *plan = clm_plan_of(model, entry, variant);
         for (size_t i = 0; i < plan->tensor_count; i++)
             TRY(check_object(&plan->tensors[i], device));
+        TRY(clm_check_work_groups(plan, device));
     }
     for (size_t i = memory->constant_count; !on_arena && i < memory->object_count; i++)
         TRY(check_object(&memory->objects[i], device));
@@ -83,6 +86,17 @@ static clmlc_status check_fit(const clm_shared *shared, bool on_arena) {
         return clm_fail(CLMLC_ERROR_DEVICE,
                         "The model needs %" PRIu64 " bytes, and %s has %" PRIu64 ". " SMALLER,
                         device_bytes(memory, on_arena), device->label, device->facts.memory_bytes);
+    return CLMLC_OK;
+}
+
+clmlc_status clmlc_model_fits(const clmlc_model *model, const clmlc_workspace *workspace) {
+    NEED(model);
+    NEED(workspace);
+    const clm_device *device = &workspace->device;
+    /* Only a load finds out whether it has to fall back. */
+    clm_variant last = can_fall_back(model) ? CLM_FALLBACKS : CLM_AS_COMPILED;
+    for (clm_variant variant = CLM_AS_COMPILED; variant <= last; variant++)
+        TRY(check_fit(model, variant, device, arena_is_usable(&model->memory[variant], device)));
     return CLMLC_OK;
 }
 
@@ -226,15 +240,16 @@ static clmlc_status fill_entry(clmlc_module *entry, cl_mem *common) {
 clmlc_status clm_allocate_tensors(clm_shared *shared, bool *was_read) {
     const clmlc_model *model = shared->model;
     const clm_memory *memory = memory_of(shared);
-    bool on_arena = arena_is_usable(memory, &shared->workspace->device);
-    TRY(check_fit(shared, on_arena));
+    const clm_device *device = &shared->workspace->device;
+    bool on_arena = arena_is_usable(memory, device);
+    TRY(check_fit(model, shared->variant, device, on_arena));
     for (size_t i = 0; i < model->entry_count; i++) {
         clmlc_module *entry = &shared->entries[i];
         entry->objects = calloc(entry->plan->tensor_count + 1, sizeof(cl_mem));
         entry->regions = calloc(entry->plan->tensor_count + 1, sizeof(cl_mem));
         if (!entry->objects || !entry->regions) return clm_out_of_memory();
     }
-    if (on_arena && !try_arena(shared)) TRY(check_fit(shared, false));
+    if (on_arena && !try_arena(shared)) TRY(check_fit(model, shared->variant, device, false));
     for (size_t i = 0; shared->variant != CLM_CHECKS && i < model->state_count; i++) {
         clm_tensor state = {.facts = model->state[i].facts, .role = CLM_STATE};
         TRY(allocate_own(shared, &state, &shared->state[i].buffer));

@@ -1,5 +1,7 @@
 /* Opens a model, and answers questions about it. */
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,20 +27,40 @@ static clmlc_status create(clm_mapping mapping, clm_bytes content, const char *n
     return status;
 }
 
+/* From errno. */
+static clmlc_status cannot_map(const char *name, const char *remedy) {
+    if (errno == EFBIG || errno == EOVERFLOW || errno == ENOMEM)
+        return clm_fail(CLMLC_ERROR_MEMORY,
+                        "%s is too large for the address space of this %zu-bit process. %s, or "
+                        "use a smaller model.",
+                        name, 8 * sizeof name,
+                        sizeof name < 8 ? "Build it for 64 bits" : "Raise its limit (ulimit -v)");
+    return clm_fail(CLMLC_ERROR_ARTIFACT, "Cannot read %s: %s. %s", name, strerror(errno), remedy);
+}
+
 clmlc_status clmlc_model_open(const char *path, clmlc_model **out) {
     NEED(out);
     *out = NULL;
     NEED(path);
     clm_mapping mapping;
     if (clm_map_file(path, &mapping)) return create(mapping, mapping.bytes, path, out);
-    if (errno == EFBIG || errno == EOVERFLOW || errno == ENOMEM)
-        return clm_fail(CLMLC_ERROR_MEMORY,
-                        "%s is too large for the address space of this %zu-bit process. %s, or "
-                        "use a smaller model.",
-                        path, 8 * sizeof path,
-                        sizeof path < 8 ? "Build it for 64 bits" : "Raise its limit (ulimit -v)");
-    return clm_fail(CLMLC_ERROR_ARTIFACT, "Cannot read %s: %s. Check the path.", path,
-                    strerror(errno));
+    return cannot_map(path, "Check the path.");
+}
+
+clmlc_status clmlc_model_from_descriptor(int descriptor, uint64_t offset, uint64_t length,
+                                         clmlc_model **out) {
+    NEED(out);
+    *out = NULL;
+    char name[64];
+    snprintf(name, sizeof name, "Descriptor %d from byte %" PRIu64, descriptor, offset);
+    clm_mapping mapping;
+    if (clm_map_part(descriptor, offset, length, &mapping))
+        return create(mapping, mapping.bytes, name, out);
+    if (errno == ERANGE)
+        return clm_fail(CLMLC_ERROR_ARGUMENT,
+                        "%s: the file ends before the model does. Check the offset and the length.",
+                        name);
+    return cannot_map(name, "It must be a regular file that is open for reading.");
 }
 
 clmlc_status clmlc_model_from_memory(const void *data, size_t bytes, clmlc_model **out) {

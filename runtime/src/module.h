@@ -52,6 +52,7 @@ typedef struct clm_port {
     size_t bytes;
     cl_mem own, bound;     /* It holds a reference to each. */
     unsigned char *staged; /* Its place in pinned memory; NULL if it is large or empty. */
+    void *lent;            /* The caller's memory, in its place during clmlc_run_with. */
     size_t given;          /* The bytes that an input has. Only one that varies has fewer. */
     size_t sent;           /* Those that the device knows it to have; SIZE_MAX if none. */
     size_t reach;          /* From here on, `own` is known to hold zeros. */
@@ -152,7 +153,8 @@ clmlc_status clm_allocate_tensors(clm_shared *shared, bool *was_read);
 void clm_release_tensors(clm_shared *shared);
 clmlc_status clm_poison(clmlc_module *module, cl_command_queue queue);
 
-/* kernels.c */
+/* kernels.c. Checking takes the device's limits; a built kernel's may be lower. */
+clmlc_status clm_check_work_groups(const clm_plan *plan, const clm_device *device);
 clmlc_status clm_build_kernels(clm_shared *shared);
 void clm_release_kernels(clmlc_module *module);
 clmlc_status clm_bind_tensor(clmlc_module *module, uint32_t tensor, cl_mem buffer);
@@ -167,6 +169,8 @@ clmlc_status clm_attach(clmlc_module *module, clm_port *port, cl_mem buffer);
 /* Whether what it was given goes through pinned memory. */
 bool clm_stages_input(const clmlc_module *module, const clm_port *port);
 clmlc_status clm_check_inputs(const clmlc_module *module);
+/* Whether the port takes or gives these bytes. An output that varies needs room for the most. */
+clmlc_status clm_check_span(clmlc_module *module, bool is_input, const clmlc_span *span);
 clmlc_status clm_write_input(const clmlc_module *module, const clm_port *port, const void *data,
                              cl_command_queue queue, bool blocks, cl_event *event);
 clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue);

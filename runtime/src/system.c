@@ -8,8 +8,28 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A mapping starts at a multiple of this, which every size of page divides, as Windows asks. */
+enum { MAPPING_STEP = 1 << 16 };
+
+/* How much is mapped before the bytes that were asked for. */
+static size_t lead_of(uint64_t offset) { return (size_t)(offset % MAPPING_STEP); }
+
+static void *start_of(const clm_mapping *mapping) {
+    return (void *)(mapping->bytes.data - lead_of(mapping->offset));
+}
+
+/* Gives an errno. */
+static int measure_part(uint64_t file_bytes, uint64_t offset, uint64_t length, size_t *size) {
+    if (offset > file_bytes) return ERANGE;
+    if (length == UINT64_MAX) length = file_bytes - offset;
+    if (length > file_bytes - offset) return ERANGE;
+    *size = (size_t)length;
+    return length > SIZE_MAX - MAPPING_STEP ? EFBIG : 0;
+}
+
 #ifdef _WIN32
 #include <direct.h>
+#include <io.h>
 #include <windows.h>
 
 void clm_lock(clm_mutex *mutex) { AcquireSRWLockExclusive((PSRWLOCK)mutex); }
@@ -43,6 +63,29 @@ void *clm_symbol(void *library, const char *name) {
     return (void *)(uintptr_t)GetProcAddress(library, name);
 }
 
+static int map_handle(HANDLE file, uint64_t offset, uint64_t length, clm_mapping *mapping) {
+    LARGE_INTEGER file_bytes;
+    if (!GetFileSizeEx(file, &file_bytes)) return EBADF;
+    size_t size, lead = lead_of(offset);
+    int error = measure_part((uint64_t)file_bytes.QuadPart, offset, length, &size);
+    *mapping = (clm_mapping){0};
+    if (error || !size) return error;
+    HANDLE section = CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL);
+    if (!section) return EACCES;
+    unsigned char *start = MapViewOfFile(section, FILE_MAP_READ, (DWORD)(offset >> 32),
+                                         (DWORD)(offset - lead), lead + size);
+    CloseHandle(section);
+    if (start) *mapping = (clm_mapping){{start + lead, size}, offset, -1};
+    return start ? 0 : ENOMEM;
+}
+
+bool clm_map_part(int descriptor, uint64_t offset, uint64_t length, clm_mapping *mapping) {
+    errno = descriptor < 0
+                ? EBADF
+                : map_handle((HANDLE)_get_osfhandle(descriptor), offset, length, mapping);
+    return !errno;
+}
+
 bool clm_map_file(const char *path, clm_mapping *mapping) {
     HANDLE file = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL,
                               OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
@@ -50,19 +93,14 @@ bool clm_map_file(const char *path, clm_mapping *mapping) {
         errno = GetLastError() == ERROR_ACCESS_DENIED ? EACCES : ENOENT;
         return false;
     }
-    LARGE_INTEGER size = {0};
-    GetFileSizeEx(file, &size);
-    HANDLE section = CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL);
-    void *data = section ? MapViewOfFile(section, FILE_MAP_READ, 0, 0, 0) : NULL;
-    mapping->bytes = (clm_bytes){data, data ? (size_t)size.QuadPart : 0};
-    if (section) CloseHandle(section);
+    int error = map_handle(file, 0, UINT64_MAX, mapping);
     CloseHandle(file);
-    errno = ENOMEM;
-    return data || !size.QuadPart;
+    errno = error;
+    return !error;
 }
 
 void clm_unmap_file(clm_mapping *mapping) {
-    if (mapping->bytes.size) UnmapViewOfFile(mapping->bytes.data);
+    if (mapping->bytes.size) UnmapViewOfFile(start_of(mapping));
     *mapping = (clm_mapping){0};
 }
 
@@ -163,30 +201,42 @@ void *clm_open_library(const char *name, char reason[CLM_REASON_BYTES]) {
 
 void *clm_symbol(void *library, const char *name) { return dlsym(library, name); }
 
-static int map_descriptor(int file, clm_mapping *mapping) {
+static int map_descriptor(int file, uint64_t offset, uint64_t length, clm_mapping *mapping) {
     struct stat status;
     if (fstat(file, &status)) return errno;
     if (!S_ISREG(status.st_mode)) return S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
-    size_t size = (size_t)status.st_size;
-    if ((off_t)size != status.st_size) return EFBIG;
-    void *data = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : NULL;
-    if (data == MAP_FAILED) return errno;
-    *mapping = (clm_mapping){{data, size}, file};
+    size_t size, lead = lead_of(offset);
+    int error = measure_part((uint64_t)status.st_size, offset, length, &size);
+    *mapping = (clm_mapping){0};
+    if (error || !size) return error;
+    off_t first = (off_t)(offset - lead);
+    if ((uint64_t)first != offset - lead) return EOVERFLOW;
+    unsigned char *start = mmap(NULL, lead + size, PROT_READ, MAP_PRIVATE, file, first);
+    if (start == MAP_FAILED) return errno;
+    *mapping = (clm_mapping){{start + lead, size}, offset, file};
     return 0;
 }
 
-bool clm_map_file(const char *path, clm_mapping *mapping) {
-    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+/* Takes over the descriptor, or passes on the failure to get one. */
+static bool map_own(int file, uint64_t offset, uint64_t length, clm_mapping *mapping) {
     if (file < 0) return false;
-    int error = map_descriptor(file, mapping);
+    int error = map_descriptor(file, offset, length, mapping);
     if (error || !mapping->bytes.size) close(file);
     errno = error;
     return !error;
 }
 
+bool clm_map_file(const char *path, clm_mapping *mapping) {
+    return map_own(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), 0, UINT64_MAX, mapping);
+}
+
+bool clm_map_part(int descriptor, uint64_t offset, uint64_t length, clm_mapping *mapping) {
+    return map_own(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), offset, length, mapping);
+}
+
 void clm_unmap_file(clm_mapping *mapping) {
     if (!mapping->bytes.size) return;
-    munmap((void *)mapping->bytes.data, mapping->bytes.size);
+    munmap(start_of(mapping), lead_of(mapping->offset) + mapping->bytes.size);
     close(mapping->descriptor);
     *mapping = (clm_mapping){0};
 }
@@ -194,7 +244,8 @@ void clm_unmap_file(clm_mapping *mapping) {
 bool clm_has_shrunk(const clm_mapping *mapping) {
     struct stat status;
     return mapping->bytes.size &&
-           (fstat(mapping->descriptor, &status) || status.st_size < (off_t)mapping->bytes.size);
+           (fstat(mapping->descriptor, &status) ||
+            (uint64_t)status.st_size < mapping->offset + mapping->bytes.size);
 }
 
 static void drop_pages(void *start, size_t bytes) { madvise(start, bytes, MADV_DONTNEED); }
@@ -215,8 +266,8 @@ static bool rename_over(const char *from, const char *to) { return !rename(from,
 void clm_drop_pages(const clm_mapping *mapping, clm_bytes part) {
     /* Touching one page may bring in its neighbours, as far as a huge page reaches. */
     const size_t reach = 2 << 20;
-    clm_bytes whole = mapping->bytes;
-    if (!whole.size) return;
+    if (!mapping->bytes.size) return;
+    clm_bytes whole = {start_of(mapping), lead_of(mapping->offset) + mapping->bytes.size};
     size_t start = (size_t)(part.data - whole.data), end = start + part.size;
     size_t before = (uintptr_t)part.data % reach;
     size_t after = (0 - (uintptr_t)(part.data + part.size)) % reach;

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef _WIN32
 typedef struct clm_mutex {
@@ -26,7 +27,8 @@ typedef struct clm_bytes {
 
 typedef struct clm_mapping {
     clm_bytes bytes;
-    int descriptor; /* Open unless `bytes` is empty, to see whether the file has shrunk. */
+    uint64_t offset; /* Of `bytes` in the file. */
+    int descriptor;  /* Open unless `bytes` is empty, to see whether the file has shrunk. */
 } clm_mapping;
 
 void clm_lock(clm_mutex *mutex);
@@ -48,8 +50,9 @@ void *clm_symbol(void *library, const char *name);
 /* ISO C has no cast from a data pointer to a function pointer. False if `address` is NULL. */
 bool clm_set_function(void *function_pointer, void *address);
 
-/* Sets errno on failure. */
+/* Both set errno on failure: ERANGE if the file has no such part. UINT64_MAX is all the rest. */
 bool clm_map_file(const char *path, clm_mapping *mapping);
+bool clm_map_part(int descriptor, uint64_t offset, uint64_t length, clm_mapping *mapping);
 void clm_unmap_file(clm_mapping *mapping);
 /* Touching a mapping past the present end of its file kills the process. */
 bool clm_has_shrunk(const clm_mapping *mapping);

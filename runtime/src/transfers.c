@@ -82,7 +82,7 @@ static const char *name_of(const clmlc_module *module, const clm_port *port) {
 
 clmlc_status clm_check_inputs(const clmlc_module *module) {
     for (const clm_port *port = module->inputs; port < module->outputs; port++)
-        if (!port->has_value && !port->bound)
+        if (!port->has_value && !port->bound && !port->lent)
             return clm_fail(CLMLC_ERROR_ARGUMENT,
                             "Input '%.200s' is missing. Call clmlc_set_input or clmlc_bind_input.",
                             name_of(module, port));
@@ -108,7 +108,9 @@ clmlc_status clm_write_input(const clmlc_module *module, const clm_port *port, c
 clmlc_status clm_upload(clmlc_module *module, cl_command_queue queue) {
     for (clm_port *port = module->inputs; port < module->outputs; port++) {
         if (is_varying_input(module, port)) TRY(clm_send_length(module, port, queue));
-        if (port->is_staged) TRY(clm_write_input(module, port, port->staged, queue, false, NULL));
+        const void *data = port->lent ? port->lent : port->is_staged ? port->staged : NULL;
+        if (data) TRY(clm_write_input(module, port, data, queue, false, NULL));
+        port->has_value |= port->lent != NULL;
         port->is_staged = false;
     }
     return CLMLC_OK;
@@ -130,14 +132,15 @@ clmlc_status clm_download(clmlc_module *module, cl_command_queue queue, cl_event
     size_t count = module->plan->outputs.count, reads = module->plan->status != NULL;
     for (clm_port *port = module->outputs; port < module->outputs + count; port++) {
         port->has_value = true;
-        port->is_staged = port->staged && !port->bound && !clm_is_connected(port);
-        reads += port->is_staged;
+        port->is_staged = port->staged && !port->lent && !port->bound && !clm_is_connected(port);
+        reads += port->is_staged || port->lent;
     }
     if (end && !reads) fence(module, queue, end);
     for (const clm_port *port = module->outputs; port < module->outputs + count; port++)
-        if (port->is_staged)
-            TRY(clm_check(cl.EnqueueReadBuffer(queue, port->own, false, 0, port->bytes,
-                                               port->staged, 0, NULL, --reads ? NULL : end),
+        if (port->is_staged || port->lent)
+            TRY(clm_check(cl.EnqueueReadBuffer(queue, module->objects[port->tensor], false, 0,
+                                               port->bytes, port->lent ? port->lent : port->staged,
+                                               0, NULL, --reads ? NULL : end),
                           "read an output"));
     return clm_fetch_status(module, queue, end);
 }
@@ -190,18 +193,24 @@ static clmlc_status check_unconnected(const clmlc_module *module, const clm_port
                     name_of(module, port));
 }
 
-clmlc_status clmlc_set_input(clmlc_module *module, size_t index, const void *data, size_t bytes) {
+clmlc_status clm_check_span(clmlc_module *module, bool is_input, const clmlc_span *span) {
     clm_port *port = NULL;
-    TRY(clm_find_port(module, true, index, &port));
-    TRY(check_unconnected(module, port));
+    TRY(clm_find_port(module, is_input, span->index, &port));
+    if (is_input) TRY(check_unconnected(module, port));
     bool varies = is_varying_input(module, port);
-    if (varies) TRY(check_length(module, port, bytes));
-    TRY(check_transfer(module, port, varies ? bytes : port->bytes, data, bytes));
-    TRY(clmlc_wait(module));
-    if (port->bound)
+    if (varies) TRY(check_length(module, port, span->bytes));
+    TRY(check_transfer(module, port, varies ? span->bytes : port->bytes, span->data, span->bytes));
+    if (is_input && port->bound)
         return clm_fail(CLMLC_ERROR_ARGUMENT,
                         "Input '%.200s' is bound to a buffer. Write to that, or bind NULL first.",
                         name_of(module, port));
+    return CLMLC_OK;
+}
+
+clmlc_status clmlc_set_input(clmlc_module *module, size_t index, const void *data, size_t bytes) {
+    TRY(clm_check_span(module, true, &(clmlc_span){index, (void *)data, bytes}));
+    TRY(clmlc_wait(module));
+    clm_port *port = &module->inputs[index];
     port->has_value = false;
     port->given = bytes;
     port->reach = MAX(port->reach, bytes);
