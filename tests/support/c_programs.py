@@ -34,19 +34,24 @@ def runner():
     return building.build_runner(building.host_compiler())
 
 
-def compiled(*words):
-    """The output of `cc`, cached until a C file changes."""
-    files = sorted([*c_sources().rglob("*.[ch]"), *C_TESTS.glob("*.[ch]")])
-    digest = hashlib.sha256(repr(words).encode() + b"".join(map(Path.read_bytes, files)))
+def built_once(recipe, files, build):
+    """The file or folder that `build(path)` makes, cached until one of the files changes."""
+    digest = hashlib.sha256(repr(recipe).encode() + b"".join(map(Path.read_bytes, sorted(files))))
     output = private_folder(cache_directory() / "tests") / digest.hexdigest()[:32]
     with output.with_suffix(".lock").open("w") as lock:
         # Another worker may be building the same.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not output.exists():
-            built = output.with_suffix(".part")
-            succeed("cc", f"-I{c_sources() / 'include'}", *words, "-pthread", "-ldl", "-o", built)
+            build(built := output.with_suffix(f".{os.getpid()}"))
             built.replace(output)
     return output
+
+
+def compiled(*words):
+    """The output of `cc`."""
+    command = "cc", f"-I{c_sources() / 'include'}", *words, "-pthread", "-ldl", "-o"
+    files = [*c_sources().rglob("*.[ch]"), *C_TESTS.glob("*.[ch]")]
+    return built_once(words, files, lambda output: succeed(*command, output))
 
 
 def sanitized(*sources):
