@@ -13,6 +13,7 @@ import pytest
 from attrs import evolve
 
 import clmlc
+from clmlc import ir
 from clmlc.files import c_sources
 from clmlc.plan import Artifact, artifact
 from clmlc.runtime.clml_shim import choose_shim
@@ -56,6 +57,16 @@ def test_an_application_under_sanitizers(case, tmp_path):
     assert int(result.stdout) == case.peak_memory
     kinds = {line.split()[0] for line in calls(tmp_path / "log", "replay", "performance 40C5")}
     assert kinds == {"replay", "performance"}
+
+
+@pytest.mark.portable
+def test_a_model_in_an_archive_runs_on_the_callers_memory(tmp_path):
+    x, index = ir.var("x", (5,)), ir.var("index", (1,), "int32")
+    outputs = {"twice": 2 * x, "picked": ir.take(x, index, 0)}
+    clmlc.compile(ir.Function([x, index], outputs)).save(tmp_path / "m.clmlc")
+    offset = 3 * 2**16 + 4099
+    (tmp_path / "archive").write_bytes(bytes(offset) + (tmp_path / "m.clmlc").read_bytes())
+    assert not succeed(sanitized(C_TESTS / "spans.c"), tmp_path / "archive", offset).stderr
 
 
 @pytest.mark.parametrize("clml", [False, True])

@@ -9,7 +9,7 @@ import pytest
 
 from clmlc.files import c_sources, cache_directory
 from tests.support.c_programs import built_once, call, compiled, succeed
-from tests.support.paths import ANDROID, JAVA_TESTS
+from tests.support.paths import ANDROID, C_TESTS, JAVA_TESTS
 
 needs_jdk = pytest.mark.needs("java", "javac", "cc")
 SOURCES = sorted((ANDROID / "src" / "main" / "java").rglob("*.java"))
@@ -34,13 +34,14 @@ def classes():
 
 
 @functools.cache
-def native_folder(*flags):
+def native_folder():
     """javac's header makes the compiler check each function against its Java declaration."""
     folders = [c_sources() / "include", *(p.parent for p in jdk().glob("include/**/jni*.h"))]
     own = ["-std=c11", "-Wall", "-Wconversion", "-Werror", *(f"-I{folder}" for folder in folders)]
     own += ["-include", classes() / "dev_clmlc_Native.h", "-fPIC", "-c", JNI]
-    runtime = sorted(c_sources().glob("src/*.c"))
-    library = compiled(*flags, "-shared", "-fPIC", compiled(*flags, *own), *runtime)
+    runtime = [*sorted(c_sources().glob("src/*.c")), C_TESTS / "counted_heap.c"]
+    runtime += [f"-Wl,--wrap={name}" for name in ("malloc", "calloc", "realloc", "free")]
+    library = compiled("-shared", "-fPIC", compiled(*own), *runtime)
 
     def link(folder):
         folder.mkdir()

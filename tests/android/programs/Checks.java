@@ -33,6 +33,16 @@ final class Checks {
         equal(fails(ClmlcException.class, text, call).getKind(), kind);
     }
 
+    /** The descriptor under which this process has the file open. */
+    static int descriptorOf(File file) throws IOException {
+        for (File link : new File("/proc/self/fd").listFiles()) {
+            if (link.getCanonicalFile().equals(file.getCanonicalFile())) {
+                return Integer.parseInt(link.getName());
+            }
+        }
+        return -1;
+    }
+
     static ByteBuffer direct(int bytes) {
         return ByteBuffer.allocateDirect(bytes).order(ByteOrder.nativeOrder());
     }
