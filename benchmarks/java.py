@@ -70,7 +70,7 @@ def rows(folder: Path) -> Iterator[Row]:
         ]
         times = dict(zip(commands, map(statistics.median, zip(*turns, strict=True)), strict=True))
         figures = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
-        extra = times["Java"] - times["C"]
+        extra = times.pop("Java") - min(times.values())
         yield f"{title}, in µs: {figures}. Java adds {extra:.1f}", extra <= MOST_MICROSECONDS
 
 

@@ -65,6 +65,9 @@ static void describe_identity(clm_device *device) {
     facts->adreno_model = adreno_model(identity);
     facts->kind = type & CL_DEVICE_TYPE_GPU ? "gpu" : "cpu";
     if (facts->adreno_model || strstr(identity, "Adreno")) facts->kind = "adreno";
+    cl_uint is_unified = 0;
+    QUERY(device->id, CL_DEVICE_HOST_UNIFIED_MEMORY, is_unified);
+    device->is_discrete = !strcmp(facts->kind, "gpu") && !is_unified;
 }
 
 static void describe_limits(clm_device *device) {

@@ -31,12 +31,35 @@ static clmlc_status check_apart(const clmlc_module *module, const clmlc_span *sp
     return CLMLC_OK;
 }
 
-static void lend_input(clm_port *port, const clmlc_span *span) {
-    port->lent = span->bytes ? span->data : NULL;
-    port->has_value = !span->bytes;
-    port->is_staged = false;
+/* A discrete GPU's driver would copy ordinary memory itself, and take twice as long. */
+static bool lends(const clmlc_module *module, const clm_port *port, const clmlc_span *span) {
+    return span->bytes && !module->workspace->device.is_discrete &&
+           (port->is_input || !facts_of(module, port)->varies);
+}
+
+static clmlc_status give_input(clmlc_module *module, const clmlc_span *span) {
+    clm_port *port = &module->inputs[span->index];
+    if (!lends(module, port, span))
+        return clmlc_set_input(module, span->index, span->data, span->bytes);
+    port->lent = span->data;
+    port->has_value = port->is_staged = false;
     port->given = span->bytes;
     port->reach = MAX(port->reach, span->bytes);
+    return CLMLC_OK;
+}
+
+static clmlc_status run(clmlc_module *module, const clmlc_span *inputs, size_t input_count,
+                        const clmlc_span *outputs, size_t output_count) {
+    for (size_t i = 0; i < input_count; i++) TRY(give_input(module, &inputs[i]));
+    for (size_t i = 0; i < output_count; i++) {
+        clm_port *port = &module->outputs[outputs[i].index];
+        if (lends(module, port, &outputs[i])) port->lent = outputs[i].data;
+    }
+    TRY(clmlc_run(module));
+    for (size_t i = 0; i < output_count; i++)
+        if (!module->outputs[outputs[i].index].lent)
+            TRY(clmlc_get_output(module, outputs[i].index, outputs[i].data, outputs[i].bytes));
+    return CLMLC_OK;
 }
 
 clmlc_status clmlc_run_with(clmlc_module *module, const clmlc_span *inputs, size_t input_count,
@@ -46,17 +69,7 @@ clmlc_status clmlc_run_with(clmlc_module *module, const clmlc_span *inputs, size
     TRY(check_spans(module, false, outputs, output_count));
     TRY(check_apart(module, outputs, output_count));
     TRY(clmlc_wait(module));
-    for (size_t i = 0; i < input_count; i++)
-        lend_input(&module->inputs[inputs[i].index], &inputs[i]);
-    for (size_t i = 0; i < output_count; i++) {
-        clm_port *port = &module->outputs[outputs[i].index];
-        if (port->bytes && !facts_of(module, port)->varies) port->lent = outputs[i].data;
-    }
-    clmlc_status status = clmlc_run(module);
+    clmlc_status status = run(module, inputs, input_count, outputs, output_count);
     for (size_t i = 0; i < clm_port_count(module); i++) module->inputs[i].lent = NULL;
-    TRY(status);
-    for (const clmlc_span *span = outputs; output_count--; span++)
-        if (facts_of(module, &module->outputs[span->index])->varies)
-            TRY(clmlc_get_output(module, span->index, span->data, span->bytes));
-    return CLMLC_OK;
+    return status;
 }

@@ -13,8 +13,7 @@ static bool is_varying_input(const clmlc_module *module, const clm_port *port) {
 /* A discrete GPU reads pinned memory fastest, but there is little of it. Other devices share the
  * host's memory, so for them a second copy pays only while it costs less than a wait. */
 static size_t staged_bytes(const clmlc_module *module, const clm_port *port) {
-    bool is_discrete = !strcmp(module->workspace->device.facts.kind, "gpu");
-    size_t most = is_discrete ? 1u << 26 : 1u << 22;
+    size_t most = module->workspace->device.is_discrete ? 1u << 26 : 1u << 22;
     /* A run may give much less of an input than it has room for. */
     if (port->bytes > most) return is_varying_input(module, port) ? most : 0;
     return (size_t)clm_round_up(port->bytes, STAGING_ALIGNMENT);

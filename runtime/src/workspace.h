@@ -13,6 +13,7 @@ typedef struct clm_device {
     cl_device_id id;
     cl_platform_id platform;
     size_t max_item_sizes[3];
+    bool is_discrete; /* A GPU with memory of its own, as no phone has. */
     /* Each is 0 if the driver does not say. The last two are in texels. */
     cl_uint base_alignment_bits, pitch_alignment, image_base_alignment;
     char name[256], platform_name[256], driver[1024], label[520];

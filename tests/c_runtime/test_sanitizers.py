@@ -27,6 +27,7 @@ from tests.support.c_programs import (
     ASAN_WITH_A_DRIVER,
     call,
     calls,
+    layer,
     layered,
     sanitized,
     save_case,
@@ -59,14 +60,16 @@ def test_an_application_under_sanitizers(case, tmp_path):
     assert kinds == {"replay", "performance"}
 
 
-@pytest.mark.portable
-def test_a_model_in_an_archive_runs_on_the_callers_memory(tmp_path):
+@pytest.mark.parametrize(("is_unified", "direct_transfers"), [(1, 4), (0, 0)])
+def test_a_model_in_an_archive_runs_on_the_callers_memory(tmp_path, is_unified, direct_transfers):
     x, index = ir.var("x", (5,)), ir.var("index", (1,), "int32")
     outputs = {"twice": 2 * x, "picked": ir.take(x, index, 0)}
     clmlc.compile(ir.Function([x, index], outputs)).save(tmp_path / "m.clmlc")
     offset = 3 * 2**16 + 4099
     (tmp_path / "archive").write_bytes(bytes(offset) + (tmp_path / "m.clmlc").read_bytes())
-    assert not succeed(sanitized(C_TESTS / "spans.c"), tmp_path / "archive", offset).stderr
+    gpu = {"OPENCL_LAYERS": layer("fussy"), "LAYER_INFO_1000": 4, "LAYER_INFO_1035": is_unified}
+    program = sanitized(C_TESTS / "spans.c")
+    assert not succeed(program, tmp_path / "archive", offset, direct_transfers, **gpu).stderr
 
 
 @pytest.mark.parametrize("clml", [False, True])

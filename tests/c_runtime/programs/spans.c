@@ -1,9 +1,9 @@
 /* Models in a part of a file, and runs on the caller's memory.
  *
- *     spans ARCHIVE OFFSET
+ *     spans ARCHIVE OFFSET TRANSFERS
  *
  * The model is the rest of ARCHIVE, which this cuts short. It takes `x` and `index`, and gives
- * `twice`, which is 2 * x, and `picked`, which is x[index].
+ * `twice`, which is 2 * x, and `picked`, which is x[index]. So many TRANSFERS of a run need no copy.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <fcntl.h>
@@ -38,7 +38,7 @@ static cl_int read_buffer(cl_command_queue queue, cl_mem buffer, cl_uint blocks,
     return driver.EnqueueReadBuffer(queue, buffer, blocks, offset, bytes, data, waits, list, event);
 }
 
-static void run_on_own_memory(clmlc_module *module) {
+static void run_on_own_memory(clmlc_module *module, size_t expected) {
     clmlc_span inputs[] = {SPAN(1, place), SPAN(0, x)};
     clmlc_span outputs[] = {SPAN(0, twice), SPAN(1, picked)};
     driver = cl;
@@ -46,7 +46,7 @@ static void run_on_own_memory(clmlc_module *module) {
     cl.EnqueueReadBuffer = read_buffer;
     REFUSED(clmlc_run_with(module, inputs, 1, outputs, 2), "'x' is missing");
     OK(RUN(module, inputs, outputs));
-    CHECK(twice[0] == 2 && twice[4] == 10 && picked[0] == 4 && direct_transfers == 4);
+    CHECK(twice[0] == 2 && twice[4] == 10 && picked[0] == 4 && direct_transfers == expected);
 
     /* The inputs serve later runs, which no longer touch the caller's memory. */
     float later[5];
@@ -54,7 +54,7 @@ static void run_on_own_memory(clmlc_module *module) {
     OK(clmlc_get_output(module, 0, later, sizeof later));
     CHECK(later[4] == 10);
     OK(clmlc_run(module) || clmlc_get_output(module, 0, later, sizeof later));
-    CHECK(later[4] == 10 && twice[4] == -1 && direct_transfers == 4);
+    CHECK(later[4] == 10 && twice[4] == -1 && direct_transfers == expected);
 
     clmlc_span again[] = {SPAN(0, x), SPAN(0, x)}, beyond[] = {SPAN(2, x)};
     clmlc_span overlapping[] = {SPAN(0, twice), {1, twice + 4, 4}}, null[] = {{0, NULL, sizeof x}};
@@ -63,7 +63,7 @@ static void run_on_own_memory(clmlc_module *module) {
     REFUSED(RUN(module, inputs, overlapping), "'twice' and 'picked' overlap");
     REFUSED(RUN(module, inputs, null), "NULL");
     REFUSED(clmlc_run_with(module, NULL, 1, NULL, 0), "NULL");
-    CHECK(direct_transfers == 4);
+    CHECK(direct_transfers == expected);
 
     place[0] = 5;
     CHECK(RUN(module, inputs, outputs) == CLMLC_ERROR_RUN);
@@ -74,7 +74,7 @@ static void run_on_own_memory(clmlc_module *module) {
 }
 
 int main(int count, char **words) {
-    CHECK(count == 3);
+    CHECK(count == 4);
     uint64_t offset = strtoull(words[2], NULL, 10);
     int archive = open(words[1], O_RDONLY), writer = open(words[1], O_WRONLY), ends[2];
     uint64_t length = (uint64_t)lseek(writer, 0, SEEK_END) - offset;
@@ -96,7 +96,7 @@ int main(int count, char **words) {
     /* The file is then still longer than the model. */
     CHECK(offset > length && !ftruncate(writer, (off_t)offset));
     GIVES(clmlc_module_load(workspace, model, &late), CLMLC_ERROR_ARTIFACT, "has changed");
-    run_on_own_memory(module);
+    run_on_own_memory(module, strtoul(words[3], NULL, 10));
     clmlc_module_release(module);
     clmlc_model_release(model);
     clmlc_workspace_release(workspace);
