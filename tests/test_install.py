@@ -8,6 +8,7 @@ import venv
 import onnx
 import pytest
 
+from clmlc.android_library import write_module
 from clmlc.runtime.drivers import opencl_environment
 from tests.support.chat_models import write_model
 from tests.support.paths import ROOT
@@ -35,10 +36,13 @@ def install(tmp_path, source):
 
 
 @pytest.mark.needs("cc")
-def test_a_wheel_builds_the_c_runtime_from_its_own_sources(tmp_path):
+def test_a_wheel_has_the_c_runtime_and_the_android_library(tmp_path):
     away = install(tmp_path, "wheel")
     sources = tmp_path / "site" / "clmlc" / "c_sources"
-    assert (sources / "CMakeLists.txt").exists()
+    written = run_python("-m", "clmlc", "android-library", "from_wheel", **away)
+    assert written.returncode == 0, written.stderr
+    write_module(tmp_path / "from_checkout")
+    subprocess.run(["diff", "-r", "from_wheel", "from_checkout"], cwd=tmp_path, check=True)
     # Otherwise the runner that the checkout built would be found in the cache.
     with open(sources / "runner" / "main.c", "a") as source:
         source.write(f"/* {tmp_path} */\n")

@@ -9,7 +9,18 @@ from typing import Annotated
 
 import typer
 
-from clmlc.cli import chat, clml, common, debugging, demo, evaluation, inspection, models, tuning
+from clmlc.cli import (
+    android,
+    chat,
+    clml,
+    common,
+    debugging,
+    demo,
+    evaluation,
+    inspection,
+    models,
+    tuning,
+)
 from clmlc.errors import Error
 from clmlc.version import VERSION
 
@@ -36,6 +47,7 @@ app.command("profile")(debugging.profile)
 app.command("verify")(debugging.verify)
 app.command("doctor")(debugging.doctor)
 app.command("adreno-setup")(inspection.adreno_setup)
+app.command("android-library")(android.android_library)
 app.add_typer(clml.app, name="clml")
 
 

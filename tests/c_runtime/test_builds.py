@@ -9,7 +9,7 @@ from clmlc.files import c_sources
 from clmlc.runtime.clml_shim import build_shim
 from clmlc.runtime.module import internals
 from clmlc.runtime.selection import choose_device
-from tests.support.c_programs import call, save_case, succeed
+from tests.support.c_programs import call, page_size, save_case, succeed
 from tests.support.paths import SIMULATOR
 from tests.support.processes import run_cli, script
 from tests.support.remote import SMALL_PAGES
@@ -21,12 +21,6 @@ pytestmark = pytest.mark.needs("cc")
 @pytest.fixture
 def case(tmp_path):
     return save_case(tmp_path)
-
-
-def page_size(binary):
-    """The largest with which it loads."""
-    loads = re.findall(r"^ *LOAD .* (0x\w+)$", succeed("readelf", "-lW", binary).stdout, re.M)
-    return min(int(alignment, 16) for alignment in loads)
 
 
 def cmake(folder, *settings):

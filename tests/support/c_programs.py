@@ -4,6 +4,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -81,6 +82,12 @@ def succeed(*command, **environment):
     result = call(*command, **environment)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def page_size(binary):
+    """The largest with which it loads."""
+    loads = re.findall(r"^ *LOAD .* (0x\w+)$", succeed("readelf", "-lW", binary).stdout, re.M)
+    return min(int(alignment, 16) for alignment in loads)
 
 
 def layered(log, **environment):
