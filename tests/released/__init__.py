@@ -1,1 +1,1 @@
-"""Files as releases wrote them. They are never changed: a new format version adds a folder."""
+"""Files as releases wrote them. They never change: a new version or kind adds a folder."""

@@ -1,5 +1,8 @@
-"""Writes the fixtures of the current format versions: `python -m tests.released`."""
+"""Writes the missing fixtures of the current format versions: `python -m tests.released`."""
 
+import json
+import shutil
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -7,21 +10,28 @@ import numpy as np
 import onnx
 
 import clmlc
+import clmlc.llm
 from clmlc.backends.cost.calibration_file import CALIBRATION_VERSION, Failure
 from clmlc.backends.opencl.scheduling import describe, workload_of
 from clmlc.backends.opencl.tuning_records import RECORD_VERSION, TuningRecord, append_records
 from clmlc.compiler.kernels import partition_into_kernels
 from clmlc.compiler.preparation import prepare
+from clmlc.compiler.region_choice import LEFT_OUT, workload_of_region
+from clmlc.graph.regions import regions_of
 from clmlc.plan.artifact import FORMAT_VERSION
+from clmlc.target import parse_target
+from tests.support import camera, chat_models
 from tests.support.calibrations import write_calibration
 from tests.support.onnx_builder import Model, onnxruntime_outputs
 from tests.support.packed_layers import packed
 from tests.support.streams import frames, onnxruntime_stream, recurrent
 from tests.support.targets import CLML, TEXTURES
 from tests.support.varying import counter, expected_sums, inputs_of_sums, sums
+from tests.support.vocabularies import sentencepiece
 
 HERE = Path(__file__).parent
 SCHEDULE = {"tile_x": 3, "split": 2, "input_scope": "global.texture-weight"}
+MADE_UP = {"device": "phone", "driver": "1", "microseconds": 1.5, "trials": 7}
 
 
 def small_model():
@@ -54,12 +64,9 @@ def write_artifacts(folder):
     half = clmlc.compile(model, CLML, precision="float16_acc32", keep_small_regions=True)
     half.save(folder / "clml.clmlc")
     write_entries(folder, model)
-    write_packed(folder / "packed")
-    write_varying(folder / "varying")
 
 
 def write_varying(folder):
-    folder.mkdir()
     functions = {"sums": sums(), "count": counter(seed=True, memory=False)}
     clmlc.compile(functions).save(folder / "entries.clmlc")
     inputs = inputs_of_sums(np.random.default_rng(0), 3, 11)
@@ -71,7 +78,6 @@ def write_packed(folder):
     m = Model()
     rows = m.Gather(packed(m, (9, 45), 1, 0, "uint8 channels"), m.input(value=[8, 2]))
     model = m.proto(m.MatMul(rows, packed(m, (45, 7), 0, 1, "int4 blocks")))
-    folder.mkdir()
     clmlc.compile(model).save(folder / "float32.clmlc")
     write_expected(folder, model, m.feeds)
 
@@ -86,12 +92,50 @@ def write_entries(folder, model):
         np.savez(folder / name, **{key: [run[key] for run in runs] for key in runs[0]})
 
 
+def write_camera(folder):
+    """Its notes hold the pipeline, by which the tools prepare a photo."""
+    m, frame, size = Model(), (12, 16), (4, 6)
+    pipeline = clmlc.preprocess.Pipeline(frame=frame, format="yuv_420_888", warp=True, std=0.5)
+    model = m.proto(m.Neg(m.input(1, 3, *size)))
+    module = clmlc.compile(model, preprocess=pipeline)
+    module.save(folder / "float32.clmlc")
+    samples = camera.samples(np.random.default_rng(0), *frame)
+    matrix = np.float32([[0.4, 0.1, -0.5], [-0.1, 0.4, 0.25]])
+    np.savez(folder / "inputs.npz", **camera.planes(*samples, (20, 18, 2)), matrix=matrix[None])
+    image = camera.warped(camera.colours(*samples), matrix, size).transpose(2, 0, 1)[None]
+    np.savez(folder / "outputs.npz", **{module.outputs[0].name: np.float32(-image / 255 / 0.5)})
+
+
+def write_language_model(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        source = chat_models.write_model(Path(scratch))
+        clmlc.llm.load(source, context=32, precision="float32").save(folder / "float32.clmlc")
+    # With this message no token is a near tie, and most are whole characters.
+    message, count = "Hello user", 8
+    prompt = sentencepiece().encode(message).ids
+    expected = {
+        "prompt": prompt,
+        "tokens": chat_models.expected_tokens(prompt, count),
+        "message": message,
+        "answer": chat_models.expected_answer([message], count),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 def write_records(folder):
     _, specs = partition_into_kernels(*prepare(write_case(folder), TEXTURES))
     spec = next(spec for spec in specs if "conv2d" in spec.group.op_names)
-    key = {"workload": workload_of(spec), "precision": "float32", "device": "phone", "driver": "1"}
-    made_up = {"microseconds": 1.5, "trials": 7}
-    record = TuningRecord(**key, **made_up, layer=describe(spec), template="conv", config=SCHEDULE)
+    choice = {"layer": describe(spec), "template": "conv", "config": SCHEDULE}
+    record = TuningRecord(workload=workload_of(spec), precision="float32", **choice, **MADE_UP)
+    append_records(folder / "records.jsonl", [record])
+
+
+def write_region_records(folder):
+    """Of a convolution, a pool and a dense layer, the record leaves out the last."""
+    region = regions_of(clmlc.partition_for_clml(write_case(folder), keep_small_regions=True))[-1]
+    choice = {"layer": "a CLML region of 3 ops", "template": "clml", "config": {LEFT_OUT: [2]}}
+    key = workload_of_region(region, parse_target(CLML))
+    record = TuningRecord(workload=key, precision="float32", **choice, **MADE_UP)
     append_records(folder / "records.jsonl", [record])
 
 
@@ -103,12 +147,22 @@ def write_calibrations(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", clmlc.ClmlcWarning)
+    artifacts, records = f"artifact-{FORMAT_VERSION}", f"records-{RECORD_VERSION}"
     writers = {
-        f"artifact-{FORMAT_VERSION}": write_artifacts,
-        f"records-{RECORD_VERSION}": write_records,
+        artifacts: write_artifacts,
+        f"{artifacts}/packed": write_packed,
+        f"{artifacts}/varying": write_varying,
+        f"{artifacts}/camera": write_camera,
+        f"{artifacts}/language": write_language_model,
+        records: write_records,
+        f"{records}/regions": write_region_records,
         f"calibration-{CALIBRATION_VERSION}": write_calibrations,
     }
     for name, write in writers.items():
         if not (HERE / name).exists():
-            (HERE / name).mkdir()
-            write(HERE / name)
+            # Elsewhere first, so that a failure leaves no folder that would count as done.
+            with tempfile.TemporaryDirectory() as scratch:
+                (folder := Path(scratch) / "fixture").mkdir()
+                write(folder)
+                shutil.move(folder, HERE / name)
+            print(f"Wrote {name}")

@@ -5,13 +5,19 @@ import json
 import attrs
 import numpy as np
 import pytest
+from PIL import Image
 
 import clmlc
+import clmlc.llm
 from clmlc.backends.cost.calibration_file import CALIBRATION_VERSION
 from clmlc.backends.opencl.tuning_records import RECORD_VERSION, read_records
+from clmlc.files import c_sources
 from clmlc.plan.artifact import FORMAT_VERSION
+from tests.support.c_programs import sanitized, succeed
+from tests.support.commands import cli
 from tests.support.comparing import TIGHT, assert_same
 from tests.support.paths import RELEASED
+from tests.support.targets import CLML
 
 ARTIFACTS = [f"artifact-{version}" for version in range(1, FORMAT_VERSION + 1)]
 RECORDS = [f"records-{version}" for version in range(1, RECORD_VERSION + 1)]
@@ -54,6 +60,46 @@ def test_inputs_that_vary_and_durable_state(folder, runtime):
         module.run({"index": [3]})
     module.set_state({"memory": [20]})
     assert module.run({"index": [1]})["total"] == 126
+
+
+@in_both_runtimes
+@pytest.mark.parametrize("folder", ARTIFACTS[6:])
+def test_camera_planes(folder, runtime):
+    module = clmlc.load(RELEASED / folder / "camera" / "float32.clmlc", runtime)
+    check(module, f"{folder}/camera")
+
+
+@pytest.mark.parametrize("folder", ARTIFACTS[6:])
+def test_a_stored_pipeline_still_prepares_a_photo(folder, tmp_path):
+    photo, output, colour = tmp_path / "photo.png", tmp_path / "out.npz", (200, 120, 40)
+    Image.new("RGB", (40, 30), colour).save(photo)
+    cli("run", RELEASED / folder / "camera" / "float32.clmlc", "--input", photo, "-o", output)
+    (image,) = np.load(output).values()
+    assert np.abs(-image[0].T * 0.5 * 255 - colour).max() < 2
+
+
+def language_model(folder):
+    folder = RELEASED / folder / "language"
+    return folder / "float32.clmlc", json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("folder", ARTIFACTS[6:])
+def test_a_language_model_generates_and_chats(folder):
+    path, expected = language_model(folder)
+    model = clmlc.llm.load(path)
+    greedy = {"max_tokens": len(expected["tokens"]), "temperature": 0}
+    assert list(model.generate_tokens(expected["prompt"], **greedy)) == expected["tokens"]
+    answer = model.chat([{"role": "user", "content": expected["message"]}], **greedy)
+    assert "".join(answer) == expected["answer"]
+
+
+@pytest.mark.needs("cc")
+@pytest.mark.parametrize("folder", ARTIFACTS[6:])
+def test_a_language_model_generates_in_c(folder):
+    path, expected = language_model(folder)
+    generate = sanitized(c_sources() / "examples/generate.c")
+    printed = succeed(generate, path, len(expected["tokens"]), 0, *expected["prompt"]).stdout
+    assert list(map(int, printed.split())) == expected["tokens"]
 
 
 @in_both_runtimes
@@ -109,6 +155,14 @@ def test_a_tuning_record_still_chooses_its_schedule(folder, runtime):
     check(module, folder)
     assert module.memory_scopes[1] == record.config["input_scope"]
     assert module.steps[1].local_size[2] == record.config["split"]
+
+
+@pytest.mark.parametrize("folder", RECORDS)
+def test_a_record_of_a_region_still_chooses_its_cut(folder):
+    folder = RELEASED / folder / "regions"
+    module = clmlc.compile(folder / "model.onnx", CLML, tuning=folder / "records.jsonl")
+    offloaded = [step.ops for step in module.steps if step.backend == "clml"]
+    assert offloaded == [("conv2d", "add", "mean")]
 
 
 @pytest.mark.parametrize("version", range(1, CALIBRATION_VERSION + 1))
