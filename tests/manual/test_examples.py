@@ -40,7 +40,7 @@ ONLY_PARSED = {
 NOT_RUN = {
     "": "is a message or a file's content",
     "xml": "needs Android's tools",
-    "kotlin": "needs Android's tools",
+    "kotlin": "is for Gradle, or else is run by tests/android/test_manual.py",
     "cmake": "needs Android's tools",
 }
 SHORTER = {"seconds=120": "seconds=0.1", "HuggingFaceTB/SmolLM2-135M-Instruct": "./chat-model"}
@@ -139,8 +139,6 @@ def test_commands_run(code):
 @pytest.mark.needs("cc")
 @pytest.mark.parametrize("code", examples("c"))
 def test_c_compiles(code):
-    if "#include <android/" in code:
-        pytest.skip("needs the NDK's headers")
     compile_c(code)
 
 

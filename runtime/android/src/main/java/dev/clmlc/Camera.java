@@ -31,7 +31,8 @@ public final class Camera {
         inputs.put("y", y);
         inputs.put("u", u);
         inputs.put("v", v);
-        inputs.put("strides", numbers.asIntBuffer().limit(3));
+        // On older Androids, only Buffer has this method.
+        inputs.put("strides", ((Buffer) numbers.asIntBuffer()).limit(3));
         numbers.putInt(yRowStride).putInt(uvRowStride).putInt(uvPixelStride);
         if (warps.length > 0) inputs.put("matrix", numbers.asFloatBuffer());
         for (Warp warp : warps) {
