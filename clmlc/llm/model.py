@@ -14,8 +14,9 @@ from clmlc.frontends.language import protocol
 from clmlc.llm.driver import Driver
 from clmlc.llm.generation import Ending, Facts, Generation, Stream, TokenStream
 from clmlc.llm.settings import DEFAULT_TEMPERATURE, Settings
-from clmlc.llm.template import ChatTemplate
-from clmlc.llm.tokenizer import TextStream, Tokenizer
+from clmlc.llm.text_stream import TextStream
+from clmlc.prompts.template import ChatTemplate
+from clmlc.prompts.tokenizer import Tokenizer
 from clmlc.runtime.device import Device
 from clmlc.runtime.module import Module
 

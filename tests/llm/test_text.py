@@ -8,8 +8,9 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from clmlc import InputError, ModelError
-from clmlc.llm.template import ChatTemplate
-from clmlc.llm.tokenizer import TextStream, Tokenizer
+from clmlc.llm.text_stream import TextStream
+from clmlc.prompts.template import ChatTemplate
+from clmlc.prompts.tokenizer import Tokenizer
 from tests.support.vocabularies import (
     CHATML,
     NOT_FLAGGED,

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from clmlc import ModelError
 from clmlc.frontends.language.vocabulary import stop_tokens_of_gguf, text_of_folder, text_of_gguf
-from clmlc.llm.template import ChatTemplate
+from clmlc.prompts.template import ChatTemplate
 from tests.support.vocabularies import (
     CHATML,
     awkward_text,

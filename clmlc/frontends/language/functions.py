@@ -7,6 +7,7 @@ import numpy as np
 from clmlc.frontends.language import protocol, sampling
 from clmlc.frontends.language.blocks import Blocks, logits_of
 from clmlc.frontends.language.description import Decoder, LanguageSource
+from clmlc.frontends.language.turn_markers import turn_markers_of
 from clmlc.graph import Function, Input, Node, Shape, State, Status, TensorType, elementwise
 from clmlc.ops.gather import iota, take
 
@@ -38,7 +39,8 @@ def functions_of(
 
 def attachments_of(source: LanguageSource, context: int) -> dict[str, bytes]:
     facts = np.array([context, source.decoder.vocabulary, *source.stop_tokens], "<i4")
-    return {protocol.FACTS: facts.tobytes(), **source.text}
+    markers = turn_markers_of(source.text, source.stop_tokens)
+    return {protocol.FACTS: facts.tobytes(), **source.text, **markers}
 
 
 def _variable(name: str, shape: Shape, dtype: str) -> Node:

@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from clmlc.errors import InputError, ModelError
-from clmlc.llm.authorship import Authored, by_template, following, joined, plain
+from clmlc.prompts.authorship import Authored, by_template, following, joined, plain
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 """Some templates make a token of the role, as in `<|user|>`. Any other role is a user's text."""
@@ -26,16 +26,22 @@ class ChatTemplate:
         self._special_tokens = {name: by_template(text) for name, text in special_tokens.items()}
         environment = _Environment()
         try:
-            tree = _MarkingLiterals().visit(environment.parse(source))
+            tree = environment.parse(source)
+            self.literals = [x.value for x in tree.find_all(nodes.Const) if type(x.value) is str]
+            self.variables = {name.name for name in tree.find_all(nodes.Name)}
+            tree = _MarkingLiterals().visit(tree)
             self._template = environment.from_string(tree.set_environment(environment))
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ModelError(f"Cannot read the model's chat template: {error}") from error
 
-    def render(self, messages: object, variables: object = None) -> str:
+    def render(
+        self, messages: object, variables: object = None, now: Callable[[str], str] | None = None
+    ) -> str:
         """Up to where the answer starts. The text knows its `own_part`."""
         if not isinstance(variables, Mapping | None):
             raise InputError("variables= must be a dict, such as {'enable_thinking': False}.")
         known: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
+        known["strftime_now"] = now or datetime.now().strftime
         known |= self._special_tokens | _as_data(dict(variables or {}), "variables")
         known["messages"] = _checked(messages)
         try:
@@ -89,7 +95,7 @@ class _Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         extensions = [loopcontrols, _Generation]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        self.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        self.globals["raise_exception"] = _refuse
         filters: dict[str, Any] = {**self.filters, "tojson": _to_json}
         self.filters = {name: _followed(function) for name, function in filters.items()}
         # Jinja would fold a filter that takes no context into a plain constant.
@@ -148,10 +154,6 @@ def _to_json(
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-
-
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
 
 
 def _refuse(message: object) -> NoReturn:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import tokenizers
 
 from clmlc.errors import InputError, ModelError
-from clmlc.llm.authorship import own_part, plain
+from clmlc.prompts.authorship import own_part, plain
 
 _HTML = (
     "a b blockquote body caption code div em footer h[1-6] html i iframe img li s span strong sub "
@@ -18,7 +18,6 @@ _HTML = (
 _PROSE = re.compile(rf"(?:[^\W_]|[\s▁])*|</?(?:{_HTML.replace(' ', '|')})>")
 """Vocabularies also add words, runs of blanks and HTML's tags, which ordinary text has to reach."""
 _BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
-_BROKEN = "\ufffd"
 
 
 class Tokenizer:
@@ -31,7 +30,7 @@ class Tokenizer:
         self._whole.no_truncation()
         added = self._whole.get_added_tokens_decoder()
         self._unspoken = {number for number, token in added.items() if token.special}
-        self._markers: dict[int, str] = {
+        self.markers: dict[int, str] = {
             number: token.content
             for number, token in added.items()
             if token.special
@@ -41,7 +40,7 @@ class Tokenizer:
         }
         # No normaliser changes digits.
         secret = f"{secrets.randbelow(10**30):030}"
-        self._aliases = {text: f"{secret}{number:010}" for number, text in self._markers.items()}
+        self._aliases = {text: f"{secret}{number:010}" for number, text in self.markers.items()}
 
     def encode(self, text: str, framed: bool) -> list[int]:
         """If `framed`, with what the model wants around any text, such as its first token."""
@@ -52,7 +51,7 @@ class Tokenizer:
             raise InputError("The text has a lone surrogate, which is no character.") from None
         whole = self._encoded(self._whole, text, framed)
         pairs = zip(whole.ids, whole.offsets, strict=True)
-        spans = [slice(*span) for number, span in pairs if number in self._markers]
+        spans = [slice(*span) for number, span in pairs if number in self.markers]
         if all(own[span] == text[span] for span in spans):
             return whole.ids
 
@@ -73,6 +72,17 @@ class Tokenizer:
 
     def is_byte(self, token: int) -> bool:
         return bool(_BYTE.fullmatch(self._whole.id_to_token(token) or ""))
+
+    def byte_tokens(self) -> list[int]:
+        spelled = (f"<0x{byte:02{case}}>" for byte in range(256) for case in "Xx")
+        return sorted({n for n in map(self._whole.token_to_id, spelled) if n is not None})
+
+    def unknown_token(self) -> int | None:
+        """What stands for a character that the vocabulary lacks."""
+        model = self._whole.model
+        if isinstance(model, tokenizers.models.Unigram):
+            return json.loads(self._whole.to_str())["model"]["unk_id"]
+        return self._whole.token_to_id(model.unk_token) if model.unk_token else None
 
     def _encoded(self, by: tokenizers.Tokenizer, text: str, framed: bool) -> tokenizers.Encoding:
         try:
@@ -106,31 +116,3 @@ def _names(template: str, word: str) -> bool:
     return word in template and bool(
         re.search(rf"{edge}\s*{re.escape(word)}(?!\w)|(?<!\w){re.escape(word)}\s*{edge}", template)
     )
-
-
-class TextStream:
-    """Gives text as soon as no later token can change it. The pieces join to the whole decoding."""
-
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        """The text goes on from the tokens `before`, and so keeps its leading space."""
-        self._tokenizer = tokenizer
-        whole = (t for t in reversed(before) if tokenizer.is_spoken(t) and self._ends_well([t]))
-        self._given = [token for token in [next(whole, None)] if token is not None]
-        self._waiting: list[int] = []
-
-    def push(self, token: int) -> list[str]:
-        if not self._tokenizer.is_spoken(token):
-            return []
-        self._waiting.append(token)
-        return self.flush() if self._ends_well(self._given + self._waiting) else []
-
-    def flush(self) -> list[str]:
-        decode = self._tokenizer.decode
-        text = decode(self._given + self._waiting)[len(decode(self._given)) :]
-        self._given, self._waiting = self._waiting, []
-        return [text] if text else []
-
-    def _ends_well(self, tokens: list[int]) -> bool:
-        # One bad byte token spoils the whole run of them, even the characters before it.
-        tokenizer = self._tokenizer
-        return not tokenizer.is_byte(tokens[-1]) and not tokenizer.decode(tokens).endswith(_BROKEN)
