@@ -79,6 +79,34 @@ public final class Model implements Closeable {
         }
     }
 
+    /** A language model's tokenizer.json, from which a tokenizer library makes its tokenizer. */
+    public byte[] getTokenizerFile() {
+        return required(
+                "tokenizer.json",
+                "The model has no tokenizer, so it takes no text. Compile a language model that"
+                        + " has one, or give ids to a Generator.");
+    }
+
+    /** What a language model's chat template writes around messages. */
+    public TurnMarkers getTurnMarkers() {
+        required(
+                "chat_template.jinja",
+                "The model has no chat template, so it cannot chat. Take an instruction-tuned"
+                        + " language model.");
+        String tooOld = "The model was compiled without turn markers. Compile it again.";
+        Fields fields = new Fields(required("turn_markers", tooOld));
+        return new TurnMarkers(fields, fields);
+    }
+
+    private byte[] required(String name, String ifAbsent) {
+        try {
+            return attachment(name);
+        } catch (ClmlcException error) {
+            if (error.getKind() != ClmlcException.Kind.ARGUMENT) throw error;
+            throw new ClmlcException(ClmlcException.Kind.ARTIFACT, ifAbsent);
+        }
+    }
+
     /**
      * Why this phone cannot run the model, or null if it can: it has no OpenCL, or the model
      * exceeds its limits. This builds no kernel, so a driver may still refuse the load.

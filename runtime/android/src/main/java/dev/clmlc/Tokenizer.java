@@ -1,10 +1,16 @@
 package dev.clmlc;
 
-/** Turns text into a language model's ids and back, by the model's own tokenizer file. */
+/**
+ * Turns text into a language model's ids and back, by {@link Model#getTokenizerFile}. A chat makes
+ * one call at a time.
+ */
 public interface Tokenizer {
-    /** Adds nothing around the text. A control token that the text spells becomes that token. */
+    /**
+     * Adds nothing around the text, and cuts nothing off. A control token that the text spells
+     * becomes that token.
+     */
     int[] encode(String text);
 
-    /** Leaves out special tokens. */
+    /** Leaves out special tokens, and ids that it does not know. */
     String decode(int[] ids);
 }
