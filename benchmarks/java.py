@@ -54,6 +54,8 @@ def rows(folder: Path) -> Iterator[Row]:
     c = str(built("run_times", folder))
     commands = {"Java": java_command(folder), "C": [c, "spans"], "C with copies": [c, "copies"]}
     environment = opencl_environment() | os.environ | {"CLMLC_CACHE_DIR": str(folder)}
+    # On several cores, a CPU driver's copies take twice as long in some processes, of C's too.
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     for title, function, inputs in cases():
         module = clmlc.compile(function, "opencl")
         module.save(folder / "m.clmlc")
