@@ -1,39 +1,75 @@
+import dev.clmlc.Entry;
 import dev.clmlc.Model;
 import dev.clmlc.Module;
 import dev.clmlc.Tensor;
 import dev.clmlc.Workspace;
 
 import java.io.File;
-import java.io.IOException;
+import java.lang.reflect.Field;
 import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Arrays;
-import java.util.HashMap;
+import java.util.LinkedHashMap;
 import java.util.Map;
 
-/** RunTimes MODEL INPUT...: prints the median microseconds of a run, as run_times.c does. */
+/**
+ * RunTimes FOLDER: prints the median microseconds of a run of FOLDER/m.clmlc through Java, through
+ * clmlc_run_with, and through clmlc_set_input, clmlc_run and clmlc_get_output.
+ *
+ * <p>They take turns on one module and the same buffers. Between processes, a CPU driver's copies
+ * differ by more than all that Java adds.
+ */
 public final class RunTimes {
-    private static final int WARM_UP = 3000, RUNS = 3000;
+    private static final int TURNS = 60, RUNS_A_TURN = 100, RUNS = TURNS * RUNS_A_TURN;
 
-    public static void main(String[] words) throws IOException {
-        try (Workspace workspace = new Workspace(new File(System.getenv("CLMLC_CACHE_DIR")));
-                Model model = Model.open(new File(words[0]));
+    private static native long timeInC(long module, ByteBuffer[] buffers, boolean copies);
+
+    public static void main(String[] words) throws Exception {
+        System.loadLibrary("run_times");
+        try (Workspace workspace = new Workspace(new File(words[0]));
+                Model model = Model.open(new File(words[0], "m.clmlc"));
                 Module module = workspace.load(model)) {
-            Map<String, ByteBuffer> inputs = new HashMap<>();
+            Map<String, ByteBuffer> inputs = new LinkedHashMap<>();
             for (Tensor input : module.getInputs()) {
-                byte[] bytes = Files.readAllBytes(Path.of(words[1 + inputs.size()]));
-                inputs.put(input.getName(), input.allocate().put(bytes).flip());
+                byte[] bytes = Files.readAllBytes(Path.of(words[0], input.getName()));
+                ByteBuffer given = input.allocate().put(bytes).flip();
+                inputs.put(input.getName(), given.slice().order(given.order()));
             }
-            ByteBuffer output = module.getOutputs().get(0).allocate();
-            long[] times = new long[WARM_UP + RUNS];
-            for (int run = 0; run < times.length; run++) {
-                long start = System.nanoTime();
-                module.run(inputs, output);
-                times[run] = System.nanoTime() - start;
+            for (long[] times : measure(module, inputs, module.getOutputs().get(0).allocate())) {
+                // The first half warms up the JVM and the device.
+                Arrays.sort(times, RUNS / 2, RUNS);
+                System.out.println(times[RUNS * 3 / 4] / 1e3);
             }
-            Arrays.sort(times, WARM_UP, times.length);
-            System.out.println(times[WARM_UP + RUNS / 2] / 1e3);
         }
+    }
+
+    private static long[][] measure(
+            Module module, Map<String, ByteBuffer> inputs, ByteBuffer output)
+            throws ReflectiveOperationException {
+        Field field = Entry.class.getDeclaredField("pointer");
+        field.setAccessible(true);
+        long pointer = field.getLong(module);
+        ByteBuffer[] buffers = inputs.values().toArray(new ByteBuffer[inputs.size() + 1]);
+        buffers[inputs.size()] = output;
+        long[][] times = new long[3][RUNS];
+        for (int first = 0; first < RUNS; first += RUNS_A_TURN) {
+            for (int way = 0; way < times.length; way++) {
+                for (int run = first; run < first + RUNS_A_TURN; run++) {
+                    times[way][run] =
+                            way == 0
+                                    ? timeInJava(module, inputs, output)
+                                    : timeInC(pointer, buffers, way == 2);
+                }
+            }
+        }
+        return times;
+    }
+
+    private static long timeInJava(
+            Module module, Map<String, ByteBuffer> inputs, ByteBuffer output) {
+        long start = System.nanoTime();
+        module.run(inputs, output);
+        return System.nanoTime() - start;
     }
 }

@@ -4,8 +4,9 @@ python -m benchmarks.java
 """
 
 import os
-import statistics
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +15,12 @@ import numpy as np
 
 import clmlc
 from benchmarks.goals import Row, print_rows
-from benchmarks.programs import built
 from clmlc import ir, preprocess
 from clmlc.files import c_sources
 from clmlc.graph import Function
 from clmlc.runtime.drivers import opencl_environment
 
-MOST_MICROSECONDS, TURNS = 20, 7
+MOST_MICROSECONDS = 20
 HEIGHT, WIDTH = 480, 640
 
 
@@ -38,42 +38,33 @@ def cases() -> Iterator[tuple[str, Function, dict[str, np.ndarray]]]:
     yield "Camera planes", pipeline.function(), planes
 
 
-def java_command(folder: Path) -> list[str]:
-    main = c_sources() / "android" / "src" / "main"
-    sources = [*main.rglob("*.java"), Path(__file__).with_name("RunTimes.java")]
+def build(folder: Path) -> None:
+    main, here = c_sources() / "android" / "src" / "main", Path(__file__).parent
+    jdk = Path(shutil.which("javac") or sys.exit("There is no javac.")).resolve().parents[1]
+    headers = [c_sources() / "include", *(path.parent for path in jdk.glob("include/**/jni*.h"))]
+    timer = [*(f"-I{path}" for path in headers), here / "run_times.c", folder / "libclmlc_jni.so"]
+    timer.append(f"-Wl,-rpath,{folder}")
     for command in (
         ["cmake", "-S", main / "cpp", "-B", folder, "-DCMAKE_BUILD_TYPE=Release"],
         ["cmake", "--build", folder],
-        ["javac", "-d", folder, *sources],
+        ["cc", "-O2", "-shared", "-fPIC", *timer, "-o", folder / "librun_times.so"],
+        ["javac", "-d", folder, *main.rglob("*.java"), here / "RunTimes.java"],
     ):
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return ["java", f"-Djava.library.path={folder}", "-cp", str(folder), "RunTimes"]
 
 
 def rows(folder: Path) -> Iterator[Row]:
-    c = str(built("run_times", folder))
-    commands = {"Java": java_command(folder), "C": [c, "spans"], "C with copies": [c, "copies"]}
-    environment = opencl_environment() | os.environ | {"CLMLC_CACHE_DIR": str(folder)}
-    # On several cores, a CPU driver's copies take twice as long in some processes, of C's too.
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    build(folder)
+    command = ["java", f"-Djava.library.path={folder}", "-cp", folder, "RunTimes", folder]
+    environment = opencl_environment() | os.environ
     for title, function, inputs in cases():
-        module = clmlc.compile(function, "opencl")
-        module.save(folder / "m.clmlc")
-        files = [folder / x.name for x in module.inputs]
-        for file in files:
-            inputs[file.name].tofile(file)
-        # They take turns, so that a drift of the machine meets them all.
-        turns = [
-            [
-                float(subprocess.check_output([*x, folder / "m.clmlc", *files], env=environment))
-                for x in commands.values()
-            ]
-            for _ in range(TURNS)
-        ]
-        times = dict(zip(commands, map(statistics.median, zip(*turns, strict=True)), strict=True))
-        figures = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
-        extra = times.pop("Java") - min(times.values())
-        yield f"{title}, in µs: {figures}. Java adds {extra:.1f}", extra <= MOST_MICROSECONDS
+        clmlc.compile(function, "opencl").save(folder / "m.clmlc")
+        for name, array in inputs.items():
+            array.tofile(folder / name)
+        java, c, copying = map(float, subprocess.check_output(command, env=environment).split())
+        extra = java - min(c, copying)
+        figures = f"Java {java:.1f}, C {c:.1f}, C with copies {copying:.1f}. Java adds {extra:.1f}"
+        yield f"{title}, in µs: {figures}", extra <= MOST_MICROSECONDS
 
 
 if __name__ == "__main__":
