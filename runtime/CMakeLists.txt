@@ -17,6 +17,9 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
+# To a glob, a bracket or a star in the folder's own name would be a pattern.
+string(REGEX REPLACE "[][*?]" "[\\0]" root_pattern "${PROJECT_SOURCE_DIR}")
+
 if(CLMLC_CLML_SDK)
   # Before the warnings below, which are for standard C. The shim is GNU C, with a foreign header.
   add_subdirectory(clml)
@@ -30,7 +33,7 @@ else()
                       $<$<BOOL:${CLMLC_WERROR}>:-Werror>)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.c)
+file(GLOB sources CONFIGURE_DEPENDS "${root_pattern}/src/*.c")
 add_library(clmlc_objects OBJECT ${sources})
 target_include_directories(clmlc_objects PUBLIC include)
 target_link_libraries(clmlc_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -59,7 +62,7 @@ if(CLMLC_TOOLS)
     target_link_libraries(${example} PRIVATE clmlc)
   endforeach()
   if(UNIX)
-    file(GLOB runner_sources CONFIGURE_DEPENDS runner/*.c)
+    file(GLOB runner_sources CONFIGURE_DEPENDS "${root_pattern}/runner/*.c")
     add_executable(clmlc-runner ${runner_sources})
     target_link_libraries(clmlc-runner PRIVATE clmlc_objects)
     install(TARGETS clmlc-runner)

@@ -18,6 +18,7 @@ from clmlc import plugins
 from clmlc.compiler.compile import compile
 from clmlc.compiler.options import DEFAULT_TARGET
 from clmlc.errors import ArtifactError, Error
+from clmlc.frontends.language.turn_markers import are_unfinished
 from clmlc.plan import Artifact, artifact
 from clmlc.plan.blobs import Blob
 from clmlc.runtime import cache
@@ -58,7 +59,7 @@ def compiled_once(source: Path, options: Mapping[str, Any]) -> Module:
         return Module(kept, options.get("device"))
     module = compile(source, **options)
     # A file may have changed while it was read.
-    if _key(source, options) == key:
+    if _key(source, options) == key and not are_unfinished(artifact_of(module).attachments):
         with suppress(OSError, ArtifactError):
             _write(path, key, artifact_of(module))
     return module

@@ -1,5 +1,6 @@
 # The shim, as `clmlc clml build` makes it. The folder above adds this one if CLMLC_CLML_SDK is set.
-file(GLOB_RECURSE headers "${CLMLC_CLML_SDK}/cl_qcom_ml_ops.h")
+string(REGEX REPLACE "[][*?]" "[\\0]" sdk_pattern "${CLMLC_CLML_SDK}")
+file(GLOB_RECURSE headers "${sdk_pattern}/cl_qcom_ml_ops.h")
 list(FILTER headers INCLUDE REGEX "/CL/cl_qcom_ml_ops\\.h$")
 if(NOT headers)
   message(FATAL_ERROR "There is no CL/cl_qcom_ml_ops.h under ${CLMLC_CLML_SDK}. Set CLMLC_CLML_SDK "
@@ -8,10 +9,10 @@ endif()
 list(GET headers 0 header)
 string(REGEX REPLACE "/CL/[^/]*$" "" sdk_includes "${header}")
 
-file(GLOB shim_sources CONFIGURE_DEPENDS *.c)
+file(GLOB shim_sources CONFIGURE_DEPENDS "${root_pattern}/clml/*.c")
 file(STRINGS "${header}" is_stand_in REGEX "CLMLC_STAND_IN")
 if(is_stand_in)
-  file(GLOB simulator_sources CONFIGURE_DEPENDS simulator/*.c)
+  file(GLOB simulator_sources CONFIGURE_DEPENDS "${root_pattern}/clml/simulator/*.c")
   list(APPEND shim_sources ${simulator_sources})
 endif()
 

@@ -201,8 +201,8 @@ typedef struct clmlc_span {
 
 /* Sets these inputs, runs and gets these outputs. Where the device shares the host's memory, as a
  * phone's does, the driver reads and writes yours, and clmlc copies only an output that varies.
- * That needs the tensor's own `bytes`. After a failure the outputs hold no result, and the inputs
- * have to be given again. */
+ * That needs the tensor's own `bytes`. A call that is refused for its spans changes nothing. After
+ * any other failure your outputs hold no result, and the inputs have to be given again. */
 CLMLC_API clmlc_status clmlc_run_with(clmlc_module *module, const clmlc_span *inputs,
                                       size_t input_count, const clmlc_span *outputs,
                                       size_t output_count);

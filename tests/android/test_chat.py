@@ -166,6 +166,14 @@ def test_what_is_refused(saved, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_blank_answer_is_left_out_where_the_template_refuses_it(saved, tmp_path):
+    template = EACH % "{{ '<s>' + m.content if m.content else raise_exception('Blank.') }}"
+    path = with_attachments(saved, tmp_path / "m.clmlc", text_attachments(byte_level(), template))
+    [(_, ids)] = prompts(saved, tmp_path, [(path, "ids", None, ["a", "", "b", "c", "d", "", "e"])])
+    assert ids == clmlc.llm.load(path).encode_chat(messages_of(None, ["b", "c", "e"]))
+
+
+@pytest.mark.slow
 def test_an_unknown_character_and_an_unknown_key_are_no_errors(saved, tmp_path):
     definition = json.loads(sentencepiece().to_str())
     definition["model"]["byte_fallback"] = False

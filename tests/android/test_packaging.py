@@ -44,8 +44,8 @@ def append(path, text="// Mine.\n"):
 
 @pytest.fixture
 def module(tmp_path):
-    write_module(tmp_path / "My app" / "clmlc")
-    return tmp_path / "My app" / "clmlc"
+    write_module(folder := tmp_path / "My app [2]" / "clmlc")
+    return folder
 
 
 @pytest.fixture

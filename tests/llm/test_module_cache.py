@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import clmlc
+from clmlc.frontends.language import turn_markers
 from clmlc.llm import load, module_cache
 from tests.support.chat_models import OPTIONS, expected_logits, write_model
 
@@ -36,6 +37,14 @@ def compiles(saved, kept, folder, monkeypatch):
         return bool(calls)
 
     return check
+
+
+@pytest.mark.slow
+def test_a_search_for_turn_markers_that_timed_out_is_not_kept(kept, folder, monkeypatch):
+    with monkeypatch.context() as busy, pytest.warns(clmlc.ClmlcWarning, match="still running"):
+        busy.setattr(turn_markers, "PATIENCE_SECONDS", 0)
+        load(folder, **OPTIONS)
+    assert not load(folder, **OPTIONS).module.attachments["turn_markers"].startswith(b"error")
 
 
 @pytest.mark.slow

@@ -113,7 +113,10 @@ def test_the_unknown_token_of_a_unigram():
 
 def reason_for(template):
     text = text_attachments(byte_level(), CHATML) | {"chat_template.jinja": template.encode()}
-    return fields_of(turn_markers.turn_markers_of(text, ())["turn_markers"])["error"][0]
+    with pytest.warns(clmlc.ClmlcWarning, match="An app cannot chat") as warned:
+        (reason,) = fields_of(turn_markers.turn_markers_of(text, ())["turn_markers"])["error"]
+    assert str(warned[0].message).endswith(reason)
+    return reason
 
 
 @pytest.mark.parametrize("template", [ENDLESS, "{{ 9 ** (9 ** 9) }}"])
@@ -135,6 +138,7 @@ def test_a_child_that_fails(python, reason, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:An app cannot chat")
 @pytest.mark.parametrize("template", [None, "{% for %}"])
 def test_a_model_compiles_with_no_template_or_a_broken_one(template, tmp_path):
     module = clmlc.compile(write_model(tmp_path, template=template), entry="decode", **OPTIONS)

@@ -5,12 +5,16 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from clmlc.errors import ClmlcWarning
 from clmlc.frontends.language import protocol
+from clmlc.plan.blobs import Blob
 
 PATIENCE_SECONDS = 20
+_UNFINISHED = " If the machine was busy, compile the model again.\0"
 _TEXTS = (protocol.TOKENIZER, protocol.TEMPLATE, protocol.SPECIAL_TOKENS)
 
 
@@ -18,6 +22,21 @@ def turn_markers_of(text: Mapping[str, bytes], stop_tokens: Sequence[int]) -> di
     """Empty for a model with no template. A failure is kept as its reason, for the app to show."""
     if protocol.TEMPLATE not in text:
         return {}
+    markers = _from_a_child(text, stop_tokens)
+    key, value, *_ = markers.decode().split("\0")
+    if key == "error":
+        message = f"An app cannot chat with this model, for want of turn markers. {value}"
+        warnings.warn(message, ClmlcWarning, stacklevel=1)
+    return {protocol.TURN_MARKERS: markers}
+
+
+def are_unfinished(attachments: Mapping[str, Blob]) -> bool:
+    """Whether the child failed, as it may on a busy machine, so that another try is worth it."""
+    markers = attachments.get(protocol.TURN_MARKERS)
+    return markers is not None and bytes(markers.read()).endswith(_UNFINISHED.encode())
+
+
+def _from_a_child(text: Mapping[str, bytes], stop_tokens: Sequence[int]) -> bytes:
     home = [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")]
     try:
         child = subprocess.run(
@@ -36,5 +55,5 @@ def turn_markers_of(text: Mapping[str, bytes], stop_tokens: Sequence[int]) -> di
     except OSError as error:
         reason = f"Python could not be started to run it: {error.strerror}."
     else:
-        return {protocol.TURN_MARKERS: child.stdout}
-    return {protocol.TURN_MARKERS: f"error\0{reason.strip()}\0".encode()}
+        return child.stdout
+    return f"error\0{reason.strip()}{_UNFINISHED}".encode()

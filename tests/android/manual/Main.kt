@@ -45,5 +45,13 @@ fun main(words: Array<String>) {
         var pieces = 0
         assistant.ask("a", greedy.apply { maxTokens = 50 }) { pieces++; assistant.stop() }
         println("pieces until the stop: $pieces")
+        // These would fill the context several times.
+        repeat(12) { assistant.ask("the sing", greedy.apply { maxTokens = 6 }) {} }
+
+        val closer = Thread(assistant::close)
+        assistant.ask("a", greedy.apply { maxTokens = 30 }) {
+            if (closer.state == Thread.State.NEW) closer.start()
+            closer.join(300)
+        }
     }
 }

@@ -18,7 +18,7 @@ import java.util.Map;
 /**
  * Takes a language model and a file of conversations, and prints the text and the ids of each, or
  * why it is refused. A line has a model, whether it thinks, the system message or "-", and the
- * turns. Texts are in Base64.
+ * turns. Texts are in Base64. With "ids" in the second place, it prints no text.
  */
 final class ChatPrompts {
     private static final Map<String, PipedTokenizer> TOKENIZERS = new HashMap<>();
@@ -51,7 +51,9 @@ final class ChatPrompts {
             chat.setSystem(words[2].equals("-") ? null : text(words[2]));
             chat.setTurns(turns.subList(0, turns.size() - 1));
             int[] ids = chat.encode(turns.get(turns.size() - 1));
-            return coded(markers.render(chat.getSystem(), turns)) + " " + Arrays.toString(ids);
+            boolean hasText = !words[1].equals("ids");
+            String text = hasText ? markers.render(chat.getSystem(), turns) : "";
+            return coded(text) + " " + Arrays.toString(ids);
         }
     }
 

@@ -19,6 +19,7 @@ public final class Misuse {
                 Model model = Model.open(file)) {
             wrongCalls(workspace, model);
             afterClose();
+            changeWhileWaiting(workspace.load(model));
             for (int round = 0; round < 10; round++) closeWhileRunning(workspace.load(model));
             closeWhileLoading();
         } finally {
@@ -46,8 +47,8 @@ public final class Misuse {
         wrong.put(x.asShortBuffer(), "ShortBuffer");
         wrong.put(x.asDoubleBuffer(), "DoubleBuffer");
         wrong.put(x.asCharBuffer(), "characters");
-        wrong.put(Checks.direct(bytes).position(bytes), "rewind()");
-        wrong.put(Checks.direct(bytes).position(8), "rewind()");
+        wrong.put(Checks.direct(bytes).position(bytes), "flip()");
+        wrong.put(Checks.direct(bytes).position(8), "flip()");
         for (int size : new int[] {0, bytes - 1, bytes + 4}) {
             wrong.put(Checks.direct(size), "has " + bytes + " bytes of float32, not " + size);
         }
@@ -113,6 +114,34 @@ public final class Misuse {
         haveRun.await();
         module.close();
         for (Future<?> thread : threads) thread.get();
+    }
+
+    /** A buffer is checked when its call has its turn. By then, a camera may have freed it. */
+    static void changeWhileWaiting(Module module) throws Exception {
+        ByteBuffer x = Checks.read(folder, "in0.bin"), y = module.getOutputs().get(0).allocate();
+        ByteBuffer changed = x.duplicate().order(x.order());
+        FutureTask<?> late =
+                new FutureTask<>(
+                        () ->
+                                Checks.fails(
+                                        ClmlcException.class,
+                                        "not 4",
+                                        () -> module.run(changed, y)));
+        Thread waiter = new Thread(late);
+        Map<String, Buffer> stalling =
+                new HashMap<>(Map.of("x0", x)) {
+                    @Override
+                    public Buffer get(Object name) {
+                        waiter.start();
+                        while (waiter.isAlive() && waiter.getState() != Thread.State.BLOCKED)
+                            Thread.yield();
+                        changed.limit(4);
+                        return x;
+                    }
+                };
+        module.run(stalling, y);
+        late.get();
+        module.close();
     }
 
     static void closeWhileLoading() throws Exception {

@@ -36,6 +36,14 @@ public final class Runs {
             inputs.put(x.getName(), Checks.read(folder, tag + "." + x.getName()));
         }
         for (Tensor y : entry.getOutputs()) outputs.put(y.getName(), y.allocate());
+        for (Tensor x : entry.getInputs()) {
+            if (!x.isVarying() || !inputs.get(x.getName()).hasRemaining()) continue;
+            Map<String, ByteBuffer> unflipped = new HashMap<>(inputs);
+            unflipped.put(
+                    x.getName(),
+                    Checks.direct(4 * (int) x.getBytes()).put(inputs.get(x.getName()).duplicate()));
+            Checks.fails(Kind.ARGUMENT, "flip()", () -> entry.run(unflipped, outputs));
+        }
         for (Map.Entry<String, int[]> shape : entry.run(inputs, outputs).entrySet()) {
             Checks.write(folder, tag + "." + shape.getKey(), outputs.get(shape.getKey()));
             System.out.println(

@@ -66,7 +66,14 @@ public final class Chat {
     /** The prompt that {@link #send} would use. The answer gets what it leaves of the context. */
     public int[] encode(String message) {
         synchronized (lock) {
-            return encoder.encode(markers.rendering(system, with(message)));
+            List<String> texts = with(message);
+            // An early cancel leaves a blank answer, which some templates refuse.
+            for (int answer = turns.size() - 1; answer > 0; answer -= 2) {
+                if (markers.isTooBlank("assistant", texts.get(answer))) {
+                    texts.subList(answer - 1, answer + 1).clear();
+                }
+            }
+            return encoder.encode(markers.rendering(system, texts));
         }
     }
 

@@ -69,9 +69,9 @@ public class Entry {
     public final Map<String, int[]> run(
             Map<String, ? extends Buffer> inputs, Map<String, ? extends Buffer> outputs) {
         Map<String, Buffer> wanted = new LinkedHashMap<>(outputs);
-        Spans spans = spans(inputs, wanted);
         Map<String, int[]> shapes = new LinkedHashMap<>();
         synchronized (turn) {
+            Spans spans = spans(inputs, wanted);
             handle.enter();
             try {
                 Native.run(pointer, spans.buffers, spans.places, getInputs().size());
@@ -85,8 +85,8 @@ public class Entry {
 
     /** Runs once, and gives the device time of each step. State advances, as in any run. */
     public final List<StepTime> profile(Map<String, ? extends Buffer> inputs) {
-        Spans spans = spans(inputs, new HashMap<String, Buffer>());
         synchronized (turn) {
+            Spans spans = spans(inputs, new HashMap<String, Buffer>());
             handle.enter();
             try {
                 return Arrays.asList(Native.profile(pointer, spans.buffers, spans.places));

@@ -61,9 +61,10 @@ public final class Generator implements Closeable {
     public void close() {
         long pointer = handle.enterIfOpen();
         if (pointer == 0) return;
-        handle.close();
+        // First, so that the answer cannot find the generator closed and itself not cancelled.
         Tokens last = current;
         if (last != null) last.isCancelled = true;
+        handle.close();
         Native.cancel(pointer);
         handle.leave();
     }
@@ -124,8 +125,9 @@ public final class Generator implements Closeable {
         private int nextToken() {
             while (!isCancelled) {
                 synchronized (turn) {
-                    long pointer = isCancelled ? handle.enterIfOpen() : handle.enter();
-                    if (pointer == 0) break;
+                    long pointer = handle.enterIfOpen();
+                    if (pointer == 0 && isCancelled) break;
+                    if (pointer == 0) throw handle.closed();
                     try {
                         if (current != this) takeOver(pointer);
                         int token = isCancelled ? Native.CANCELLED : Native.next(pointer);

@@ -47,7 +47,7 @@ final class Handle {
 
     /** The pointer, which is valid until {@link #leave}. */
     synchronized long enter() {
-        if (isClosed) throw new IllegalStateException("The " + noun + " is closed.");
+        if (isClosed) throw closed();
         users++;
         return claim.pointer;
     }
@@ -55,6 +55,10 @@ final class Handle {
     /** The same, but 0 if it is closed. */
     synchronized long enterIfOpen() {
         return isClosed ? 0 : enter();
+    }
+
+    IllegalStateException closed() {
+        return new IllegalStateException("The " + noun + " is closed.");
     }
 
     void leave() {

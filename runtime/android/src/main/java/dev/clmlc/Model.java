@@ -93,7 +93,9 @@ public final class Model implements Closeable {
                 "chat_template.jinja",
                 "The model has no chat template, so it cannot chat. Take an instruction-tuned"
                         + " language model.");
-        String tooOld = "The model was compiled without turn markers. Compile it again.";
+        String tooOld =
+                "The model was compiled without turn markers. Compile it again from its folder,"
+                        + " hub name or GGUF file.";
         Fields fields = new Fields(required("turn_markers", tooOld));
         return new TurnMarkers(fields, fields);
     }

@@ -70,9 +70,9 @@ public final class Module extends Entry implements Closeable {
 
     private void transferState(String name, Buffer buffer, boolean sets) {
         int index = Tensor.find("state", name, state);
-        Spans span = new Spans(1);
-        span.add(index, state.get(index), buffer, !sets);
         synchronized (turn) {
+            Spans span = new Spans(1);
+            span.add(index, state.get(index), buffer, !sets);
             long module = handle.enter();
             try {
                 Native.transferState(module, span.buffers, span.places, sets);

@@ -9,7 +9,10 @@ import java.nio.IntBuffer;
 import java.nio.LongBuffer;
 import java.nio.ShortBuffer;
 
-/** The buffers of one call, checked for all that C cannot see. C checks their sizes. */
+/**
+ * The buffers of one call, checked for all that C cannot see. C checks their sizes. Make it only
+ * once the call has its turn, since a buffer may be freed while the call waits.
+ */
 final class Spans {
     final Buffer[] buffers;
     final long[] places;
@@ -29,19 +32,24 @@ final class Spans {
         // Read once, so that another thread cannot move them past what was checked.
         int position = buffer.position(), length = buffer.limit() - position;
         int itemBytes = inspect(tensor, buffer, length > 0);
-        boolean isSpent = length <= 0 && position > 0;
-        if (isSpent || (!tensor.isVarying() && isOnlyMoved(tensor, buffer, length, itemBytes))) {
-            throw wrong(tensor, "is at position " + position + ". Call rewind() after filling it.");
+        // One that was just filled shows its unwritten rest, which an input that varies would take.
+        boolean mayBeUnflipped =
+                (tensor.isVarying() && !isWritten)
+                        || length <= 0
+                        || (long) (position + length) * itemBytes == tensor.getBytes();
+        if (position > 0 && mayBeUnflipped) {
+            throw wrong(
+                    tensor,
+                    "is at position "
+                            + position
+                            + ". Call flip() after filling it, or slice() if"
+                            + " its data starts there.");
         }
         buffers[count] = buffer;
         places[3 * count] = index;
         places[3 * count + 1] = (long) position * itemBytes;
         places[3 * count + 2] = (long) length * itemBytes;
         count++;
-    }
-
-    private static boolean isOnlyMoved(Tensor tensor, Buffer buffer, int length, int itemBytes) {
-        return length < buffer.limit() && (long) buffer.limit() * itemBytes == tensor.getBytes();
     }
 
     /**

@@ -37,10 +37,10 @@ public final class TurnMarkers {
         if (own.optional("error") != null) {
             throw new ClmlcException(
                     ClmlcException.Kind.ARTIFACT,
-                    "Turn markers cannot stand for this model's chat template. "
+                    "No turn markers were found for this model's chat template. "
                             + own.optional("error")
-                            + " Compile it with a simpler template, or write the prompt yourself"
-                            + " and give its ids to a Generator.");
+                            + " Without them, write the prompt yourself and give its ids to a"
+                            + " Generator.");
         }
         this.fields = fields;
         this.own = own;
@@ -172,14 +172,16 @@ public final class TurnMarkers {
             }
         }
         String remedy = ", which this model's chat template treats in its own way. Change it.";
-        if (own.all("needs_text").contains(role) && withoutLeading(blanks, text).isEmpty()) {
-            throw ClmlcException.argument(subject + " is blank" + remedy);
-        }
+        if (isTooBlank(role, text)) throw ClmlcException.argument(subject + " is blank" + remedy);
         for (String phrase : own.all("reserved_" + role)) {
             if (text.contains(phrase)) {
                 throw ClmlcException.argument(subject + " has \"" + phrase + "\"" + remedy);
             }
         }
+    }
+
+    boolean isTooBlank(String role, String text) {
+        return own.all("needs_text").contains(role) && withoutLeading(blanks, text).isEmpty();
     }
 
     private String edited(String place, String text) {
