@@ -80,7 +80,7 @@ def test_a_stored_matrix_and_its_points_stay_float32(m):
 def test_verify_runs_the_rest_in_litert(m):
     result = clmlc.verify(attention(m), m.feeds)
     assert result.ok
-    assert "LiteRT (with MediaPipe's ops in NumPy)" in str(result)
+    assert result.reference == "LiteRT (with MediaPipe's ops in NumPy)"
 
 
 @pytest.mark.parametrize(
