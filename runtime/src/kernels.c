@@ -40,6 +40,14 @@ static clmlc_status too_large(const clm_step *step, const clm_device *device) {
                     step->name, device->label);
 }
 
+static clmlc_status naming_backend(const clm_step *step, clmlc_status status) {
+    if (status && strcmp(step->backend, "opencl"))
+        clm_explain("\nStep '%.200s' is a kernel of the backend '%s'. First check its name, its "
+                    "parameters and its local size.",
+                    step->name, step->backend);
+    return status;
+}
+
 static bool may_fit(const clm_launch *launch, const clm_device *device) {
     size_t sizes[3], axes = launch->global_size.count, most = (size_t)device->facts.max_work_group;
     for (size_t axis = 0; axis < axes; axis++) sizes[axis] = launch->local_size.at[axis];
@@ -50,7 +58,7 @@ clmlc_status clm_check_work_groups(const clm_plan *plan, const clm_device *devic
     for (const clm_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
         bool fits = step->is_external;
         for (size_t i = 0; i < step->launch_count; i++) fits |= may_fit(&step->launches[i], device);
-        if (!fits) return too_large(step, device);
+        if (!fits) return naming_backend(step, too_large(step, device));
     }
     return CLMLC_OK;
 }
@@ -139,11 +147,7 @@ static clmlc_status build_entry(clmlc_module *module, source *sources) {
         const clm_step *step = &plan->steps[i];
         clmlc_status status = first_that_fits(module, i, sources);
         if (!status) status = bind_arguments(module, &module->kernels[i]);
-        if (status && strcmp(step->backend, "opencl"))
-            clm_explain("\nStep '%.200s' is a kernel of the backend '%s'. First check its name, "
-                        "its parameters and its local size.",
-                        step->name, step->backend);
-        TRY(status);
+        TRY(naming_backend(step, status));
     }
     return CLMLC_OK;
 }
